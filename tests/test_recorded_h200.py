@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.cuda.architectures import parse_architectures
 from llamakiln.cuda.compatibility import images_of, judge
 from llamakiln.diagnose import explain_file
-from llamakiln.machine.detect import detect_cards
+from llamakiln.fitting.fit import estimate_profile
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import read_machine
 from llamakiln.models.reports import from_log
-from llamakiln.serve.profile import Profile
+from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.text import MIB
-from llamakiln.workflows.fitting import estimate_profile
 from support.lab import model_file
 
 RECORDED = Path(__file__).parent / "data" / "h200"
@@ -38,7 +38,7 @@ def test_the_proposal_is_the_recipe_that_ran():
 def test_the_cards_bandwidth_follows_from_what_nvml_said(nvml):
     bus_width = int(json.loads((RECORDED / "nvml.json").read_text())["MemoryBusWidth"])
     nvml(RECORDED / "machine.json").set(0, bus_width=bus_width, memory_clock_mhz=3201)
-    assert detect_cards().gpus[0].bandwidth_gbs == pytest.approx(4800, rel=0.01)  # NVIDIA's figure
+    assert detect_gpus().gpus[0].bandwidth_gbs == pytest.approx(4800, rel=0.01)  # NVIDIA's figure
 
 
 def test_the_memory_predicted_is_what_the_server_allocated():

@@ -24,17 +24,17 @@ from textual.pilot import Pilot
 from devtools import lab
 from devtools.lab.components import MODEL_FILE
 from llamakiln.findings import KilnError
+from llamakiln.launch.editing import propose
+from llamakiln.launch.run import launch
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import read_model
-from llamakiln.serve import servers
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile, load_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile, load_profile
+from llamakiln.server import servers
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import get_build
-from llamakiln.toolbox.settings import save_settings
-from llamakiln.workflows.launching import launch
-from llamakiln.workflows.proposal import propose
-from llamakiln.workflows.verify import verify
+from llamakiln.toolbox.preferences import save_preferences
+from llamakiln.verify.verification import verify
 from support import miniature
 from support.builds import WITHOUT_BLACKWELL
 from support.machines import paper_machine
@@ -62,7 +62,7 @@ def _move_into(home: Path, cards: Driver) -> None:
 
 def _furnish(home: Path, machine: Machine) -> None:
     miniature.history(home / "llama.cpp")
-    save_settings(source=str(home / "llama.cpp"))
+    save_preferences(source=str(home / "llama.cpp"))
     adopt(miniature.ready_server(home / "new", architectures="86-real;120a-real"), "two-cards")
     old = miniature.ready_server(home / "old")
     shutil.copy(WITHOUT_BLACKWELL, old.with_name("libggml-cuda.so"))

@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from llamakiln.serve.profiles import load_profile
+from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import current_name, list_builds
-from llamakiln.store.integrity import alterations
+from llamakiln.store.evidence import alterations
 from support import miniature
 from support.builds import WITH_BLACKWELL, files_in, stored
 from support.cli import ask, call

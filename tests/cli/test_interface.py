@@ -13,7 +13,7 @@ import typer
 
 from llamakiln.cli.entry import application
 from llamakiln.machine import detect
-from llamakiln.serve import profiles
+from llamakiln.profiles import saved as profiles
 from support import miniature
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, stored
 from support.cli import ask, call

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from llamakiln.cli.entry import main
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile, load_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.machines import machine_file

@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from llamakiln.cli import main
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.keys import key_path, read_keys
-from llamakiln.serve.profiles import load_profile, profile_names, profile_path
+from llamakiln.profiles.saved import load_profile, profile_names, profile_path
+from llamakiln.profiles.secrets import key_path, read_keys
+from llamakiln.server.launch import spare_port
 from support.builds import stored
 from support.launches import recorder
 from support.models import write_model

@@ -8,10 +8,10 @@ import sys
 import pexpect
 import pytest
 
-from llamakiln.serve import servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
+from llamakiln.server import servers
+from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from support import miniature
 from support.lab import model_file

@@ -4,8 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamakiln.cuda.architectures import as_llama_cpp_builds, cmake_list, parse_architectures
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import (
+    Capability,
+    as_llama_cpp_builds,
+    cmake_list,
+    parse_architectures,
+)
 from llamakiln.findings import BadInput, Refused
 
 CARDS = [Capability(12, 0), Capability(8, 6)]

@@ -1,7 +1,6 @@
 import pytest
 
-from llamakiln.cuda.architectures import parse_architectures
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Capability, parse_architectures
 from llamakiln.cuda.compatibility import images_of, judge, judge_all
 from llamakiln.values import Version
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamakiln.diagnose import explain_file, explain_text, reader
-from llamakiln.diagnose.excerpt import excerpt
+from llamakiln.diagnose.reader import excerpt
 from llamakiln.findings import BadInput, errors_in
 from llamakiln.findings.catalogue import causes
 

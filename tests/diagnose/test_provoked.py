@@ -14,9 +14,9 @@ import pytest
 
 from llamakiln.diagnose import explain_file, explain_text
 from llamakiln.findings import errors_in
-from llamakiln.serve import servers
+from llamakiln.launch.run import launch
+from llamakiln.server import servers
 from llamakiln.store.adopt import adopt
-from llamakiln.workflows.launching import launch
 from support import miniature
 from support.failing import miniature_build, saved_profile
 from support.lab import model_file, program, ready_server

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.findings import BadInput
 from llamakiln.machine.model import read_machine
 from support.machines import machine_file, paper_machine

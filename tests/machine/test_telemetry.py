@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamakiln.machine.nvml import nvml_session
-from llamakiln.machine.telemetry import card_handles, read_cards
+from llamakiln.machine.telemetry import card_handles, read_gpus
 from llamakiln.machine.xids import Xid, XidWatch, describe_xids, xids_in
 from llamakiln.toolbox.text import MIB
 
@@ -16,7 +16,7 @@ NO_SUCH_PROCESS = 2**22 + 1
 def test_a_card_reports_the_servers_share_and_why_it_is_slow(nvml):
     held = {os.getpid(): 9000, os.getppid(): 500}
     nvml("two-cards").set(0, processes=held, free_mib=6311, power_w=168, throttle_reasons=0x25)
-    first, second = read_cards({os.getpid()})
+    first, second = read_gpus({os.getpid()})
     assert (first.memory_server, first.memory_others) == (9000 * MIB, 1000 * MIB)
     assert (first.watts, first.throttled_by) == (168, ("power limit", "temperature"))
     assert (second.memory_server, second.throttled_by) == (0, ())
@@ -25,20 +25,20 @@ def test_a_card_reports_the_servers_share_and_why_it_is_slow(nvml):
 @pytest.mark.parametrize("processes", [{NO_SUCH_PROCESS: 9000}, {os.getpid(): None}])
 def test_the_share_is_unknown_in_a_container_and_on_wsl(nvml, processes):
     nvml("two-cards").set(0, processes=processes)
-    assert read_cards({os.getpid()})[0].memory_server is None
+    assert read_gpus({os.getpid()})[0].memory_server is None
 
 
 def test_what_a_card_will_not_say_is_unknown_and_a_lost_one_hides_no_other(nvml):
     driver = nvml("two-cards")
     driver.set(0, power_w=None, utilisation=None, throttle_reasons=None)
     driver.lose(1)
-    first, second = read_cards()
+    first, second = read_gpus()
     assert (first.watts, first.load_percent, first.throttled_by) == (None, None, None)
     assert (first.temperature, first.lost, second.lost) == (40, False, True)
 
 
 def test_without_a_driver_there_are_no_cards():
-    assert read_cards() == ()
+    assert read_gpus() == ()
 
 
 @pytest.fixture

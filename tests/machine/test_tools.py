@@ -7,7 +7,8 @@ import pytest
 
 from llamakiln.cuda import releases
 from llamakiln.findings import BadInput
-from llamakiln.machine import layouts, places, toolkits
+from llamakiln.machine import places, toolkits
+from llamakiln.machine import toolkits as layouts
 from llamakiln.machine.compilers import compiler_candidates, probe_compiler
 from llamakiln.machine.detect import detect, remember_folder
 from llamakiln.machine.model import read_machine

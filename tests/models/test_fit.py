@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakiln.models.bandwidth import bandwidth
-from llamakiln.models.fit import Setting, context_presets, fit
+from llamakiln.models.fit import Choice, context_presets, fit
 from llamakiln.models.memory import Draft, Load, Projector, estimate
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import read_shape
@@ -13,7 +13,7 @@ from llamakiln.toolbox.text import GIB
 from support.machines import paper_machine
 from support.models import SAMPLES, cards, sample_model
 
-EVERYTHING = frozenset(get_args(Setting))
+EVERYTHING = frozenset(get_args(Choice))
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from llamakiln.findings import BadInput
-from llamakiln.models import hub, library
+from llamakiln.models import library
+from llamakiln.models import library as hub
 from llamakiln.models.library import add_folder, find_models, index_path, remove_folder
 from llamakiln.models.model import projector_mismatch, read_model
-from llamakiln.toolbox.best_effort import try_read
+from llamakiln.toolbox.documents import try_read
 from support.models import without_usual_folders, write_model, write_projector, write_shards
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"

@@ -8,7 +8,7 @@ from llamakiln.cuda.loader import load_program
 from llamakiln.findings import BadInput, Refused
 from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
-from llamakiln.store.integrity import alterations
+from llamakiln.store.evidence import alterations
 from support import miniature
 from support.builds import WITH_BLACKWELL, compile_c, files_in
 

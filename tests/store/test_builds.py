@@ -14,10 +14,9 @@ from llamakiln.findings import BadInput, Refused
 from llamakiln.store import builds, results
 from llamakiln.store.adopt import adopt
 from llamakiln.store.archive import export_build, import_build
-from llamakiln.store.describe import differences
-from llamakiln.store.integrity import alterations
-from llamakiln.store.overview import overview
+from llamakiln.store.evidence import alterations
 from llamakiln.store.verdicts import judge_build
+from llamakiln.views.builds import differences, overview
 from support import miniature
 from support.builds import WITH_BLACKWELL, WITHOUT_BLACKWELL, files_in, stored
 from support.machines import paper_machine

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from llamakiln.build.cmake import tool
+from llamakiln.builder.cmake import tool
 from llamakiln.store.cmake_cache import is_on
 
 

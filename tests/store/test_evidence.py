@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 from llamakiln.cuda.architectures import parse_architectures
 from llamakiln.findings import Refused
+from llamakiln.store.abilities import architectures_in, architectures_of_tree, knows_architecture
 from llamakiln.store.adopt import adopt
 from llamakiln.store.evidence import with_evidence
-from llamakiln.store.known_models import architectures_in, architectures_of_tree, knows_architecture
-from llamakiln.store.manifest import Manifest
-from llamakiln.store.recipe import Recipe
-from llamakiln.store.verdicts import judge_build, missing_instructions, unserved_cards
+from llamakiln.store.manifest import Manifest, Recipe
+from llamakiln.store.verdicts import judge_build, missing_instructions, unserved_gpus
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, compile_c, stored
 from support.machines import paper_machine
 
@@ -91,7 +90,7 @@ def test_a_build_is_judged_from_its_manifest_alone():
     shutil.rmtree(build.bin)
     machine = paper_machine("two-cards")
     assert [one.cause for one in judge_build(build, machine)] == ["ptx-too-new", None]
-    assert [one.index for one in unserved_cards(build, machine)] == [0]
+    assert [one.index for one in unserved_gpus(build, machine)] == [0]
     assert judge_build(stored("cpu"), machine) == ()
 
 

@@ -2,8 +2,8 @@
 
 import json
 
-from llamakiln.serve.importing import import_text
-from llamakiln.workflows.fitting import estimate_profile
+from llamakiln.fitting.fit import estimate_profile
+from llamakiln.transfer.importing import import_text
 from support.machines import machine_file, paper_machine
 from support.models import sample_model, write_projector
 

@@ -1,10 +1,10 @@
 """The start script imports, fits the two cards, and exports to one with the same arguments."""
 
-from llamakiln.serve.exporting import export_profile
-from llamakiln.serve.importing import import_file
-from llamakiln.serve.profiles import create_profile, load_profile
-from llamakiln.workflows.fitting import estimate_profile
-from llamakiln.workflows.launching import prepare
+from llamakiln.fitting.fit import estimate_profile
+from llamakiln.launch.run import prepare
+from llamakiln.profiles.saved import create_profile, load_profile
+from llamakiln.transfer.exporting import export_profile
+from llamakiln.transfer.importing import import_file
 from support.builds import WITH_BLACKWELL, stored
 from support.launches import meaning, really_run, recorder, recording_build
 from support.machines import paper_machine

@@ -3,12 +3,11 @@
 import contextlib
 
 from llamakiln.findings import Refused
-from llamakiln.serve import history, servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.launch import prepare_launch
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
-from llamakiln.serve.supervision.restarts import RestartPolicy
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
+from llamakiln.server import history, servers
+from llamakiln.server.launch import prepare_launch, spare_port
+from llamakiln.server.supervisor.records import RestartPolicy
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import use_build
 from support import miniature

@@ -7,9 +7,9 @@ import shlex
 import pytest
 
 from llamakiln.findings import KilnError
-from llamakiln.serve import servers
-from llamakiln.serve.launch import prepare_launch
-from llamakiln.serve.supervision.restarts import RestartPolicy
+from llamakiln.server import servers
+from llamakiln.server.launch import prepare_launch
+from llamakiln.server.supervisor.records import RestartPolicy
 from llamakiln.store import builds
 from support import miniature
 from support.builds import files_in

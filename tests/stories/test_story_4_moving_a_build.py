@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.store.archive import export_build
 from support.builds import stored, tiny_model

@@ -2,8 +2,8 @@
 
 import pytest
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.findings import Refused
 from llamakiln.store.builds import build_names
 from support import miniature

@@ -2,9 +2,9 @@
 
 import psutil
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.runner import run_build
-from llamakiln.build.source import source_from
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.runner import run_build
+from llamakiln.builder.source import source_from
 from llamakiln.machine.detect import detect
 
 

@@ -2,20 +2,20 @@
 
 import contextlib
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.cuda.compatibility import images_of
 from llamakiln.diagnose import explain_file
 from llamakiln.findings import KilnError, Refused
-from llamakiln.serve import servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
+from llamakiln.launch.run import launch
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
+from llamakiln.server import servers
+from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import MANIFEST, get_build
 from llamakiln.store.manifest import Architectures, ContainerGroup
 from llamakiln.toolbox.documents import write_document
-from llamakiln.workflows.launching import launch
 from support import miniature
 from support.models import write_model
 

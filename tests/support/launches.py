@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
-from llamakiln.serve.arguments import options_in
-from llamakiln.store.flags import parse_help
+from llamakiln.llamacpp.settings import arguments_in
+from llamakiln.store.abilities import parse_help
 from llamakiln.store.manifest import Build, Manifest
 
 HELP = Path(__file__).parents[1] / "data" / "help"
@@ -23,7 +23,7 @@ def flags(generation):
 def meaning(argv):
     """Options under one name each, in one order, less the address that llamakiln always gives."""
     options = []
-    for option in options_in(argv):
+    for option in arguments_in(argv):
         known = flags("dec").get(option.flag) or flags("apr").get(option.flag)
         negated = option.flag.startswith("--no-")
         options.append((known.names[0] if known and not negated else option.flag, option.values))

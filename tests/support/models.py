@@ -9,11 +9,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from llamakiln.launch.run import launch
 from llamakiln.models.placement import Device, Hardware
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.servers import stop
+from llamakiln.server.launch import spare_port
+from llamakiln.server.servers import stop
 from llamakiln.toolbox.text import GIB
-from llamakiln.workflows.launching import launch
 
 MEMORY = Path(__file__).parents[1] / "data" / "memory"
 CASES = [json.loads(line) for line in (MEMORY / "cases.jsonl").read_text().splitlines()]

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from llamakiln.findings import Cancelled
-from llamakiln.serve import servers
-from llamakiln.serve.supervision.logfile import Tail
+from llamakiln.server import servers
+from llamakiln.server.supervisor.logs import Tail
 from support.serving import generate, launch_for, together
 
 GENERATIONS = ("aug", "apr", "dec")

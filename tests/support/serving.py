@@ -6,9 +6,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from llamakiln.findings import KilnError
-from llamakiln.serve import servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.launch import Launch
+from llamakiln.server import servers
+from llamakiln.server.launch import Launch, spare_port
 from support import miniature
 
 

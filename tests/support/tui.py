@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from llamakiln.tui.app import KilnApp
-from llamakiln.tui.tabs import TABS
+from llamakiln.tui.tab_bar import TABS
 
 
 @contextlib.asynccontextmanager

@@ -2,7 +2,7 @@ import pytest
 
 from llamakiln.findings import BadInput
 from llamakiln.toolbox.files import checked_name, decode, remove_tree, write_atomically
-from llamakiln.toolbox.settings import load_settings, save_settings, settings_path
+from llamakiln.toolbox.preferences import load_preferences, preferences_path, save_preferences
 from llamakiln.toolbox.text import plain, without_credentials
 
 
@@ -46,14 +46,14 @@ def test_credentials_leave_addresses():
 
 
 def test_settings_keep_their_comments():
-    settings_path().write_text('# mine\nformat = 1\ntheme = "nord"  # cool\n')
-    save_settings(toolkit_folders=("/opt/x",))
-    assert "# cool" in settings_path().read_text()
-    assert (load_settings().theme, load_settings().toolkit_folders) == ("nord", ("/opt/x",))
+    preferences_path().write_text('# mine\nformat = 1\ntheme = "nord"  # cool\n')
+    save_preferences(toolkit_folders=("/opt/x",))
+    assert "# cool" in preferences_path().read_text()
+    assert (load_preferences().theme, load_preferences().toolkit_folders) == ("nord", ("/opt/x",))
 
 
 def test_settings_from_a_later_release_are_left_alone():
-    settings_path().write_text("format = 2\n")
+    preferences_path().write_text("format = 2\n")
     with pytest.raises(BadInput, match="format 2"):
-        save_settings(theme="nord")
-    assert settings_path().read_text() == "format = 2\n"
+        save_preferences(theme="nord")
+    assert preferences_path().read_text() == "format = 2\n"

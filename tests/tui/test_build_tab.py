@@ -3,7 +3,7 @@ import pytest
 from llamakiln.findings import Cancelled
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import build_names, get_build
-from llamakiln.toolbox.settings import save_settings
+from llamakiln.toolbox.preferences import save_preferences
 from support import miniature
 from support.building import is_in_its_long_step, processes_in
 from support.lab import program
@@ -14,7 +14,7 @@ from support.tui import opened, shows, type_in, until
 @pytest.fixture
 def tree(tmp_path):
     folder = miniature.source_tree(tmp_path / "[b]tree")
-    save_settings(source=str(folder))
+    save_preferences(source=str(folder))
     return folder
 
 

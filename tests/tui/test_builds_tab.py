@@ -1,9 +1,9 @@
 import pytest
 
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
+from llamakiln.housekeeping.removing import running_users
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
 from llamakiln.store import builds, results
-from llamakiln.workflows.prune import running_users
 from support import miniature
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, stored, tiny_model
 from support.machines import machine_file, paper_machine
@@ -12,9 +12,9 @@ from support.tui import opened, shows, type_in, until
 
 @pytest.fixture
 def here():
-    from llamakiln.machine.detect import detect_cards
+    from llamakiln.machine.detect import detect_gpus
 
-    return detect_cards()
+    return detect_gpus()
 
 
 async def answer(pilot, question, text):

@@ -1,14 +1,15 @@
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.advice.builds import advise_build
+from llamakiln.advice.servers import advise_server
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.findings import BadInput
 from llamakiln.findings.catalogue import causes
 from llamakiln.machine.detect import detect
-from llamakiln.serve.profiles import load_profile
+from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import build_names, get_build
-from llamakiln.store.recipe import Source
+from llamakiln.store.manifest import Source
 from llamakiln.tui.failure import FailureScreen
 from llamakiln.tui.widgets.log import LogView
-from llamakiln.workflows.advice import advise_build, advise_server
 from support import miniature
 from support.failing import build_for, logged_failure, saved_profile
 from support.machines import paper_machine

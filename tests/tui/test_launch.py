@@ -1,19 +1,18 @@
 import pytest
 
-from llamakiln.serve import servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.importing import running_servers
-from llamakiln.serve.keys import key_path
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile, load_profile, profile_names, profile_path
+from llamakiln.launch.fit import Outlook, outlook_of
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path
+from llamakiln.profiles.secrets import key_path
+from llamakiln.server import servers
+from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import build_names
-from llamakiln.toolbox.settings import load_settings
-from llamakiln.tui.launch.bars import MemoryBars
+from llamakiln.toolbox.preferences import load_preferences
+from llamakiln.transfer.importing import running_servers
 from llamakiln.tui.launch.editors import defaults
-from llamakiln.tui.launch.rows import rows_for
-from llamakiln.tui.launch.steps import stepped
-from llamakiln.workflows.outlook import Outlook, outlook_of
+from llamakiln.tui.launch.panes import MemoryBars
+from llamakiln.tui.launch.rows import rows_for, stepped
 from support import miniature
 from support.lab import model_file, ready_server
 from support.machines import paper_machine
@@ -224,7 +223,7 @@ async def test_the_picker_takes_a_folder_a_path_or_a_repository(chat, tmp_path, 
         await type_in(pilot, "org/repo:Q4_K_M")
         await until(pilot, "org/repo:Q4_K_M fetched at launch")
         assert (tab.profile.model, tab.profile.mmproj) == (None, None)
-    assert load_settings().model_folders == (str(tmp_path / "disk"),)
+    assert load_preferences().model_folders == (str(tmp_path / "disk"),)
 
 
 async def test_an_imported_command_brings_its_binary_and_a_launch_can_be_cancelled(tmp_path):

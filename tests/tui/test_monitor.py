@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from llamakiln.serve import servers
-from llamakiln.serve.supervision.restarts import RestartPolicy
+from llamakiln.server import servers
+from llamakiln.server.supervisor.records import RestartPolicy
 from support.lab import model_file, ready_server
 from support.machines import machine_file
 from support.serving import kept_busy, launch_for, miniature_launch, running

@@ -1,10 +1,10 @@
 """The whole road, and the smaller things, with no key pressed."""
 
-from llamakiln.serve import servers
-from llamakiln.serve.address import spare_port
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile
-from llamakiln.toolbox.settings import save_settings
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile
+from llamakiln.server import servers
+from llamakiln.server.launch import spare_port
+from llamakiln.toolbox.preferences import save_preferences
 from support import miniature
 from support.machines import paper_machine
 from support.models import sample_model, without_usual_folders, write_model
@@ -12,7 +12,7 @@ from support.tui import click_on, opened, shows, until
 
 
 async def test_from_detection_to_tokens_and_back(tmp_path, monkeypatch):
-    save_settings(source=str(miniature.source_tree(tmp_path / "source")))
+    save_preferences(source=str(miniature.source_tree(tmp_path / "source")))
     write_model(tmp_path / "models/small.gguf")
     without_usual_folders(monkeypatch, tmp_path)
     monkeypatch.setattr("llamakiln.tui.launch.files.PROPOSED", Profile(port=spare_port()))

@@ -7,10 +7,10 @@ import sys
 import pexpect
 import pytest
 
-from llamakiln.toolbox.settings import load_settings
+from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.tui.app import KilnApp
 from llamakiln.tui.dialogs import Dialog
-from llamakiln.tui.tabs import TABS
+from llamakiln.tui.tab_bar import TABS
 from llamakiln.tui.widgets.log import KEPT_LINES, LogView, read_window
 from support.builds import stored
 from support.machines import machine_file, paper_machine
@@ -130,7 +130,7 @@ async def test_markup_in_a_cards_name_is_text():
 async def test_the_theme_is_remembered():
     async with opened(machine=paper_machine("no-gpu")) as pilot:
         pilot.app.theme = "kiln-light"
-        await until(pilot, lambda: load_settings().theme)
+        await until(pilot, lambda: load_preferences().theme)
     assert KilnApp().theme == "kiln-light"
 
 

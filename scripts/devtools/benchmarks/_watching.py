@@ -15,7 +15,7 @@ import psutil
 
 from devtools import lab
 from devtools.lab.components import MODEL_FILE
-from llamakiln.serve.servers import Server
+from llamakiln.server.supervisor.records import Server
 from support.serving import launch_for, running
 
 LLAMAKILN = [sys.executable, "-m", "llamakiln"]

@@ -24,10 +24,10 @@ import pexpect
 
 from devtools.benchmarks._watching import LLAMAKILN, cpu_seconds, drain, in_terminal
 from devtools.figures import Figure
-from llamakiln.build.journal import failed_logs
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile
-from llamakiln.toolbox.settings import save_settings
+from llamakiln.builder.logs import failed_logs
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile
+from llamakiln.toolbox.preferences import save_preferences
 from support import miniature
 from support.builds import stored
 from support.models import sample_model
@@ -134,7 +134,7 @@ def _flood(folder: Path, lines: int) -> tuple[list[float], float]:
     tree = miniature.source_tree(folder / f"flood-{lines}")
     with (tree / "cmake/fault.cmake").open("a") as step:
         step.write(_FLOOD.format(bursts=_BURSTS, each=lines // _BURSTS))
-    save_settings(source=str(tree))
+    save_preferences(source=str(tree))
     cards, delays = Driver(folder), []
     with in_terminal([*LLAMAKILN, "--tab", "2"], **cards.env) as app:
         app.expect_exact("Press b to build")
@@ -172,7 +172,7 @@ def run() -> Iterator[Figure]:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        save_settings(source=str(miniature.source_tree(folder / "source")))
+        save_preferences(source=str(miniature.source_tree(folder / "source")))
         yield _first_frames()
         yield from _idle(folder)
         yield from _floods(folder)

@@ -22,11 +22,11 @@ from devtools import lab
 from devtools.benchmarks.models import sparse_models
 from devtools.figures import Figure
 from llamakiln.machine.model import read_machine
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.tui.app import KilnApp
-from llamakiln.tui.launch.bars import MemoryBars
+from llamakiln.tui.launch.panes import MemoryBars
 
 _MACHINE = Path(__file__).parents[3] / "tests" / "data" / "machines" / "two-cards.json"
 _PRESSES, _GOAL_MS = 60, 50

@@ -16,7 +16,7 @@ from pathlib import Path
 from devtools.figures import Figure
 from devtools.lab import fetch
 from devtools.product import Product
-from llamakiln.build.cmake import configure_command, tool
+from llamakiln.builder.cmake import configure_command, tool
 
 
 def _seconds(work: Callable[[], object]) -> float:

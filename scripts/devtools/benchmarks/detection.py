@@ -15,7 +15,7 @@ from pathlib import Path
 
 from devtools.figures import Figure
 from devtools.lab import fetch
-from llamakiln.toolbox.settings import save_settings
+from llamakiln.toolbox.preferences import save_preferences
 from support.nvml import Driver
 
 _TOOLKITS = ("12.0", "12.4", "12.8", "13.2")  # and the one on PATH
@@ -29,7 +29,7 @@ def _seconds(argv: list[object], env: dict[str, str]) -> float:
 
 
 def run() -> Iterator[Figure]:
-    save_settings(toolkit_folders=tuple(str(fetch(f"nvcc-{version}")) for version in _TOOLKITS))
+    save_preferences(toolkit_folders=tuple(str(fetch(f"nvcc-{version}")) for version in _TOOLKITS))
     commands = {
         "detect": [sys.executable, "-m", "llamakiln", "detect", "--json"],
         "oldiron": [fetch("peer-oldiron") / "bin/oldiron", "doctor"],

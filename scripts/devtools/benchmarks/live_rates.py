@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from devtools.benchmarks._watching import monitored, real_server
 from devtools.figures import Figure
-from llamakiln.serve.client import Client
-from llamakiln.serve.servers import client_for
+from llamakiln.server.client import Client
+from llamakiln.server.servers import client_for
 from support.serving import generate, together
 
 SECONDS = 10

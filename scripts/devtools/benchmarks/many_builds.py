@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 
 from devtools import lab
 from devtools.figures import Figure
+from llamakiln.housekeeping.removing import plan_pruning
 from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
 from llamakiln.store.evidence import described
-from llamakiln.store.overview import overview
 from llamakiln.toolbox.documents import write_document
-from llamakiln.workflows.prune import plan_pruning
+from llamakiln.views.builds import overview
 from support.machines import paper_machine
 
 _USUAL = 20

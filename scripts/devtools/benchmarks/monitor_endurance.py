@@ -27,13 +27,12 @@ import psutil
 
 from devtools.benchmarks._watching import LLAMAKILN, drain, in_terminal, real_server
 from devtools.figures import Figure
-from llamakiln.serve import servers
-from llamakiln.serve.supervision.identity import processes_of_run
-from llamakiln.serve.supervision.logevents import LogReader
-from llamakiln.serve.watching.rates import Meter
-from llamakiln.serve.watching.replies import parse_metrics, parse_slots
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.serve.watching.timeline import Timeline
+from llamakiln.monitor.rates import Meter
+from llamakiln.monitor.replies import parse_metrics, parse_slots
+from llamakiln.monitor.sample import Sample, Timeline
+from llamakiln.server import servers
+from llamakiln.server.supervisor.identity import processes_of_run
+from llamakiln.server.supervisor.logs import LogReader
 from llamakiln.tui.monitor.charts import STEPS, chart_rows
 from support.recordings import recording
 from support.serving import script_launch

@@ -9,9 +9,8 @@ import time
 from collections.abc import Iterator
 
 from devtools.figures import Figure
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import create_profile, list_profiles, profile_names
-from llamakiln.serve.settings import effective
+from llamakiln.profiles.profile import Profile, effective
+from llamakiln.profiles.saved import create_profile, list_profiles, profile_names
 
 _USUAL = 20
 _RUNS = 7

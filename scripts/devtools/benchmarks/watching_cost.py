@@ -27,7 +27,8 @@ from devtools.benchmarks._watching import (
     real_server,
 )
 from devtools.figures import Figure
-from llamakiln.serve.servers import Server, client_for
+from llamakiln.server.servers import client_for
+from llamakiln.server.supervisor.records import Server
 from support.nvml import Driver
 from support.serving import generate, kept_busy
 

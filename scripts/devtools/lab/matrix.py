@@ -9,16 +9,16 @@ from pathlib import Path
 
 from devtools.lab import fetch
 from devtools.table import table
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
-from llamakiln.build.tree import Tree
-from llamakiln.build.trial_compile import try_toolchain
-from llamakiln.build.workspace import workspace
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
+from llamakiln.builder.preparation import try_toolchain
+from llamakiln.builder.tree import Tree
+from llamakiln.builder.workspace import workspace
 from llamakiln.machine.compilers import probe_compiler
-from llamakiln.machine.detect import detect_cards
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Compiler, Toolkit
 from llamakiln.machine.toolkits import probe_toolkit
-from llamakiln.store.recipe import GLIBC_PATCH
+from llamakiln.store.manifest import GLIBC_PATCH
 
 TOOLKITS = ("12.0", "12.4", "12.8", "12.9", "13.0", "13.2")
 COMPILERS = ("gcc-12", "gcc-13", "gcc-14", "gcc-15", "glibc-2.41")
@@ -35,9 +35,9 @@ def _compare(
     toolkit: Toolkit, compiler: Compiler, without: tuple[str, ...]
 ) -> tuple[bool, bool, str]:
     """Whether the planner proposes the pair, whether it compiles, and a word on each."""
-    on_paper = Toolkit(version=toolkit.version, nvcc=toolkit.nvcc)
-    machine = detect_cards().replace(
-        gpus=(), driver=None, toolkits=[on_paper], compilers=[compiler]
+    from_file = Toolkit(version=toolkit.version, nvcc=toolkit.nvcc)
+    machine = detect_gpus().replace(
+        gpus=(), driver=None, toolkits=[from_file], compilers=[compiler]
     )
     choices = Choices(architectures="86-real", without_patches=without)
     proposed = plan(machine, choices, _TREE)

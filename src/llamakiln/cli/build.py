@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from llamakiln.cli.options import Json, MachineFile, examples, option
-from llamakiln.cli.recipe_options import (
+from llamakiln.cli.options import (
     Arch,
     CompilerName,
     Cpu,
@@ -13,7 +12,9 @@ from llamakiln.cli.recipe_options import (
     Force,
     Gpus,
     Jobs,
+    Json,
     Like,
+    MachineFile,
     NoPatches,
     Patches,
     Programs,
@@ -23,6 +24,8 @@ from llamakiln.cli.recipe_options import (
     ToolkitName,
     Verbose,
     choices_from,
+    examples,
+    option,
 )
 
 commands = typer.Typer()
@@ -61,18 +64,19 @@ def plan(
 
     The source is fetched, and patches are tried on it, only when --source or --ref is given.
     """
-    from llamakiln.build.preparation import rehearse
-    from llamakiln.cli import output, plan_view
+    from llamakiln.builder.preparation import dry_run
+    from llamakiln.cli import output
+    from llamakiln.cli.progress_view import say_what_is_slow, show_prepared
     from llamakiln.machine.detect import machine_from
 
     choices = choices_from(context.params)
     machine = machine_from(machine_file)
-    prepared = rehearse(machine, choices, trial=trial, listener=plan_view.say_what_is_slow)
+    prepared = dry_run(machine, choices, trial=trial, listener=say_what_is_slow)
     if as_json:
         checks = {"patch_checks": prepared.patches, "trial_passed": prepared.trial_passed}
         output.print_json(prepared.plan.as_json() | checks)
     else:
-        plan_view.show_prepared(prepared, machine, diffs=diff)
+        show_prepared(prepared, machine, diffs=diff)
     raise typer.Exit(0 if prepared.plan.ok else 1)
 
 
@@ -109,10 +113,10 @@ def build(
 
     Only the first build becomes current unasked. Your own checkout is never changed.
     """
+    from llamakiln.advice.builds import build_and_advise
     from llamakiln.cli import output
-    from llamakiln.cli.build_view import BuildView, show_finished
+    from llamakiln.cli.progress_view import BuildView, show_finished
     from llamakiln.machine.detect import detect
-    from llamakiln.workflows.building import build_and_advise
 
     choices = choices_from(context.params)
     with BuildView(verbose=verbose) as view:

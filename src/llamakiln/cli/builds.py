@@ -51,9 +51,9 @@ def list_builds(machine: MachineFile = None, as_json: Json = False) -> None:
     """List the builds, newest first, and how each stands with this machine."""
     from llamakiln.cli import output
     from llamakiln.machine.detect import machine_from
-    from llamakiln.store.overview import overview
+    from llamakiln.views.builds import overview
 
-    entries = overview(machine_from(machine, cards_only=True))
+    entries = overview(machine_from(machine, gpus_only=True))
     if as_json:
         output.print_json(entries)
     elif not entries:
@@ -75,8 +75,8 @@ def show(name: BuildName = "current", as_json: Json = False) -> None:
     """Show a build's manifest, and its status on each machine."""
     from llamakiln.cli import output
     from llamakiln.store.builds import get_build
-    from llamakiln.store.describe import all_facts
     from llamakiln.toolbox.text import size
+    from llamakiln.views.builds import all_facts
 
     build = get_build(name)
     record = _record(build)
@@ -94,11 +94,11 @@ def show(name: BuildName = "current", as_json: Json = False) -> None:
 
 def _now_current(build: "Build", as_json: bool) -> None:
     from llamakiln.cli import output
-    from llamakiln.machine.detect import detect_cards
-    from llamakiln.store.verdicts import unserved_cards
+    from llamakiln.machine.detect import detect_gpus
+    from llamakiln.store.verdicts import unserved_gpus
 
     _done(build, f"{build.name} is now current. Running servers keep their build.", as_json)
-    unserved = unserved_cards(build, detect_cards()) if build.has_cuda else ()
+    unserved = unserved_gpus(build, detect_gpus()) if build.has_cuda else ()
     output.show_findings((card.finding for card in unserved if card.finding), output.err)
 
 
@@ -129,9 +129,9 @@ def remove(
 ) -> None:
     """Delete builds. One that a server is running from is never deleted."""
     from llamakiln.cli import output
+    from llamakiln.housekeeping import removing as pruning
     from llamakiln.store.builds import current_name
     from llamakiln.toolbox.text import listed
-    from llamakiln.workflows import prune as pruning
 
     names = list(dict.fromkeys(pruning.check_removable(name, force=force) for name in names))
     output.confirm(f"Delete {listed(names)}?", yes=yes)
@@ -156,8 +156,8 @@ def prune(
 ) -> None:
     """Delete the builds that no profile, server or rollback needs."""
     from llamakiln.cli import output
+    from llamakiln.housekeeping import removing as pruning
     from llamakiln.toolbox.text import counted, listed, size
-    from llamakiln.workflows import prune as pruning
 
     outcome = pruning.plan_pruning(keep)
     if outcome.removed and not dry_run:
@@ -178,7 +178,7 @@ def diff(first: BuildName, second: BuildName = "current", as_json: Json = False)
     """Show how two builds' recipes differ."""
     from llamakiln.cli import output
     from llamakiln.store.builds import get_build
-    from llamakiln.store.describe import differences
+    from llamakiln.views.builds import differences
 
     one, other = get_build(first), get_build(second)
     found = differences(one.manifest, other.manifest)
@@ -304,4 +304,4 @@ def mark(
     from llamakiln.store.builds import get_build
 
     build, record = get_build(name), results.plan_for if status == "planned" else results.exclude
-    _done(build, record(build, machine_from(machine, cards_only=True), note).summary, as_json)
+    _done(build, record(build, machine_from(machine, gpus_only=True), note).summary, as_json)

@@ -19,7 +19,7 @@ _COMPLETING = "_LLAMAKILN_COMPLETE"
 
 # In the order of the road, which is also the order of --help.
 _MODULES = {
-    "detect": ("detect",),
+    "root": ("detect",),
     "build": ("plan", "build"),
     "builds": ("builds",),
     "inspect": ("inspect", "verify"),
@@ -27,9 +27,8 @@ _MODULES = {
     "profile": ("profile",),
     "servers": ("run", "ps", "stop", "logs"),
     "monitor": ("monitor", "runs"),
-    "explain": ("explain",),
-    "report": ("report",),
-    "trials": ("upgrade", "bisect", "compare", "tune"),
+    "explain": ("explain", "report"),
+    "experiments": ("upgrade", "bisect", "compare", "tune"),
 }
 
 

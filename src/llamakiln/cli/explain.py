@@ -1,3 +1,5 @@
+"""`explain` and `report`: the cause of a failure, and what to tell the maintainers."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -86,7 +88,7 @@ def _show(findings: "tuple[Finding, ...]", as_json: bool) -> None:
 
 def _explain_profile(name: str, as_json: bool) -> None:
     from llamakiln.cli import output
-    from llamakiln.workflows.trouble import trouble_with
+    from llamakiln.launch.run import trouble_with
 
     failure = trouble_with(name)
     if as_json:
@@ -98,10 +100,10 @@ def _explain_profile(name: str, as_json: bool) -> None:
 
 
 def _apply(name: str, fix: str, as_json: bool) -> None:
+    from llamakiln.advice.fixes import Rebuild
     from llamakiln.cli import output
     from llamakiln.findings import BadInput
-    from llamakiln.workflows.remedies import Rebuild
-    from llamakiln.workflows.trouble import remedy_named
+    from llamakiln.launch.run import remedy_named
 
     remedy = remedy_named(name, fix)
     if isinstance(remedy, Rebuild):
@@ -112,3 +114,47 @@ def _apply(name: str, fix: str, as_json: bool) -> None:
     for line in filter(None, (*remedy.changes, remedy.caveat)):
         output.show(line, "dim")
     return output.show(output.marked("ok", f"{done} Launch it with: llamakiln run {name}"))
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln report chat > report.md",
+        "llamakiln report chat --reproduce",
+        "llamakiln report --log build.log",
+    )
+)
+def report(
+    profile: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PROFILE]",
+            help="Default: the server or build that failed last.",
+            autocompletion=complete_profile,
+        ),
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Report on this log instead.")
+    ] = None,
+    reproduce: Annotated[
+        bool,
+        typer.Option("--reproduce", help="Launch it again, to find requests that reproduce it."),
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Write the Markdown that a llama.cpp maintainer would ask for.
+
+    Home paths, host names, keys and prompts are removed. Nothing is sent anywhere.
+    """
+    import sys
+
+    from llamakiln.cli import output
+    from llamakiln.machine.detect import detect
+    from llamakiln.report.sections import write_report
+    from llamakiln.report.subject import gather
+
+    subject = gather(detect(), profile, log)
+    markdown = write_report(subject.reproduced(output.say) if reproduce else subject)
+    if as_json:
+        output.print_json({"markdown": markdown})
+    else:
+        sys.stdout.write(markdown)

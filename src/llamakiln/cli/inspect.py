@@ -9,11 +9,11 @@ from llamakiln.cli.options import BuildName, Json, MachineFile, complete_profile
 
 if TYPE_CHECKING:
     from llamakiln.machine.model import Machine
-    from llamakiln.serve.profile import Profile
+    from llamakiln.profiles.profile import Profile
     from llamakiln.store.inspection import Inspection
     from llamakiln.store.manifest import Build
     from llamakiln.store.results import Step
-    from llamakiln.workflows.verify import Verification
+    from llamakiln.verify.verification import Verification
 
 commands = typer.Typer()
 
@@ -59,9 +59,9 @@ def inspect(
     if machine:
         cards = read_machine(machine)
     else:
-        from llamakiln.machine.detect import detect_cards
+        from llamakiln.machine.detect import detect_gpus
 
-        cards = detect_cards()
+        cards = detect_gpus()
     inspection = inspect_named(path, cards)
     if as_json:
         output.print_json(inspection)
@@ -100,20 +100,20 @@ def verify(
 ) -> None:
     """Climb from a build's checksums to real requests, and stop at the first failure."""
     from llamakiln.cli import output
-    from llamakiln.machine.detect import detect_cards
+    from llamakiln.machine.detect import detect_gpus
     from llamakiln.store.builds import get_build
 
     chosen = get_build(build)
-    verification = climb(chosen, detect_cards(), profile, profile_to_try(profile, model), as_json)
+    verification = climb(chosen, detect_gpus(), profile, profile_to_try(profile, model), as_json)
     if as_json:
         output.print_json(verification)
     raise typer.Exit(0 if verification.ok else 1)
 
 
 def profile_to_try(name: str | None, model: Path | None) -> "Profile | None":
-    from llamakiln.serve.profiles import load_profile
+    from llamakiln.profiles.saved import load_profile
     from llamakiln.toolbox.files import user_path
-    from llamakiln.workflows.verify import profile_for_model
+    from llamakiln.verify.verification import profile_for_model
 
     if name and model:
         raise typer.BadParameter("give either --profile or --model")
@@ -127,10 +127,10 @@ def climb(
 ) -> "Verification":
     """Verify, showing each rung as it is settled. Quiet leaves standard output for JSON."""
     from llamakiln.cli import output
-    from llamakiln.workflows import verify as ladder
+    from llamakiln.verify import verification as ladder
 
     show = output.say if quiet else output.show
-    width = max(len(title) for *_, title in ladder.LADDER)
+    width = max(len(title) for *_, title in ladder.CHECKS)
 
     def show_step(step: "Step") -> None:
         line = output.marked(step.mark, f"{step.title:{width}}  ")

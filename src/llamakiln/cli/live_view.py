@@ -10,12 +10,22 @@ from rich.text import Text
 
 from llamakiln.cli import output
 from llamakiln.findings import Finding
-from llamakiln.serve.watching import wording
-from llamakiln.serve.watching.prompting import TEST_PROMPT, describe_answer, send_prompt
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.serve.watching.timeline import GENERATION, PROMPT, Timeline
-from llamakiln.serve.watching.watch import Watch
+from llamakiln.monitor.sample import GENERATION, PROMPT, Sample, Timeline
+from llamakiln.monitor.watch import TEST_PROMPT, Watch, describe_answer, send_prompt
 from llamakiln.toolbox.text import without_credentials
+from llamakiln.views.monitor import (
+    card_memory,
+    card_power,
+    chart,
+    gib,
+    number,
+    per_joule,
+    rate,
+    slot_context,
+    slot_phase,
+    slot_rate,
+    state_words,
+)
 
 _MOST_SLOTS = 8
 _BESIDE_CHART = 42
@@ -39,7 +49,7 @@ def show_live(watch: Watch, samples: Iterable[Sample]) -> None:
 def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
     queue = f"{sample.queued} waiting" if sample.queued else None
     about = (
-        wording.state_words(sample),
+        state_words(sample),
         queue,
         sample.model,
         without_credentials(watch.target.url),
@@ -52,24 +62,23 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
         peak = max(filter(None, values), default=0)
         yield Text.assemble(
             f"{name:<10} ",
-            (f"{wording.rate(value):>7} tok/s  ", "bold"),
-            (wording.chart(values, peak)[0], "cyan"),
-            (f"  peak {wording.rate(peak)}" if peak else "", "dim"),
+            (f"{rate(value):>7} tok/s  ", "bold"),
+            (chart(values, peak)[0], "cyan"),
+            (f"  peak {rate(peak)}" if peak else "", "dim"),
         )
     for slot in sorted(sample.slots, key=lambda slot: slot.phase == "idle")[:_MOST_SLOTS]:
         yield Text(
-            f"slot {slot.id:<5} {wording.slot_rate(slot):>13}  {wording.slot_phase(slot):<12}"
-            f"{wording.slot_context(slot)}"
+            f"slot {slot.id:<5} {slot_rate(slot):>13}  {slot_phase(slot):<12}{slot_context(slot)}"
         )
     for card in sample.cards:
         yield output.text(
-            f"GPU {card.index} {card.short_name[:12]:<12} {wording.card_memory(card)} "
-            f"(server {wording.gib(card.memory_server)}) "
-            f"{wording.number(card.load_percent, '%'):>4} "
-            f"{wording.number(card.temperature, ' °C')}  {wording.card_power(card)}"
+            f"GPU {card.index} {card.short_name[:12]:<12} {card_memory(card)} "
+            f"(server {gib(card.memory_server)}) "
+            f"{number(card.load_percent, '%'):>4} "
+            f"{number(card.temperature, ' °C')}  {card_power(card)}"
         )
     if sample.tokens_per_joule:
-        yield Text(f"efficiency {wording.per_joule(sample.tokens_per_joule):>7} tok/J")
+        yield Text(f"efficiency {per_joule(sample.tokens_per_joule):>7} tok/J")
 
 
 def _finding(finding: Finding) -> Text:
@@ -81,9 +90,9 @@ def show_lines(samples: Iterable[Sample]) -> None:
     for sample in _each_second(samples):
         output.show(
             f"{time.strftime('%H:%M:%S', time.localtime(sample.time))}  "
-            f"{wording.state_words(sample):<11}  "
-            f"generation {wording.rate(sample.generation_tps):>6} tok/s  "
-            f"prompt {wording.rate(sample.prompt_tps):>6} tok/s"
+            f"{state_words(sample):<11}  "
+            f"generation {rate(sample.generation_tps):>6} tok/s  "
+            f"prompt {rate(sample.prompt_tps):>6} tok/s"
         )
         output.show_findings([new for new in sample.findings if new.cause not in told], output.err)
         told = {finding.cause for finding in sample.findings}

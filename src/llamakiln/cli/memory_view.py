@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamakiln.cli import output
-from llamakiln.models import wording
+from llamakiln.fitting.evidence import Measurement
+from llamakiln.fitting.fit import Fit
 from llamakiln.models.estimate import Use
 from llamakiln.models.library import Library
 from llamakiln.models.model import Model
-from llamakiln.serve.command import argv_of, env_of, shell_line
+from llamakiln.profiles.profile import argv_of, env_of, shell_line
 from llamakiln.toolbox.text import MIB, listed, size
-from llamakiln.workflows.fitting import Fit
-from llamakiln.workflows.memory.measured import Measurement
+from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, tokens, trust
 
 
 def show_library(library: Library, known: Mapping[str, bool | None], build: str | None) -> None:
@@ -35,7 +35,7 @@ def _model_row(model: Model, known: bool | None) -> tuple[object, ...]:
         output.marked(mark, model.architecture) if mark else model.architecture,
         model.quantisation,
         size(model.size_bytes),
-        wording.tokens(model.trained_context) if model.trained_context else "?",
+        tokens(model.trained_context) if model.trained_context else "?",
         ", ".join([*extras, *(["projector"] if model.projector else ())]),
     )
 
@@ -60,7 +60,7 @@ def fit_document(result: Fit, measurement: Measurement | None) -> dict[str, Any]
 def show_fit(result: Fit, measurement: Measurement | None) -> None:
     estimate = result.estimate
     verdict = ("ok", "It fits") if estimate.fits else ("error", "It does not fit")
-    output.show(output.marked(verdict[0], f"{verdict[1]}: {wording.summary(estimate)}."))
+    output.show(output.marked(verdict[0], f"{verdict[1]}: {summary(estimate)}."))
     for concession in result.gave_up:
         output.show(output.marked("warning", concession))
     output.show()
@@ -69,7 +69,7 @@ def show_fit(result: Fit, measurement: Measurement | None) -> None:
         map(_use_row, (*estimate.devices, estimate.host)),
         indent=2,
     )
-    output.show(f"  {wording.trust(estimate)}", "dim")
+    output.show(f"  {trust(estimate)}", "dim")
     if measurement:
         output.show()
         show_comparison(measurement)
@@ -91,5 +91,5 @@ def _use_row(use: Use) -> tuple[object, ...]:
 
 def show_comparison(measurement: Measurement) -> None:
     output.show(f"  The launch of {measurement.when.astimezone():%Y-%m-%d %H:%M}:")
-    rows = wording.comparison_rows(measurement.predicted, measurement.actual)
-    output.show_table(wording.COMPARISON_HEADERS, rows, indent=2)
+    rows = comparison_rows(measurement.predicted, measurement.actual)
+    output.show_table(COMPARISON_HEADERS, rows, indent=2)

@@ -1,7 +1,7 @@
 """`models` and `fit`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -13,9 +13,6 @@ from llamakiln.cli.options import (
     examples,
     option,
 )
-
-if TYPE_CHECKING:
-    pass
 
 commands = typer.Typer()
 
@@ -45,8 +42,8 @@ def models(
     """List the models in your folders and the Hugging Face, llama.cpp and LM Studio caches."""
     from llamakiln.cli import memory_view, output
     from llamakiln.models import library
+    from llamakiln.store.abilities import knows_architecture
     from llamakiln.store.builds import current_name, get_build
-    from llamakiln.store.known_models import knows_architecture
 
     name = build or current_name()
     judge = get_build(name) if name else None
@@ -114,11 +111,12 @@ def fit(
     """Show a model's memory on each card. Values given are kept; the rest are chosen to fit."""
     from llamakiln.cli import memory_view, output
     from llamakiln.findings import BadInput
+    from llamakiln.fitting.fit import fit_profile, for_a_bare_model, given_settings, last_measured
+    from llamakiln.launch import editing
     from llamakiln.machine.detect import machine_from
-    from llamakiln.serve.profile import Profile
-    from llamakiln.serve.profiles import save_profile
+    from llamakiln.profiles.profile import Profile
+    from llamakiln.profiles.saved import save_profile
     from llamakiln.store.builds import build_if_any, get_build
-    from llamakiln.workflows import editing, fitting
 
     profile, saved = editing.profile_or_model(target)
     if save and not saved:
@@ -140,12 +138,12 @@ def fit(
     flags = Profile().changed(**given, args=args or ())
     profile = profile.changed(**given, args=(*profile.args, *flags.args))
     judge = build_if_any(profile.build) if saved else get_build(build) if build else None
-    where = machine_from(machine, cards_only=True)
+    where = machine_from(machine, gpus_only=True)
     if not saved:
-        profile = fitting.for_a_bare_model(profile, where, judge)
-    keep = fitting.given_settings(flags if afresh else profile)
-    result = fitting.fit_profile(profile, where, judge, keep)
-    measurement = fitting.last_measured(result.profile, where, judge)
+        profile = for_a_bare_model(profile, where, judge)
+    keep = given_settings(flags if afresh else profile)
+    result = fit_profile(profile, where, judge, keep)
+    measurement = last_measured(result.profile, where, judge)
     if as_json:
         output.print_json(memory_view.fit_document(result, measurement))
     else:

@@ -57,9 +57,9 @@ def monitor(
     from dataclasses import replace
 
     from llamakiln.cli import live_view, output
-    from llamakiln.serve.keys import KEY_VARIABLE, read_keys
-    from llamakiln.serve.watching.targets import find_target
-    from llamakiln.serve.watching.watch import Watch
+    from llamakiln.monitor.endpoints import find_target
+    from llamakiln.monitor.watch import Watch
+    from llamakiln.profiles.secrets import KEY_VARIABLE, read_keys
     from llamakiln.toolbox.files import user_path
 
     found = find_target(target)
@@ -98,9 +98,9 @@ def runs(
     from dataclasses import asdict
 
     from llamakiln.cli import output
-    from llamakiln.serve import history
-    from llamakiln.serve.profiles import load_profile
-    from llamakiln.serve.watching.wording import RUN_HEADERS, run_row
+    from llamakiln.profiles.saved import load_profile
+    from llamakiln.server import history
+    from llamakiln.views.monitor import RUN_HEADERS, run_row
 
     found = history.runs(profile, limit)
     if profile and not found:

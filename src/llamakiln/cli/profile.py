@@ -1,12 +1,15 @@
 """llamakiln profile: making, reading and changing launch profiles."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamakiln.cli import profile_transfer
 from llamakiln.cli.options import Json, ProfileName, Yes, complete_build, examples
+
+if TYPE_CHECKING:
+    from llamakiln.transfer.importing import Imported
 
 profile = typer.Typer(
     help="Make, change, import and export launch profiles.",
@@ -60,9 +63,9 @@ def new(
 ) -> None:
     """Make a profile."""
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.serve import profiles
-    from llamakiln.serve.profile import Profile
-    from llamakiln.workflows import editing
+    from llamakiln.launch import editing
+    from llamakiln.profiles import saved as profiles
+    from llamakiln.profiles.profile import Profile
 
     typed = {"model": model, "hf": hf, "mmproj": mmproj, "build": build, "context": context}
     typed |= {"parallel": parallel, "gpu_layers": gpu_layers, "gpus": gpus, "rpc": rpc}
@@ -79,7 +82,7 @@ def new(
 def list_(as_json: Json = False) -> None:
     """List the profiles. A broken one is shown with its fault."""
     from llamakiln.cli.profile_view import show_list
-    from llamakiln.serve.profiles import list_profiles
+    from llamakiln.profiles.saved import list_profiles
 
     show_list(*list_profiles(), as_json)
 
@@ -88,7 +91,7 @@ def list_(as_json: Json = False) -> None:
 def starters(as_json: Json = False) -> None:
     """List the starter profiles."""
     from llamakiln.cli import output
-    from llamakiln.serve import profiles
+    from llamakiln.profiles import saved as profiles
 
     found = profiles.starters()
     if as_json:
@@ -100,7 +103,7 @@ def starters(as_json: Json = False) -> None:
 def show(name: ProfileName, as_json: Json = False) -> None:
     """Show a profile as written. For the command on its build: run --dry-run."""
     from llamakiln.cli.profile_view import show_profile
-    from llamakiln.serve.profiles import load_profile
+    from llamakiln.profiles.saved import load_profile
 
     show_profile(name, load_profile(name), as_json)
 
@@ -122,8 +125,8 @@ def set_(
 ) -> None:
     """Change a profile's settings, keeping its comments."""
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.serve.profiles import update_profile
-    from llamakiln.workflows.editing import assignments_in, with_settings
+    from llamakiln.launch.editing import assignments_in, with_settings
+    from llamakiln.profiles.saved import update_profile
 
     typed = assignments_in(settings)
     show_saved("Saved", name, update_profile(name, lambda old: with_settings(old, typed)), as_json)
@@ -138,7 +141,7 @@ def edit(name: ProfileName, as_json: Json = False) -> None:
 
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.findings import BadInput
-    from llamakiln.serve import profiles
+    from llamakiln.profiles import saved as profiles
 
     path = profiles.existing_path(name)
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR")
@@ -159,7 +162,7 @@ def edit(name: ProfileName, as_json: Json = False) -> None:
 def duplicate(name: ProfileName, new_name: _NewName, as_json: Json = False) -> None:
     """Copy a profile, with its comments and its key."""
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.serve.profiles import duplicate_profile
+    from llamakiln.profiles.saved import duplicate_profile
 
     show_saved("Made", new_name, duplicate_profile(name, new_name), as_json)
 
@@ -168,7 +171,7 @@ def duplicate(name: ProfileName, new_name: _NewName, as_json: Json = False) -> N
 def remove(name: ProfileName, yes: Yes = False, as_json: Json = False) -> None:
     """Delete a profile and its key. The model stays, and so does a running server."""
     from llamakiln.cli import output
-    from llamakiln.serve import profiles
+    from llamakiln.profiles import saved as profiles
 
     profiles.existing_path(name)
     output.confirm(f"Remove the profile {name}?", yes=yes)
@@ -195,7 +198,8 @@ def key(
 
     from llamakiln.cli import output
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.serve import keys, profiles
+    from llamakiln.profiles import saved as profiles
+    from llamakiln.profiles.secrets import new_key
 
     if profiles.load_profile(name).api_key_file:
         output.confirm(f"Give up the key that {name} has now?", yes=yes)
@@ -204,7 +208,7 @@ def key(
     typed = (
         (getpass.getpass("API key: ") if sys.stdin.isatty() else sys.stdin.read())
         if stdin
-        else keys.new_key()
+        else new_key()
     )
     saved = profiles.set_keys(name, typed.split())
     show_saved("Saved", name, saved, as_json)
@@ -223,8 +227,8 @@ def check(
 ) -> None:
     """Run the checks before launch, and start nothing."""
     from llamakiln.cli import output
+    from llamakiln.launch.run import prepare
     from llamakiln.store.builds import get_build
-    from llamakiln.workflows.launching import prepare
 
     prepared = prepare(name, build=get_build(build) if build else None)
     if as_json:
@@ -238,4 +242,139 @@ def check(
         raise typer.Exit(prepared.refusal().exit_status)
 
 
-profile.add_typer(profile_transfer.commands)
+profile.add_typer(commands)
+
+
+@commands.command(
+    "import",
+    epilog=examples(
+        "llamakiln profile import ~/start.sh --name glimmer --adopt",
+        "llamakiln profile import - --name pasted",
+        "llamakiln profile import run.sh --name big -- its own arguments",
+        "llamakiln profile import --running --name live",
+    ),
+)
+def import_(
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="FILE", help="A script, a unit or a command. - is standard input."),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ARGS…]", help="The script's $1, $2…")
+    ] = None,
+    name: Annotated[str | None, typer.Option(metavar="NAME", help="[default: the file's]")] = None,
+    running: Annotated[bool, typer.Option("--running", help="The server that is running.")] = False,
+    pid: Annotated[int | None, typer.Option(metavar="N", help="This running server.")] = None,
+    entry: Annotated[
+        str | None, typer.Option(metavar="NAME|LINE", help="One of several servers in the file.")
+    ] = None,
+    from_container: Annotated[
+        bool, typer.Option("--from-container", help="Translate a container's mounts and port.")
+    ] = False,
+    adopt: Annotated[
+        bool | None, typer.Option(help="Adopt its binary as a build. [default: ask]")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Make a profile from the way you start a server now. Nothing in it is run."""
+    from llamakiln.cli.profile_view import show_saved
+    from llamakiln.findings import BadInput, note
+    from llamakiln.profiles.saved import check_new_name, create_profile, free_name
+    from llamakiln.transfer import importing
+
+    if (file is not None) == (running or pid is not None):
+        fix = "For a pasted command, give - as the file."
+        raise BadInput("import-unsupported", "Give either a file, or --running or --pid.", fix)
+    if name is not None:
+        check_new_name(name)
+    if file is None:
+        imported = importing.import_process(pid)
+    else:
+        if file == Path("-") and sys.stdin.isatty():
+            typer.echo("Paste the command, then press Enter and Ctrl+D.", err=True)
+        imported = importing.import_file(
+            file, entry=entry, arguments=arguments or (), from_container=from_container
+        )
+    name = name or free_name(entry or (file.stem if file else "running"))
+    profile, findings = imported.profile, list(imported.findings)
+    if _wants_adoption(imported, adopt, as_json):
+        profile = profile.replace(build=_adopted(imported))
+    elif imported.program:
+        message = f"It ran {imported.program}. The profile uses the current build instead."
+        fix = "To keep that binary: llamakiln builds adopt PATH, then set the profile's build."
+        findings.append(note("binary-not-adopted", message, fix))
+    saved = create_profile(name, profile)
+    extra = {"form": imported.form, "program": imported.program}
+    show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
+
+
+def _wants_adoption(imported: "Imported", adopt: bool | None, as_json: bool) -> bool:
+    from llamakiln.toolbox.text import plain
+
+    if adopt is not None:
+        return adopt
+    asking = imported.program and not as_json and sys.stdin.isatty() and sys.stderr.isatty()
+    question = plain(f"It runs {imported.program}. Adopt that as a build for this profile?")
+    return bool(asking) and typer.confirm(question, default=True, err=True)
+
+
+def _adopted(imported: "Imported") -> str:
+    from llamakiln.cli import output
+    from llamakiln.findings import BadInput
+    from llamakiln.store.adopt import adopt, adoption_message
+
+    if not imported.program:
+        message = "The binary that it runs is not on this machine, so it cannot be adopted."
+        raise BadInput("file-missing", message, "Import it without --adopt.")
+    build = adopt(imported.program)
+    output.say(adoption_message(build))
+    return build.name
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln profile export chat > chat.sh",
+        "llamakiln profile export chat -o ~/.config/systemd/user/chat.service",
+        "llamakiln profile export chat --format llama-swap",
+    )
+)
+def export(
+    name: ProfileName,
+    form: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            "--as",
+            metavar="KIND",
+            help="script, systemd, llama-swap or preset. [default: by FILE's ending, or script]",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a new file.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace that file.")] = False,
+    build: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For another build.", autocompletion=complete_build),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a profile out for use without llamakiln."""
+    from llamakiln.cli import output
+    from llamakiln.profiles.saved import load_profile
+    from llamakiln.store.builds import build_if_any
+    from llamakiln.transfer.exporting import export_profile, form_for, write_export
+
+    profile = load_profile(name)
+    profile = profile.replace(build=build or profile.build)
+    chosen = build_if_any(profile.build)
+    form = form or form_for(file)
+    result = export_profile(name, profile, form, chosen)
+    if file:
+        write_export(result, form, file, replace=force)
+        output.say(output.marked("ok", f"Wrote {file}."))
+    if as_json:
+        output.print_json({"ok": True, "format": form, "path": file, **dict(result)})
+    else:
+        sys.stdout.write("" if file else result.text)
+        output.show_findings(result.findings, output.err)

@@ -7,10 +7,8 @@ from typing import Any
 
 from llamakiln.cli import output
 from llamakiln.findings import Finding, worst_first
-from llamakiln.serve.command import argv_of, env_of, shell_line, spelled
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import profile_path
-from llamakiln.serve.settings import effective
+from llamakiln.profiles.profile import Profile, argv_of, effective, env_of, shell_line, spelled
+from llamakiln.profiles.saved import profile_path
 
 
 def _document(name: str, profile: Profile) -> dict[str, Any]:
@@ -47,7 +45,7 @@ def show_saved(
     findings: Sequence[Finding] = (),
     extra: Mapping[str, Any] = {},
 ) -> None:
-    from llamakiln.workflows.editing import first_look
+    from llamakiln.launch.editing import first_look
 
     found = worst_first([*findings, *first_look(name, profile)])
     if as_json:

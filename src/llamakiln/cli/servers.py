@@ -10,9 +10,9 @@ import typer
 from llamakiln.cli.options import Json, ProfileName, complete_build, complete_profile, examples
 
 if TYPE_CHECKING:
-    from llamakiln.serve.servers import Server
-    from llamakiln.serve.supervision.logfile import Tail
-    from llamakiln.workflows.launching import CheckedLaunch
+    from llamakiln.launch.run import CheckedLaunch
+    from llamakiln.server.supervisor.logs import Tail
+    from llamakiln.server.supervisor.records import Server
 
 commands = typer.Typer()
 
@@ -51,9 +51,9 @@ def run(
     """Start a profile's server, and follow its log until Ctrl+C stops it."""
     from llamakiln.cli import output
     from llamakiln.cli.memory_view import show_comparison
-    from llamakiln.serve.profiles import load_profile
+    from llamakiln.launch import run as launching
+    from llamakiln.profiles.saved import load_profile
     from llamakiln.store.builds import get_build
-    from llamakiln.workflows import launching
 
     chosen = get_build(build) if build else None
     changed = load_profile(profile).replace(restart=True) if restart else None
@@ -98,10 +98,10 @@ def _show_launch(prepared: "CheckedLaunch", force: bool, as_json: bool) -> None:
 
 
 def _attend(server: "Server", as_json: bool) -> None:
+    from llamakiln.advice.servers import advise_server
     from llamakiln.cli import output
-    from llamakiln.serve import servers
-    from llamakiln.serve.supervision.logfile import Tail
-    from llamakiln.workflows.advice import advise_server
+    from llamakiln.server import servers
+    from llamakiln.server.supervisor.logs import Tail
 
     try:
         output.say("Its log follows. Ctrl+C stops it.", "dim")
@@ -159,8 +159,8 @@ def ps(
 ) -> None:
     """List the running servers."""
     from llamakiln.cli import output
-    from llamakiln.serve.endings import summary_of_crashes
-    from llamakiln.serve.servers import list_servers
+    from llamakiln.server.endings import summary_of_crashes
+    from llamakiln.server.servers import list_servers
     from llamakiln.toolbox.text import duration
 
     known = list_servers(ended=True)
@@ -185,7 +185,7 @@ def ps(
 
 
 def _other_servers() -> list[dict[str, Any]]:
-    from llamakiln.serve.watching.targets import other_targets
+    from llamakiln.monitor.endpoints import other_targets
 
     return [
         {"profile": None, "pid": other.process.pid, "url": other.url, "state": "unmanaged"}
@@ -210,8 +210,8 @@ def stop(
     """Stop a server and all that it started: gracefully, then firmly."""
     from llamakiln.cli import output
     from llamakiln.findings import BadInput
-    from llamakiln.serve import servers
-    from llamakiln.serve.profiles import profile_names
+    from llamakiln.profiles.saved import profile_names
+    from llamakiln.server import servers
 
     if (profile is None) != everything:
         raise BadInput("usage", "Name one profile, or give --all.", "See them with: llamakiln ps")
@@ -254,8 +254,8 @@ def logs(
     """Print the log of a profile's latest run."""
     from llamakiln.cli import output
     from llamakiln.findings import BadInput
-    from llamakiln.serve.servers import require_server
-    from llamakiln.serve.supervision.logfile import LOG_LIMIT, Tail
+    from llamakiln.server.servers import require_server
+    from llamakiln.server.supervisor.logs import LOG_LIMIT, Tail
 
     server = require_server(profile)
     if explain:
@@ -274,9 +274,9 @@ def logs(
 
 
 def _explain(server: "Server", as_json: bool) -> None:
+    from llamakiln.advice.servers import advise_server
     from llamakiln.cli import output
-    from llamakiln.serve.servers import failure_of
-    from llamakiln.workflows.advice import advise_server
+    from llamakiln.server.endings import failure_of
 
     failure = failure_of(server)
     failure = failure and advise_server(server.profile, None, failure)

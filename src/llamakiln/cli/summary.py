@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from llamakiln.cli import output
-from llamakiln.machine import describe
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Machine
 from llamakiln.toolbox.text import counted, listed
+from llamakiln.views import machine as describe
 
 
 def show_machine(machine: Machine) -> None:
@@ -33,12 +33,12 @@ def _section(title: str, headers: Sequence[str], rows: list[tuple[str, ...]], em
 
 
 def print_summary(paper: Machine | None) -> None:
-    from llamakiln.build.choices import Choices
-    from llamakiln.build.planner import plan
-    from llamakiln.serve.profiles import profile_names
-    from llamakiln.serve.servers import list_servers
+    from llamakiln.builder.choices import Choices
+    from llamakiln.builder.planner import plan
+    from llamakiln.housekeeping.changes import builds_left_behind
+    from llamakiln.profiles.saved import profile_names
+    from llamakiln.server.servers import list_servers
     from llamakiln.store.builds import build_names, current_name
-    from llamakiln.workflows.world import builds_left_behind
 
     machine = paper or detect()
     show_machine(machine)

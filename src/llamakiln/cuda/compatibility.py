@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llamakiln.cuda import releases
-from llamakiln.cuda.architectures import Architecture, Target
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Architecture, Capability, Target
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value, Version
 

@@ -12,8 +12,7 @@ from functools import lru_cache
 from typing import IO, NamedTuple
 
 from llamakiln.cuda import releases
-from llamakiln.cuda.architectures import Suffix, Target
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Capability, Suffix, Target
 from llamakiln.cuda.compatibility import Image
 from llamakiln.cuda.elf import Damaged, read_at
 from llamakiln.values import Version

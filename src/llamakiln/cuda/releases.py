@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from llamakiln.cuda.architectures import Target
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Capability, Target
 from llamakiln.values import Version
 
 

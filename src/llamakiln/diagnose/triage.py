@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from llamakiln.diagnose.landmarks import Landmark
-from llamakiln.diagnose.scanner import Clue, Hit
+from llamakiln.diagnose.scanner import Clue, Hit, Landmark
 from llamakiln.findings.catalogue import Cause, causes
 
 

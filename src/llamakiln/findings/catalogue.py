@@ -10,7 +10,7 @@ from pydantic import ConfigDict
 from llamakiln.findings.finding import Finding
 from llamakiln.values import Value
 
-Boundary = Literal["toolchain", "build", "host", "device", "model"]
+Stage = Literal["toolchain", "build", "host", "device", "model"]
 
 
 class Cause(Value):
@@ -21,7 +21,7 @@ class Cause(Value):
     id: str
     kind_of: str = ""
     """The wider cause that findings name, when this entry only words one case of it better."""
-    boundary: Boundary
+    boundary: Stage
     message: str
     named: str = ""
     """The message when a pattern captures (?P<name>…), with {name} in its place."""
@@ -57,7 +57,7 @@ class Cause(Value):
 def causes() -> dict[str, Cause]:
     """The catalogue by id, in the order of the road."""
     found = {}
-    for boundary in get_args(Boundary):
+    for boundary in get_args(Stage):
         path = Path(__file__).with_name("causes") / f"{boundary}.toml"
         for name, entry in tomllib.loads(path.read_text(encoding="utf-8")).items():
             found[name] = Cause(id=name, boundary=boundary, **entry)

@@ -9,28 +9,28 @@ from pathlib import Path
 
 from llamakiln.findings import BadInput, Finding, KilnError, error
 from llamakiln.machine import places
-from llamakiln.machine.cards import Cards, probe_cards
 from llamakiln.machine.compilers import compiler_candidates, probe_compiler
+from llamakiln.machine.gpus import GpuProbe, probe_gpus
 from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
+from llamakiln.machine.order import with_visibility
 from llamakiln.machine.system import probe_system
 from llamakiln.machine.toolkits import each_once, probe_toolkit
-from llamakiln.machine.visibility import with_visibility
 from llamakiln.toolbox.files import user_path
-from llamakiln.toolbox.settings import load_settings, update_settings, with_folder
+from llamakiln.toolbox.preferences import load_preferences, update_preferences, with_folder
 
 # Without the persistence daemon, NVML takes a second or two to wake each card.
 NVML_SECONDS = 20.0
 _PROBES_AT_ONCE = 32
 
 
-def machine_from(path: Path | None, *, cards_only: bool = False) -> Machine:
+def machine_from(path: Path | None, *, gpus_only: bool = False) -> Machine:
     """The machine in a machine file, or else this one."""
     if path:
         return read_machine(path)
-    return detect_cards() if cards_only else detect()
+    return detect_gpus() if gpus_only else detect()
 
 
-def detect_cards() -> Machine:
+def detect_gpus() -> Machine:
     """This machine without its toolkits and compilers, which only a build needs."""
     return _with_cards(_start_probing_cards())
 
@@ -67,23 +67,23 @@ def remember_folder(typed: Path | str) -> None:
     if not places.nvccs_in(folder) and not compiler_candidates([folder, folder / "bin"]):
         fix = "Name a toolkit's own folder, the one that holds bin/nvcc."
         raise BadInput("toolkit-not-found", f"{folder} holds no toolkit or compiler.", fix)
-    update_settings(lambda old: {"toolkit_folders": with_folder(old.toolkit_folders, folder)})
+    update_preferences(lambda old: {"toolkit_folders": with_folder(old.toolkit_folders, folder)})
 
 
 def _added_folders() -> tuple[list[Path], list[Finding]]:
     try:
-        return [user_path(folder) for folder in load_settings().toolkit_folders], []
+        return [user_path(folder) for folder in load_preferences().toolkit_folders], []
     except KilnError as failure:
         return [], [failure.finding.as_warning()]
 
 
-def _start_probing_cards() -> Future[Cards]:
+def _start_probing_cards() -> Future[GpuProbe]:
     """In a thread that nothing waits for at exit: a wedged driver never returns."""
-    answer: Future[Cards] = Future()
+    answer: Future[GpuProbe] = Future()
 
     def probe() -> None:
         try:
-            answer.set_result(with_visibility(probe_cards(), os.environ))
+            answer.set_result(with_visibility(probe_gpus(), os.environ))
         except Exception as failure:
             answer.set_exception(failure)
 
@@ -91,12 +91,12 @@ def _start_probing_cards() -> Future[Cards]:
     return answer
 
 
-def _with_cards(probe: Future[Cards]) -> Machine:
+def _with_cards(probe: Future[GpuProbe]) -> Machine:
     system = probe_system()
     try:
         cards = probe.result(NVML_SECONDS)
     except TimeoutError:
         message = f"The NVIDIA driver did not answer within {NVML_SECONDS:g} s."
         fix = "Look for an Xid in the kernel log (journalctl -k | llamakiln explain -), or reboot."
-        cards = Cards(problems=(error("gpu-hang", message, fix),))
+        cards = GpuProbe(problems=(error("gpu-hang", message, fix),))
     return Machine(name=platform.node(), system=system, **cards._asdict())

@@ -1,21 +1,34 @@
-"""A machine as a value. Its JSON form is the machine file."""
+"""A machine as a value, and the machine file, however people and other programs write it."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from llamakiln.cuda import releases
-from llamakiln.cuda.architectures import Target
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Capability, Target
 from llamakiln.findings import Finding
-from llamakiln.machine.tidying import tidied
 from llamakiln.toolbox.documents import read_object, validated
 from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.text import plain
 from llamakiln.values import Value, Version
 
 Layout = Literal["nvidia", "debian", "conda", "wheel", "hpc-sdk"]
+
+_ARCHES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+_FAMILIES = {"g++": "gcc", "gnu": "gcc", "clang++": "clang", "llvm": "clang"}
+
+# What every machine file may hold. The other keys that `detect` writes are ours alone.
+_PUBLISHED = {
+    "system": {"arch", "glibc", "cores", "memory_mib", "free_mib", "cpu_flags"},
+    "driver": {"version", "cuda"},
+    "gpus": {"index", "uuid", "name", "compute_capability", "memory_mib", "free_mib"},
+    "toolkits": {"version", "nvcc", "on_path", "missing"},
+    "compilers": {"family", "version", "cc", "cxx", "default"},
+    "problems": {"cause", "severity", "message", "fix"},
+}
 
 
 class System(Value):
@@ -127,18 +140,18 @@ class Machine(Value):
     compilers: tuple[Compiler, ...] = ()
     ccache: Path | None = None
     problems: tuple[Finding, ...] = ()
-    on_paper: bool = Field(default=False, exclude=True)
+    from_file: bool = Field(default=False, exclude=True)
     """Read from a file: none of its paths or cards may be touched."""
     file: Path | None = Field(default=None, exclude=True)
 
     @property
-    def cards(self) -> tuple[Gpu, ...]:
+    def visible_gpus(self) -> tuple[Gpu, ...]:
         """The cards that a program started now would see."""
         return tuple(gpu for gpu in self.gpus if gpu.visible)
 
-    def cards_named(self, uuids: tuple[str, ...]) -> tuple[Gpu, ...]:
+    def gpus_named(self, uuids: tuple[str, ...]) -> tuple[Gpu, ...]:
         """As in CUDA, the start of a UUID is enough. With no match, all that are visible."""
-        return tuple(gpu for gpu in self.gpus if gpu.uuid.startswith(uuids)) or self.cards
+        return tuple(gpu for gpu in self.gpus if gpu.uuid.startswith(uuids)) or self.visible_gpus
 
     @property
     def driver_version(self) -> str | None:
@@ -151,7 +164,7 @@ class Machine(Value):
         return (driver.cuda or releases.cuda_of_driver(driver.version)) if driver else None
 
     @property
-    def key(self) -> str:
+    def identity(self) -> str:
         """The same for a machine and its machine file, across driver and toolkit changes."""
         return short_hash(self.system.arch, *(sorted(gpu.uuid for gpu in self.gpus) or [self.name]))
 
@@ -160,4 +173,87 @@ def read_machine(path: Path) -> Machine:
     fix = "Make one on that machine with: llamakiln detect --json > machine.json"
     data = read_object(path, "machine file", fix, parse_float=str)
     machine = validated(tidied(data, Machine), path, Machine, "machine file", fix)
-    return machine.replace(name=machine.name or plain(path.stem), on_paper=True, file=path)
+    return machine.replace(name=machine.name or plain(path.stem), from_file=True, file=path)
+
+
+def _version(text: str) -> str:
+    """13.3.0 from a package's 13.3.0-6ubuntu2, and 13.0 from a number that lost its zero."""
+    text = re.sub(r"(?<=[0-9])[-+~ ].*", "", text)
+    return f"{text}.0" if text.isdecimal() else text
+
+
+def _cuda(text: str) -> str:
+    as_nvml_says = re.fullmatch(r"([0-9]{1,2})0([0-9])0", text)
+    return ".".join(as_nvml_says.groups()) if as_nvml_says else _version(text)
+
+
+def _capability(text: str) -> str:
+    """8.6 from 86 or sm_86. There never was a 1.2 with CUDA's C++17, so 12 is 12.0."""
+    as_nvcc_says = re.fullmatch(r"(?:sm_?)?([2-9]|[1-9][0-9])([0-9])[af]?", text)
+    return ".".join(as_nvcc_says.groups()) if as_nvcc_says else _version(text)
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
+_SPELLINGS: dict[str, Callable[[str], object]] = {
+    "system.arch": lambda text: _ARCHES.get(text.lower(), text.lower()),
+    "system.glibc": _version,
+    "system.cpu_flags": _words,
+    "driver.version": str,
+    "driver.cuda": _cuda,
+    "gpus.uuid": str,
+    "gpus.name": str,
+    "gpus.compute_capability": _capability,
+    "toolkits.version": _version,
+    "toolkits.missing": _words,
+    "compilers.family": lambda text: _FAMILIES.get(text.lower(), text.lower()),
+    "compilers.version": _version,
+    "problems.severity": str.lower,
+}
+
+
+def tidied(data: dict[str, Any], model: type[Value]) -> dict[str, Any]:
+    """`data` holds its decimal numbers as text, since glibc 2.40 is not 2.4."""
+    data = {key: _section(key, value) for key, value in data.items() if value is not None}
+    try:
+        model.model_validate(data)
+    except ValidationError as failure:
+        for problem in failure.errors():
+            _forget_if_foreign(data, problem["loc"])
+    return data
+
+
+def _section(section: str, content: Any) -> Any:
+    if isinstance(content, list):
+        return [_entry(section, entry) for entry in content]
+    return _entry(section, content)
+
+
+def _entry(section: str, entry: Any) -> Any:
+    if not isinstance(entry, dict):
+        return entry
+    given = ((key, value) for key, value in entry.items() if value is not None)
+    return {key: _spelled(f"{section}.{key}", value) for key, value in given}
+
+
+def _spelled(where: str, value: Any) -> Any:
+    spelling = _SPELLINGS.get(where)
+    if spelling is _words and isinstance(value, list):
+        value = " ".join(map(str, value))
+    return spelling(str(value).strip()) if spelling and type(value) in (str, int) else value
+
+
+def _forget_if_foreign(data: dict[str, Any], where: tuple[int | str, ...]) -> None:
+    """Another program's key is unknown, even where it shares its name with one of ours."""
+    section, *inside = where
+    if section not in _PUBLISHED:
+        if section != "format":
+            data.pop(str(section), None)
+        return
+    entry: Any = data.get(str(section))
+    if inside and isinstance(inside[0], int):
+        entry = entry[inside.pop(0)]
+    if inside and inside[0] not in _PUBLISHED[str(section)]:
+        entry.pop(inside[0], None)

@@ -23,7 +23,7 @@ _HARDWARE_SLOWDOWN = 0x08
 
 
 @dataclass(frozen=True)
-class CardReading:
+class GpuReading:
     index: int
     uuid: str | None = None
     name: str | None = None
@@ -55,7 +55,7 @@ def card_handles() -> list[Any | None]:
     return [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
 
 
-def read_cards(pids: Collection[int] = ()) -> tuple[CardReading, ...]:
+def read_gpus(pids: Collection[int] = ()) -> tuple[GpuReading, ...]:
     """Every card, with the share of its memory that these processes hold.
 
     Starting NVML is slow: whoever reads again and again should hold a session meanwhile.
@@ -63,14 +63,14 @@ def read_cards(pids: Collection[int] = ()) -> tuple[CardReading, ...]:
     try:
         with nvml_session():
             return tuple(
-                CardReading(index, lost=True) if card is None else _read_card(index, card, pids)
+                GpuReading(index, lost=True) if card is None else _read_card(index, card, pids)
                 for index, card in enumerate(card_handles())
             )
     except pynvml.NVMLError:
         return ()
 
 
-def _read_card(index: int, card: Any, pids: Collection[int]) -> CardReading:
+def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
     # Only the second form leaves out what the driver reserves, as nvidia-smi does.
     memory = ask(pynvml.nvmlDeviceGetMemoryInfo, card, pynvml.nvmlMemory_v2) or ask(
         pynvml.nvmlDeviceGetMemoryInfo, card
@@ -79,7 +79,7 @@ def _read_card(index: int, card: Any, pids: Collection[int]) -> CardReading:
     reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
     if reasons is None:  # the name before driver 535
         reasons = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
-    return CardReading(
+    return GpuReading(
         index=index,
         uuid=ask(pynvml.nvmlDeviceGetUUID, card),
         name=ask(pynvml.nvmlDeviceGetName, card),

@@ -1,26 +1,77 @@
-"""The models on this machine. An index of their headers spares reading each one again."""
+"""The models on this machine, and where other programs keep those that they download."""
 
 import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamakiln import paths
 from llamakiln.findings import BadInput, Finding, KilnError
-from llamakiln.models import hub
 from llamakiln.models.model import Model, Stamp, projector_mismatch, read_model, shard_paths, stamps
-from llamakiln.toolbox.best_effort import try_read, try_write
+from llamakiln.toolbox.documents import try_read, try_write
 from llamakiln.toolbox.files import user_path
-from llamakiln.toolbox.settings import load_settings, update_settings, with_folder, without_folder
+from llamakiln.toolbox.preferences import (
+    load_preferences,
+    update_preferences,
+    with_folder,
+    without_folder,
+)
 from llamakiln.values import Value
+
+_REPOSITORY = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?::(?P<tag>[\w.-]+))?")
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "")
+_COMPANIONS = ("mmproj", "imatrix", "mtp-")
 
 _MAX_DEPTH = 8
 _NEVER_MODELS = {"blobs", "node_modules", "site-packages", "__pycache__"}
 _PRECISIONS = ("F16", "BF16", "Q8_0", "F32")
 _NOT_A_NAME = re.compile(r"mmproj|model|gguf|ud|b?f\d+|i?q\d|[kmsl01]|x+[sl]")
+
+
+def is_repository(text: str) -> bool:
+    """Whether this reads as owner/name or owner/name:QUANT, and not as a model's path."""
+    return bool(_REPOSITORY.fullmatch(text)) and not text.lower().endswith(".gguf")
+
+
+def download_folders(environment: Mapping[str, str] = os.environ) -> list[Path]:
+    """The Hugging Face and llama.cpp caches, in the order that llama.cpp prefers them."""
+    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    named = (
+        ("LLAMA_CACHE", ""),
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+    )
+    folders = [Path(environment[name], below) for name, below in named if environment.get(name)]
+    usual = [cache / "huggingface/hub", Path.home() / ".cache/huggingface/hub", cache / "llama.cpp"]
+    return list(dict.fromkeys([*folders, *usual]))
+
+
+def lm_studio_folders() -> list[Path]:
+    return [Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"]
+
+
+def downloaded(repository: str, environment: Mapping[str, str] = os.environ) -> Path | None:
+    """The file that `-hf owner/name:QUANT` would load, where it has been downloaded already."""
+    wanted = _REPOSITORY.fullmatch(repository)
+    if not wanted:
+        return None
+    owner, name = wanted["owner"], wanted["name"]
+    files = [
+        file
+        for folder in download_folders(environment)
+        for pattern in (f"models--{owner}--{name}/snapshots/*/**/*.gguf", f"{owner}_{name}_*.gguf")
+        for file in sorted(folder.glob(pattern))
+        if shard_paths(file)[0] == file and not any(word in file.name for word in _COMPANIONS)
+    ]
+    for tag in (wanted["tag"],) if wanted["tag"] else _DEFAULT_TAGS:
+        for file in files:
+            if not tag or re.search(rf"(^|[-.]){re.escape(tag)}[.-]", file.name, re.IGNORECASE):
+                return file
+    return None
 
 
 class _Entry(Value):
@@ -48,8 +99,8 @@ def index_path() -> Path:
 
 
 def model_folders() -> list[Path]:
-    own = [user_path(folder) for folder in load_settings().model_folders]
-    usual = [Path.home() / "models", *hub.download_folders(), *hub.lm_studio_folders()]
+    own = [user_path(folder) for folder in load_preferences().model_folders]
+    usual = [Path.home() / "models", *download_folders(), *lm_studio_folders()]
     return list(dict.fromkeys([*own, *usual]))
 
 
@@ -62,16 +113,16 @@ def checked_folder(text: str | Path) -> Path:
 
 def add_folder(text: str | Path) -> Path:
     folder = checked_folder(text)
-    update_settings(lambda old: {"model_folders": with_folder(old.model_folders, folder)})
+    update_preferences(lambda old: {"model_folders": with_folder(old.model_folders, folder)})
     return folder
 
 
 def remove_folder(text: str | Path) -> Path:
-    folder, known = user_path(text), load_settings().model_folders
+    folder, known = user_path(text), load_preferences().model_folders
     if folder not in map(user_path, known):
         fix = f"The added folders are: {', '.join(known) or 'none'}"
         raise BadInput("file-missing", f"{folder} is not one of your model folders.", fix)
-    update_settings(lambda old: {"model_folders": without_folder(old.model_folders, folder)})
+    update_preferences(lambda old: {"model_folders": without_folder(old.model_folders, folder)})
     return folder
 
 

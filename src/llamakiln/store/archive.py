@@ -14,11 +14,10 @@ from llamakiln.cuda.loader import system_folders
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
-from llamakiln.store.evidence import contents_of
-from llamakiln.store.integrity import alterations
+from llamakiln.store.builds import check_room
+from llamakiln.store.evidence import alterations, contents_of
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.store.results import results_of
-from llamakiln.store.space import check_room
 from llamakiln.toolbox.documents import read_document
 from llamakiln.toolbox.files import folder_size, replacing
 from llamakiln.toolbox.processes import raise_if_cancelled

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,13 +14,15 @@ from llamakiln.findings import BadInput, Finding, KilnError, Refused
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.toolbox.files import checked_name, is_name, link_atomically, remove_tree, unused_name
-from llamakiln.toolbox.text import suggestion
+from llamakiln.toolbox.text import MIB, size, suggestion
 from llamakiln.values import Value
 
 CURRENT = "current"
 MANIFEST = "manifest.json"
 
 _LONGEST_HISTORY = 50
+
+_MARGIN = 16 * MIB
 
 
 class _History(Value):
@@ -224,3 +227,16 @@ def remove_build(name: str) -> None:
         if was_current and not current_name():
             current_link().unlink(missing_ok=True)
         _sweep_abandoned()
+
+
+def check_room(place: Path, needed: int, work: str) -> None:
+    """`work` starts the sentence, as in "Importing it"."""
+    existing = next(folder for folder in (place, *place.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    if free < needed + _MARGIN:
+        raise Refused(
+            "disk-full",
+            f"{work} needs {size(needed + _MARGIN)}, and the disk has {size(free)} free.",
+            "Free some space (llamakiln builds prune), or use a larger disk.",
+            evidence=str(existing),
+        )

@@ -1,5 +1,6 @@
-"""Reading a manifest's facts from the binaries themselves."""
+"""Reading a manifest's facts from the binaries themselves, and checking them later."""
 
+import platform
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,17 +12,78 @@ from llamakiln.cuda.binaries import Binary, head_of, read_binary
 from llamakiln.cuda.compatibility import Image, images_of, names_of
 from llamakiln.cuda.elf import Elf
 from llamakiln.findings import Refused
-from llamakiln.store.cmake_cache import effective_values, read_cache
-from llamakiln.store.cpu import cpu_of
-from llamakiln.store.known_models import architectures_of_tree
-from llamakiln.store.manifest import Architectures, ContainerGroup, Manifest
+from llamakiln.machine.system import probe_system
+from llamakiln.store.abilities import architectures_of_tree
+from llamakiln.store.cmake_cache import effective_values, is_on, read_cache
+from llamakiln.store.manifest import Architectures, Build, ContainerGroup, Cpu, Manifest, Recipe
 from llamakiln.toolbox.files import sha256
 from llamakiln.toolbox.text import counted, listed
 from llamakiln.values import Version
 
+_PROBE = "ggml_cpu_has_"
+# ggml's name for each, in its options and its functions, and the name in /proc/cpuinfo.
+_X86 = {
+    "sse42": "sse4_2",
+    "avx": "avx",
+    "avx2": "avx2",
+    "fma": "fma",
+    "f16c": "f16c",
+    "bmi2": "bmi2",
+    "avx_vnni": "avx_vnni",
+    "avx512": "avx512f",
+    "avx512_vbmi": "avx512vbmi",
+    "avx512_vnni": "avx512_vnni",
+    "avx512_bf16": "avx512_bf16",
+    "amx_int8": "amx_int8",
+}
+_ARM = ("asimddp", "i8mm", "sve", "sve2", "sme")
+# An optional endbr64 and frame, then eax is set to a constant.
+_PROLOGUE = rb"(?:\xf3\x0f\x1e\xfa)?(?:\x55\x48\x89\xe5)?"
+_RETURNS_ONE = re.compile(_PROLOGUE + rb"\xb8\x01\0\0\0")
+_RETURNS_ZERO = re.compile(_PROLOGUE + rb"(?:\x31\xc0|\xb8\0\0\0\0)")
+
 _SWITCH_IN_SOURCE = re.compile(rb'getenv\s*\(\s*"(GGML_CUDA_\w+)"|"(GGML_CUDA_PDL)"')
 _SWITCH_IN_BINARY = re.compile(rb"(GGML_CUDA_[A-Z0-9_]+)\0")
 _COMPILER = re.compile(r"(GCC|clang)(?:: \([^\0]*\)| version) (\d{1,3}\.\d{1,3}\.\d{1,3})")
+
+
+def cpu_of(binaries: Sequence[Binary], values: dict[str, str], recipe: Recipe | None) -> Cpu:
+    """The binaries' own word where it can be read, else what CMake was told."""
+    arch = next((binary.arch for binary in binaries if binary.arch), platform.machine())
+    native = is_on(values["GGML_NATIVE"]) if "GGML_NATIVE" in values else None
+    if any(binary.path.name.startswith("libggml-cpu-") for binary in binaries):
+        return Cpu(arch=arch, native=native, flags=())  # it picks a variant when it starts
+    flags = _compiled_in(binaries) if arch == "x86_64" else None
+    if flags is None and native and arch == platform.machine():
+        flags = _of_this_cpu()
+    if flags is None and native is False and arch == "x86_64":
+        flags = tuple(_X86[name] for name in _X86 if is_on(values.get(f"GGML_{name.upper()}")))
+    if flags is None and recipe:
+        flags = recipe.cpu_flags
+    return Cpu(arch=arch, native=native, flags=flags)
+
+
+def _compiled_in(binaries: Sequence[Binary]) -> tuple[str, ...] | None:
+    """ggml has a function for each feature, which returns the constant 1 if it was compiled in."""
+    for binary in binaries:
+        if not binary.path.name.startswith(("libggml-cpu", "libggml.", "llama-server")):
+            continue
+        with binary.path.open("rb") as file:
+            functions = Elf(file).functions(_PROBE, length=16)
+        code = {
+            flag: functions[_PROBE + name]
+            for name, flag in _X86.items()
+            if _PROBE + name in functions
+        }
+        present = tuple(flag for flag, start in code.items() if _RETURNS_ONE.match(start))
+        if code and all(flag in present or _RETURNS_ZERO.match(code[flag]) for flag in code):
+            return present
+    return None
+
+
+def _of_this_cpu() -> tuple[str, ...] | None:
+    present = probe_system().cpu_flags
+    return tuple(flag for flag in (*_X86.values(), *_ARM) if flag in present) if present else None
 
 
 def with_evidence(draft: Manifest, folder: Path, source: Path | None = None) -> Manifest:
@@ -137,3 +199,23 @@ def _switches_in(binaries: Sequence[Binary]) -> tuple[str, ...] | None:
     return (
         tuple(sorted({name.decode() for names in found for name in names})) if with_code else None
     )
+
+
+def alterations(build: Build) -> list[str]:
+    """One line for each file that is missing, changed or was never part of the build."""
+    manifest, found = build.manifest, []
+    files, links = contents_of(build.path)
+    for name, digest in manifest.files.items():
+        path = build.path / name
+        if not path.is_file():
+            found.append(f"{name} is missing")
+        elif sha256(path) != digest:
+            found.append(f"{name} has changed")
+    found += (
+        f"{name} no longer points to {target}"
+        for name, target in manifest.links.items()
+        if links.get(name) != target
+    )
+    # A stray library matters: ggml loads any backend that it finds beside the program.
+    known = {*manifest.files, *manifest.links}
+    return found + [f"{name} was added" for name in (*files, *links) if name not in known]

@@ -14,7 +14,7 @@ from llamakiln.cuda.loader import is_ggml_family, split_path
 from llamakiln.cuda.survey import Kind, Survey, survey
 from llamakiln.findings import Finding, errors_in, note, warning, worst_first
 from llamakiln.machine.model import Machine
-from llamakiln.store.verdicts import CardVerdict, judge_cards
+from llamakiln.store.verdicts import GpuVerdict, judge_gpus
 from llamakiln.toolbox.files import is_name, user_path
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value, Version
@@ -55,7 +55,7 @@ class Inspection(Value):
     ptx: tuple[str, ...]
     ptx_isa: Version | None
     containers: int
-    gpus: tuple[CardVerdict, ...]
+    gpus: tuple[GpuVerdict, ...]
     binaries: tuple[Listing, ...]
     findings: tuple[Finding, ...]
 
@@ -104,7 +104,7 @@ def judge_survey(found: Survey, machine: Machine) -> Inspection:
     own = [one for binary in binaries for one in binary.containers if one.images]
     nvidias = [one for binary in binaries for one in binary.nvidia if one.images]
     images = _images(own or nvidias)
-    gpus = () if nvidias and not own else judge_cards([one.images for one in own], machine)
+    gpus = () if nvidias and not own else judge_gpus([one.images for one in own], machine)
     if found.kind in ("wheel", "pytorch"):
         gpus = tuple(map(_with_cure_for_a_package, gpus))
     findings = worst_first([*found.loaded.unreadable, *_remarks(found, machine, own, nvidias)])
@@ -137,7 +137,7 @@ def _listings(binary: Binary, machine: Machine) -> Iterable[Listing]:
             continue
         images = _images(containers)
         judged = [] if nvidia else [one.images for one in containers if one.images]
-        verdicts = judge_cards(judged, machine) if judged else ()
+        verdicts = judge_gpus(judged, machine) if judged else ()
         yield Listing(
             path=binary.path,
             nvidia=nvidia,
@@ -149,7 +149,7 @@ def _listings(binary: Binary, machine: Machine) -> Iterable[Listing]:
         )
 
 
-def _with_cure_for_a_package(gpu: CardVerdict) -> CardVerdict:
+def _with_cure_for_a_package(gpu: GpuVerdict) -> GpuVerdict:
     """People install wheels rather than build them."""
     card = gpu.compute_capability
     able = releases.releases_for(native_target(card))

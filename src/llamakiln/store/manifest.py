@@ -1,21 +1,69 @@
-"""What a build is, written from evidence. None always means "could not be read"."""
+"""What a build is: its recipe, and the evidence. None always means "could not be read"."""
 
 import os
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from llamakiln.cuda.architectures import Architecture
 from llamakiln.cuda.compatibility import Image
-from llamakiln.machine.model import Toolkit
-from llamakiln.store.recipe import SERVER, Recipe
+from llamakiln.machine.model import Compiler, Toolkit
+from llamakiln.toolbox.text import without_credentials
 from llamakiln.values import Value
+
+UPSTREAM = "https://github.com/ggml-org/llama.cpp"
+
+SERVER = "llama-server"
+PDL_PATCH = "disable-pdl"
+GLIBC_PATCH = "glibc-math-headers"
+
+Backend = Literal["cuda", "cpu"]
 
 Moment = Annotated[datetime, Field(gt=datetime(1970, 1, 2), lt=datetime(9999, 1, 1))]
 """A time that can be shown in any zone, whatever an imported file claims."""
+
+
+class Source(Value):
+    location: str = UPSTREAM
+    """A git URL, a folder or an archive."""
+    ref: str | None = None
+    """None means a URL's latest release, or a folder as it stands, edits included."""
+
+    @property
+    def is_remote(self) -> bool:
+        """A URL, or git's short form for SSH: host:path."""
+        return bool(re.match(r"[A-Za-z][\w+.-]*://|(\w[\w.-]*@)?\w[\w.-]+:", self.location))
+
+    @property
+    def public(self) -> Self:
+        """Fit to be shown and recorded."""
+        return self.replace(location=without_credentials(self.location))
+
+    @property
+    def label(self) -> str:
+        where = without_credentials(self.location).removeprefix("https://github.com/")
+        return f"{where} @ {self.ref}" if self.ref else where
+
+
+class Recipe(Value):
+    source: Source = Source()
+    backend: Backend
+    toolkit: Toolkit | None = None
+    host_compiler: Compiler | None = None
+    architectures: tuple[Architecture, ...] = ()
+    patches: tuple[str, ...] = ()
+    """In order: a built-in's id, a diff's path, pick:COMMIT, revert:COMMIT or pr:NUMBER."""
+    programs: tuple[str, ...] = (SERVER,)
+    options: dict[str, str] = {}
+    """The user's own CMake options, which win over ours."""
+    cpu_flags: tuple[str, ...] | None = None
+    """The instructions that a build for other machines may use. None: this CPU's own."""
+    compress: bool = True
+    """False where a driver is too old to read compressed device code."""
 
 
 class Revision(Value):

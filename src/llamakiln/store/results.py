@@ -78,12 +78,12 @@ def results_of(build: Build) -> tuple[MachineResult, ...]:
 
 
 def result_for(build: Build, machine: Machine) -> MachineResult | None:
-    return next((result for result in results_of(build) if result.key == machine.key), None)
+    return next((result for result in results_of(build) if result.key == machine.identity), None)
 
 
 def new_result(machine: Machine, status: Status, note: str = "") -> MachineResult:
     return MachineResult(
-        key=machine.key,
+        key=machine.identity,
         name=machine.name or "unnamed",
         cards=tuple(gpu.short_name for gpu in machine.gpus),
         driver=machine.driver_version,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from llamakiln.cuda.capability import Capability
+from llamakiln.cuda.architectures import Capability
 from llamakiln.cuda.compatibility import Image, Verdict, judge_all
 from llamakiln.cuda.loader import DRIVER_LIBRARY, load_program, split_path
 from llamakiln.findings import Finding, KilnError, error, warning
@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # inspecting a path needs no manifest, and should start quick
     from llamakiln.store.manifest import Build
 
 
-class CardVerdict(Verdict):
+class GpuVerdict(Verdict):
     index: int
     uuid: str
     name: str
@@ -44,12 +44,12 @@ class CardVerdict(Verdict):
         return error(self.cause or "no-kernel-image", message, self.fix, self.reason)
 
 
-def judge_cards(containers: Sequence[Sequence[Image]], machine: Machine) -> tuple[CardVerdict, ...]:
+def judge_gpus(containers: Sequence[Sequence[Image]], machine: Machine) -> tuple[GpuVerdict, ...]:
     """One verdict for each card whose capability is known, hidden cards included."""
     capabilities = {gpu.compute_capability for gpu in machine.gpus if gpu.compute_capability}
     verdicts = {card: judge_all(containers, card, machine.driver_cuda) for card in capabilities}
     return tuple(
-        CardVerdict(
+        GpuVerdict(
             **dict(verdicts[gpu.compute_capability]),
             index=gpu.index,
             uuid=gpu.uuid,
@@ -61,16 +61,16 @@ def judge_cards(containers: Sequence[Sequence[Image]], machine: Machine) -> tupl
     )
 
 
-def judge_build(build: "Build", machine: Machine) -> tuple[CardVerdict, ...]:
+def judge_build(build: "Build", machine: Machine) -> tuple[GpuVerdict, ...]:
     """No file is read. A build without CUDA code gets no verdicts: it runs on the CPU."""
     groups = build.manifest.architectures.containers
     containers = [group.images for group in groups for _ in range(group.count)]
-    return judge_cards(containers, machine) if containers else ()
+    return judge_gpus(containers, machine) if containers else ()
 
 
-def unserved_cards(build: "Build", machine: Machine) -> tuple[CardVerdict, ...]:
+def unserved_gpus(build: "Build", machine: Machine) -> tuple[GpuVerdict, ...]:
     """The visible cards that the build would crash on, as after a change of card or driver."""
-    visible = {gpu.uuid for gpu in machine.cards}
+    visible = {gpu.uuid for gpu in machine.visible_gpus}
     return tuple(one for one in judge_build(build, machine) if not one.runs and one.uuid in visible)
 
 

@@ -1,5 +1,6 @@
 """JSON files that hold one value and say which format they are in."""
 
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from llamakiln.toolbox.text import MIB
 from llamakiln.values import Value
 
 V = TypeVar("V", bound=Value)
+
+_KIND = "cache"
 
 
 def check_format(found: Any, known: int, path: Path, kind: str) -> None:
@@ -63,3 +66,21 @@ def write_document(path: Path, value: Value, *, private: bool = False) -> None:
     write_atomically(
         path, json.dumps(value.model_dump(mode="json"), indent=2) + "\n", private=private
     )
+
+
+def try_read(path: Path, model: type[V]) -> V | None:
+    """None for one that is missing, damaged or from a later release."""
+    with contextlib.suppress(BadInput):
+        return read_document(path, model, _KIND)
+    return None
+
+
+def try_write(path: Path, value: Value) -> None:
+    """A damaged one is replaced. One from a later release is left as it is."""
+    found = None
+    with contextlib.suppress(BadInput):
+        found = read_object(path, _KIND, fix="").get("format")
+    # A ValueError is a name that is not UTF-8, which JSON cannot hold.
+    with contextlib.suppress(BadInput, OSError, ValueError):
+        check_format(found, type(value).model_fields["format"].default, path, _KIND)
+        write_document(path, value)

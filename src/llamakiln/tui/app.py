@@ -19,19 +19,19 @@ from textual.worker import WorkerFailed
 
 from llamakiln import paths
 from llamakiln.tui import themes
-from llamakiln.tui.jobs import Jobs, in_thread
-from llamakiln.tui.tabs import TABS, TabBar, tab_class
-from llamakiln.tui.widgets.key_bar import KeyBar
+from llamakiln.tui.background import Jobs, in_thread
+from llamakiln.tui.keys import KeyBar
+from llamakiln.tui.tab_bar import TABS, TabBar, tab_class
 
 if TYPE_CHECKING:
     from textual.command import Provider
     from textual.notifications import SeverityLevel
 
-    from llamakiln.build.choices import Choices
+    from llamakiln.builder.choices import Choices
     from llamakiln.findings import KilnError
     from llamakiln.machine.model import Machine
     from llamakiln.store.manifest import Build
-    from llamakiln.tui.serving import ServerStatus
+    from llamakiln.tui.server_status import ServerStatus
     from llamakiln.tui.tab import KilnTab
 
 _STYLES = paths.bundled("styles")
@@ -111,7 +111,7 @@ class KilnApp(App[None]):
 
     async def _start(self) -> None:
         self.machine = self._paper or await in_thread(_detect)
-        from llamakiln.tui.serving import ServerStatus
+        from llamakiln.tui.server_status import ServerStatus
 
         self.servers = ServerStatus(self)
         await self.screen_stack[0].query_one("#detecting").remove()
@@ -217,12 +217,12 @@ class KilnApp(App[None]):
         self.run_worker(open_and_build())
 
     async def action_explain(self) -> None:
-        from llamakiln.tui.explaining import explain_a_log
+        from llamakiln.tui.failure import explain_a_log
 
         self.run_worker(explain_a_log(self))
 
     async def action_report(self) -> None:
-        from llamakiln.tui.explaining import choose_and_report
+        from llamakiln.tui.failure import choose_and_report
 
         await self._detected.wait()
         self.run_worker(choose_and_report(self))

@@ -10,14 +10,14 @@ from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
 from textual.screen import ModalScreen
-from textual.widgets import Button, OptionList, Static
+from textual.widgets import Button, OptionList, Static, TextArea
 
 from llamakiln.findings import KilnError, Refused
 from llamakiln.toolbox.files import user_path, write_atomically
+from llamakiln.tui.background import failures_to
+from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.text import finding_text, literal
-from llamakiln.tui.widgets.key_bar import KeyBar
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.working import failures_to
 
 T = TypeVar("T")
 
@@ -217,3 +217,36 @@ class ShowText(Dialog[None]):
             raise Refused("name-taken", f"{path} already exists.", "Choose another name.")
         write_atomically(path, self.text.removesuffix("\n") + "\n")
         self.notify(f"Saved {path}", markup=False)
+
+
+class TextEditor(Dialog[str]):
+    """`check` may raise a KilnError, which is shown while the text stays."""
+
+    DEFAULT_CLASSES = "large"
+    BINDINGS = [Binding("ctrl+s", "accept", "Accept")]
+
+    def __init__(self, title: str, text: str, hint: str, check: Callable[[str], object]) -> None:
+        super().__init__(title)
+        self._text, self._hint, self._check = text, hint, check
+        self._area = TextArea(text, show_line_numbers=True, compact=True)
+        self._area.cursor_blink = False
+
+    def body(self) -> ComposeResult:
+        yield Static(literal(self._hint), classes="hint")
+        yield self._area
+        yield Static(id="complaint")
+
+    def action_accept(self) -> None:
+        with failures_to(self.complain):
+            self._check(self._area.text)
+            self.dismiss(self._area.text)
+
+    def action_close(self) -> None:
+        def answered(agreed: bool | None) -> None:
+            if agreed:
+                self.dismiss(None)
+
+        if self._area.text == self._text:
+            self.dismiss(None)
+        else:
+            self.app.push_screen(Confirm("Drop what you typed here?", "Drop it"), answered)

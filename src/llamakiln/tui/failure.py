@@ -1,6 +1,7 @@
 """A failure, opened on its finding, with the log at that line and a key for the fix."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -10,15 +11,20 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
-from llamakiln.diagnose.excerpt import excerpt
-from llamakiln.findings import KilnError
+from llamakiln import diagnose
+from llamakiln.advice.fixes import Advised, Rebuild, Remedy
+from llamakiln.diagnose.reader import excerpt
+from llamakiln.findings import Cancelled, KilnError, Refused, errors_in
 from llamakiln.findings.catalogue import cause_of
-from llamakiln.tui.dialogs import Choose, Confirm, Dialog
+from llamakiln.profiles.saved import profile_names
+from llamakiln.report.sections import write_report
+from llamakiln.report.subject import Subject, gather
+from llamakiln.toolbox.files import user_path
+from llamakiln.tui.background import failures_to, in_background, in_thread
+from llamakiln.tui.dialogs import Ask, Choose, Confirm, Dialog, ShowText
 from llamakiln.tui.text import MUTED, finding_text, lines, literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.tui.widgets.log import KEPT_LINES, LogView
-from llamakiln.tui.working import in_background
-from llamakiln.workflows.remedies import Advised, Rebuild, Remedy
 
 if TYPE_CHECKING:
     from llamakiln.tui.app import KilnApp
@@ -117,7 +123,6 @@ class FailureScreen(Dialog[None]):
         self.kiln.copy("\n".join(finding_text(one).plain for one in self.failure.findings))
 
     def action_report(self) -> None:
-        from llamakiln.tui.explaining import show_report
 
         name = self.failure.profile if isinstance(self.failure, Advised) else None
         self.app.run_worker(show_report(self.kiln, name, self.failure))
@@ -152,3 +157,66 @@ def _with_changes(remedy: Remedy) -> Content:
     changes = (literal(f"  {change}") for change in remedy.changes)
     caveat = [literal(f"  {remedy.caveat}", MUTED)] if remedy.caveat else []
     return lines([literal(remedy.title, "bold"), *changes, *caveat])
+
+
+async def explain_a_log(app: "KilnApp") -> None:
+    hint = "A build, server or kernel log, from llamakiln or from anywhere else."
+    if typed := await app.push_screen_wait(Ask("Explain a log file", "~/", hint, path=True)):
+        path = user_path(typed)
+        findings = await _shown_if_it_fails(app, lambda: diagnose.explain_file(path))
+        if findings:
+            title = "What went wrong" if errors_in(findings) else "No failure, but a warning"
+            app.push_screen(FailureScreen(Refused.of(findings, path), title))
+        elif findings is not None:
+            app.tell(f"No failure is to be seen in {path.name}.")
+
+
+async def choose_and_report(app: "KilnApp") -> None:
+    choices = [("Whatever failed last", ""), *((name, name) for name in profile_names())]
+    name = await app.push_screen_wait(Choose("Write a report on", choices)) if choices[1:] else ""
+    if name is not None:
+        await show_report(app, name or None, None)
+
+
+async def show_report(app: "KilnApp", name: str | None, failure: KilnError | None) -> None:
+    log = failure.log if failure else None
+    subject = await _shown_if_it_fails(app, lambda: gather(app.machine, name, log))
+    if subject and failure:
+        subject = replace(subject, findings=failure.findings)
+    if subject and _crashed_while_serving(subject):
+        subject = await _offer_to_reproduce(app, subject)
+    if subject and (markdown := await _shown_if_it_fails(app, lambda: write_report(subject))):
+        app.push_screen(ShowText("Report: nothing has been sent", markdown))
+
+
+def _crashed_while_serving(subject: Subject) -> bool:
+    server = subject.server
+    return bool(server and server.crashes and server.crashes[0].ready and not server.alive)
+
+
+async def _offer_to_reproduce(app: "KilnApp", subject: Subject) -> Subject | None:
+    choices = [("Write it now", False), ("First launch it again, to reproduce the crash", True)]
+    hint = "Maintainers will ask for a request that reproduces it."
+    wanted = await app.push_screen_wait(Choose("Write a report", choices, hint))
+    if not wanted:
+        return None if wanted is None else subject
+    job = app.jobs.add(f"Reproducing the crash of {subject.name}")
+
+    def reproduce() -> Subject:
+        try:
+            return subject.reproduced(cancel=job.cancel)
+        finally:
+            job.ended.set()
+
+    app.tell(f"{job.title}. The report opens when that is done.")
+    return await _shown_if_it_fails(app, reproduce)
+
+
+async def _shown_if_it_fails(app: "KilnApp", job: Callable[[], T]) -> T | None:
+    def show(failure: KilnError) -> None:
+        if not isinstance(failure, Cancelled):
+            app.show_failure(failure)
+
+    with failures_to(show):
+        return await in_thread(job)
+    return None

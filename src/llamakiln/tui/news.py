@@ -1,16 +1,16 @@
 """What is worth a word when the app opens."""
 
+from llamakiln.experiments.records import unfinished
 from llamakiln.findings import Finding, note
+from llamakiln.housekeeping.changes import builds_left_behind
 from llamakiln.machine.model import Machine
-from llamakiln.serve.servers import list_servers
+from llamakiln.server.servers import list_servers
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.trials import KEYS
-from llamakiln.workflows.campaign.records import unfinished
-from llamakiln.workflows.world import builds_left_behind
+from llamakiln.tui.experiments import KEYS
 
 
 def since_last_time(machine: Machine) -> list[Finding]:
-    if machine.on_paper:
+    if machine.from_file:
         return []
     names = [server.profile for server in list_servers()]
     news = [note("server-running", f"Still running: {listed(names)}. Press 5.")] if names else []

@@ -10,9 +10,9 @@ from textual.actions import parse
 from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.widget import Widget
 
-from llamakiln.tui.jobs import in_thread
+from llamakiln.tui.background import in_thread
 from llamakiln.tui.keys import active_keys, key_line, named_bindings, title_of
-from llamakiln.tui.tabs import TABS, tab_class
+from llamakiln.tui.tab_bar import TABS, tab_class
 
 if TYPE_CHECKING:
     from llamakiln.tui.app import KilnApp

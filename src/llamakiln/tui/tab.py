@@ -11,11 +11,10 @@ from textual.widget import Widget
 
 from llamakiln.findings import Cancelled, KilnError
 from llamakiln.machine.model import Machine
+from llamakiln.tui.background import Job, in_background
 from llamakiln.tui.dialogs import Ask, Choose, Confirm, Find
 from llamakiln.tui.help import ActionList
-from llamakiln.tui.jobs import Job
 from llamakiln.tui.keys import Key
-from llamakiln.tui.working import in_background
 
 if TYPE_CHECKING:
     from llamakiln.tui.app import KilnApp
@@ -122,10 +121,10 @@ class KilnTab(Vertical, can_focus=True):
         done: Callable[[T], object] | None = None,
         failed: Callable[[KilnError], object] | None = None,
         *,
-        precious: bool = True,
+        asks_before_quit: bool = True,
     ) -> Job:
         """Like `work`, for a job that watches a cancel event. Quitting asks, cancels and waits."""
-        handle = self.kiln.jobs.add(title, precious=precious)
+        handle = self.kiln.jobs.add(title, asks_before_quit=asks_before_quit)
 
         def run() -> T:
             try:

@@ -55,10 +55,10 @@ def restore(app: App[None]) -> None:
 def remember_changes(app: App[None]) -> None:
     def save(name: str) -> None:
         from llamakiln.findings import KilnError
-        from llamakiln.toolbox.settings import save_settings
+        from llamakiln.toolbox.preferences import save_preferences
 
         try:
-            save_settings(theme=name)
+            save_preferences(theme=name)
         except (KilnError, OSError) as failure:
             app.notify(f"The theme was not saved: {failure}", severity="warning", markup=False)
 

@@ -3,7 +3,7 @@
 from textual.content import Content
 from textual.widget import Widget
 
-from llamakiln.build.events import PHASES, PhaseName, Progress
+from llamakiln.builder.progress import PHASES, PhaseName, Progress
 from llamakiln.tui.text import MUTED, STYLES, literal, marked
 
 _NARROWEST_BAR, _WIDEST_BAR = 10, 60

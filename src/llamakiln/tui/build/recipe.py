@@ -1,111 +1,89 @@
-"""The recipe as rows, with a dot on those that the user has set."""
+"""The recipe being edited, and what is known about it so far."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
-from textual.content import Content
-from textual.widgets.option_list import Option
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.patches import PatchReport, conflicts_in
+from llamakiln.builder.plan import Plan
+from llamakiln.builder.planner import plan
+from llamakiln.builder.preparation import PreparedBuild
+from llamakiln.builder.source import source_from
+from llamakiln.builder.tree import Tree
+from llamakiln.findings import KilnError, worst_first
+from llamakiln.machine.model import Machine
+from llamakiln.store.manifest import Source
+from llamakiln.tui.widgets.findings import Entry
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.plan import Plan
-from llamakiln.cuda.architectures import cmake_list
-from llamakiln.store.recipe import Recipe, Source
-from llamakiln.toolbox.text import listed
-from llamakiln.tui.text import MUTED, literal, shortened, with_tilde
-from llamakiln.tui.widgets.settings import Settings, between_arrows
+_ALIGNED_NAME = 16
 
-_LABEL_WIDTH = 10
+
+def card_entries(proposed: Plan) -> list[Entry]:
+    """Each card's verdict, in columns. Cards that are alike share a line."""
+    alike = Counter((card.mark, *card.summary.rsplit("  ", 2)) for card in proposed.cards)
+    rows = [
+        (mark, f"{count} × {name}" if count > 1 else name, capability, verdict)
+        for (mark, name, capability, verdict), count in alike.items()
+    ]
+    width = max((len(name) for _, name, _, _ in rows if len(name) <= _ALIGNED_NAME), default=0)
+    return [
+        (mark, f"{name:<{width}}  {number:>4}  {verdict}") for mark, name, number, verdict in rows
+    ]
 
 
 @dataclass(frozen=True)
-class Row:
-    label: str
-    value: str
-    overridden: bool
-    detail: str = ""
-    steps: bool = False
+class EditedRecipe:
+    machine: Machine
+    choices: Choices = field(default_factory=Choices)
+    name: str | None = None
+    checked: PreparedBuild | None = None
+    """What fetching the source and trying the toolchain showed."""
 
+    def changed(self, **changes: Any) -> Self:
+        choices = self.choices.replace(**changes)
+        same_source = (choices.source, choices.patches) == (
+            self.choices.source,
+            self.choices.patches,
+        )
+        return replace(self, choices=choices, checked=self.checked if same_source else None)
 
-def recipe_rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dict[str, Row]:
-    recipe = plan.recipe or Recipe(backend=plan.backend)
-    toolkit, compiler = recipe.toolkit, recipe.host_compiler
-    no_toolkit = "none: CPU only" if plan.backend == "cpu" else choices.toolkit or "none works"
-    cards = f"GPU {listed(choices.gpus)}" if choices.gpus else "this machine"
-    return {
-        "source": Row(
-            "Source", with_tilde(source.replace(ref=None).label), choices.source is not None
-        ),
-        "ref": Row(
-            "Ref",
-            source.ref or ("the latest release" if source.is_remote else "as it stands"),
-            source.ref is not None,
-        ),
-        "toolkit": Row(
-            "Toolkit",
-            toolkit.label if toolkit else no_toolkit,
-            bool(choices.toolkit or choices.cpu),
-            with_tilde(toolkit.nvcc) if toolkit else "",
-            steps=True,
-        ),
-        "compiler": Row(
-            "Compiler",
-            compiler.label if compiler else choices.host_compiler or "none",
-            bool(choices.host_compiler),
-            with_tilde(compiler.cxx) if compiler else "",
-            steps=True,
-        ),
-        "architectures": Row(
-            "Archs",
-            cmake_list(recipe.architectures) or choices.architectures or "none",
-            bool(choices.architectures),
-        ),
-        "audience": Row(
-            "For",
-            listed(target.name for target in choices.machines) or cards,
-            bool(choices.machines or choices.gpus),
-        ),
-        "patches": Row(
-            "Patches",
-            ", ".join(one.rpartition("/")[2] for one in recipe.patches or choices.patches)
-            or "none",
-            bool(choices.patches or choices.without_patches),
-        ),
-        "programs": Row("Programs", ", ".join(recipe.programs), bool(choices.programs)),
-        "options": Row(
-            "Options",
-            " ".join(f"{key}={value}" for key, value in choices.options.items()) or "none",
-            bool(choices.options),
-        ),
-        "name": Row("Name", name or "from the ref", name is not None),
-    }
+    @cached_property
+    def source(self) -> Source:
+        try:
+            return self.choices.source or source_from()
+        except KilnError:  # a broken settings file, which the Machine tab reports
+            return Source()
 
+    @property
+    def patches(self) -> tuple[PatchReport, ...]:
+        return self.checked.patches if self.checked else ()
 
-class RecipeList(Settings):
-    HELP = """
-    Enter edits a row, and Backspace leaves it to llamakiln again. A row that you have
-    set is marked with a dot. Left and right step a value that sits between arrows.
-    """
+    @cached_property
+    def plan(self) -> Plan:
+        tree, failed = (
+            (self.checked.tree, self.checked.failed_pairs) if self.checked else (Tree(), {})
+        )
+        try:
+            proposed = plan(self.machine, self.choices, tree, failed)
+        except KilnError as failure:
+            return Plan(backend="cuda", findings=failure.findings)
+        findings = worst_first((*conflicts_in(self.patches), *proposed.findings))
+        return proposed.replace(findings=findings)
 
-    def __init__(self) -> None:
-        super().__init__(classes="pane")
-        self.border_title = "Recipe"
-        self._rows: dict[str, Row] = {}
-
-    def show(self, rows: dict[str, Row]) -> None:
-        self._rows, place = rows, self.highlighted or 0
-        self.set_options(Option(self._prompt(row), key) for key, row in rows.items())
-        self.highlighted = place if rows else None
-
-    def on_resize(self) -> None:
-        self.show(self._rows)
-
-    def row_at(self, place: int) -> str:
-        return list(self._rows)[place]
-
-    def _prompt(self, row: Row) -> Content:
-        room = max(self.content_size.width - _LABEL_WIDTH - 2, 14)
-        value = literal(shortened(row.value, room - 4 * row.steps), "bold" * row.overridden)
-        value = between_arrows(value) if row.steps else value
-        spare = room - value.cell_length - 2
-        detail = shortened(row.detail, spare) if spare >= min(len(row.detail), 24) else ""
-        label = f"{row.label:<{_LABEL_WIDTH - 1}}{'•' if row.overridden else ' '} "
-        return Content.assemble(label, value, literal(f"  {detail}", MUTED))
+    def outlook(self) -> list[Entry]:
+        """Will it run? Card by card, then everything else that is known."""
+        proposed = self.plan
+        entries = card_entries(proposed)
+        if proposed.ok and not proposed.cards:
+            entries.append(("ok", proposed.headline))
+        entries += [(one.mark, one.summary) for one in self.patches if one.state != "conflicts"]
+        if (
+            self.checked
+            and self.checked.trial_passed
+            and self.checked.plan.recipe == proposed.recipe
+        ):
+            entries.append(("ok", "The trial compile passed."))
+        entries += proposed.findings
+        return entries + [("note", f"Passed over: {reason}") for reason in proposed.passed_over]

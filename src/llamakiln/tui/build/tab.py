@@ -11,28 +11,27 @@ from textual.containers import Container, VerticalScroll
 from textual.message import Message
 from textual.widgets import OptionList, Static
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.cmake import commands_by_hand
-from llamakiln.build.events import Event, Listener, Output, Phase, Progress
-from llamakiln.build.preparation import PreparedBuild, rehearse
-from llamakiln.build.selection import with_named_tools
-from llamakiln.build.workspace import job_count
+from llamakiln.advice.builds import build_and_advise
+from llamakiln.builder.choices import Choices, with_named_tools
+from llamakiln.builder.cmake import commands_by_hand
+from llamakiln.builder.preparation import PreparedBuild, dry_run
+from llamakiln.builder.progress import Event, Listener, Output, Phase, Progress
+from llamakiln.builder.workspace import job_count
 from llamakiln.findings import Cancelled, Finding, KilnError, errors_in
 from llamakiln.machine.model import Machine
 from llamakiln.store.builds import current_name
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import duration, plain
-from llamakiln.tui.build import editing
-from llamakiln.tui.build.draft import Draft
+from llamakiln.tui.background import Job
+from llamakiln.tui.build import form
+from llamakiln.tui.build.form import RecipeList, recipe_rows
 from llamakiln.tui.build.progress import PhaseLine
-from llamakiln.tui.build.recipe import RecipeList, recipe_rows
+from llamakiln.tui.build.recipe import EditedRecipe
 from llamakiln.tui.dialogs import Confirm, ShowText
-from llamakiln.tui.jobs import Job
 from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import command_text
 from llamakiln.tui.widgets.findings import FindingsView
 from llamakiln.tui.widgets.log import LogView
-from llamakiln.workflows.building import build_and_advise
 
 
 class BuildTab(KilnTab):
@@ -56,7 +55,7 @@ class BuildTab(KilnTab):
     class Happened(Message):
         event: Event
 
-    draft: Draft
+    draft: EditedRecipe
     _job: Job | None = None
     _reading: Job | None = None
     _failure: KilnError | None = None
@@ -78,14 +77,14 @@ class BuildTab(KilnTab):
         yield log
 
     def on_mount(self) -> None:
-        self.draft = Draft(self.machine)
+        self.draft = EditedRecipe(self.machine)
         self.show_draft(self.draft)
         self._check_if_cheap()
 
     def machine_changed(self) -> None:
         self.show_draft(replace(self.draft, machine=self.machine))
 
-    def show_draft(self, draft: Draft) -> None:
+    def show_draft(self, draft: EditedRecipe) -> None:
         before, self.draft = self.draft.choices, draft
         rows = recipe_rows(draft.choices, draft.plan, draft.source, draft.name)
         self.query_one(RecipeList).show(rows)
@@ -100,7 +99,7 @@ class BuildTab(KilnTab):
 
     def start_from(self, build: Build) -> None:
         def start() -> None:
-            self._open(lambda: Choices.like_build(build), lambda: editing.edit(self, "ref"))
+            self._open(lambda: Choices.like_build(build), lambda: form.edit(self, "ref"))
 
         if self._edited:
             self.confirm(f"Drop your edits to the recipe, for {build.name}'s?", "Drop them", start)
@@ -122,13 +121,13 @@ class BuildTab(KilnTab):
 
         def show(found: tuple[Machine, Choices]) -> None:
             self._untouched = found[1]
-            self.show_draft(Draft(*found))
+            self.show_draft(EditedRecipe(*found))
             then()
 
         self.work(lambda: with_named_tools(self.machine, choices()), show, latest="recipe")
 
     async def before_quit(self) -> bool:
-        if not self._edited or self.machine.on_paper:
+        if not self._edited or self.machine.from_file:
             return True
         question = "The recipe on the Build tab has edits that were never built."
         return bool(await self.app.push_screen_wait(Confirm(question, "Quit anyway")))
@@ -143,7 +142,7 @@ class BuildTab(KilnTab):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return {
-            "build": not self._busy and not self.machine.on_paper,
+            "build": not self._busy and not self.machine.from_file,
             "check": not self._busy,
             "cancel": self._busy,
             "command": self.draft.plan.recipe is not None,
@@ -154,14 +153,14 @@ class BuildTab(KilnTab):
         }.get(action, True)
 
     def on_option_list_option_selected(self, selected: OptionList.OptionSelected) -> None:
-        editing.edit(self, selected.option_id or "")
+        form.edit(self, selected.option_id or "")
 
     def on_settings_stepped(self, stepped: RecipeList.Stepped) -> None:
         row = self.query_one(RecipeList).row_at(stepped.place)
-        self.show_draft(editing.stepped(self.draft, row, stepped.by))
+        self.show_draft(form.stepped(self.draft, row, stepped.by))
 
     def on_settings_reset(self, reset: RecipeList.Reset) -> None:
-        self.show_draft(editing.reset(self.draft, self.query_one(RecipeList).row_at(reset.place)))
+        self.show_draft(form.reset(self.draft, self.query_one(RecipeList).row_at(reset.place)))
 
     def on_build_tab_happened(self, happened: Happened) -> None:
         match happened.event:
@@ -191,7 +190,7 @@ class BuildTab(KilnTab):
 
         def check(cancel: threading.Event) -> PreparedBuild:
             choices = draft.choices.replace(source=draft.source)
-            return rehearse(draft.machine, choices, listener=listener, cancel=cancel)
+            return dry_run(draft.machine, choices, listener=listener, cancel=cancel)
 
         def checked(prepared: PreparedBuild) -> None:
             self._end()
@@ -223,7 +222,7 @@ class BuildTab(KilnTab):
 
     def action_undo(self) -> None:
         question = "Drop your edits to the recipe?"
-        self.confirm(question, "Drop them", lambda: self.show_draft(Draft(self.machine)))
+        self.confirm(question, "Drop them", lambda: self.show_draft(EditedRecipe(self.machine)))
 
     def _command(self) -> str:
         plan = self.draft.plan
@@ -233,7 +232,7 @@ class BuildTab(KilnTab):
     def _next_step(self) -> tuple[str, str]:
         if not self.draft.plan.ok:
             return "error", self.draft.plan.headline
-        if self.machine.on_paper:
+        if self.machine.from_file:
             return "note", "This machine is on paper, so nothing is compiled."
         return "ok", "Press b to build this, or Enter to edit a row."
 
@@ -243,7 +242,7 @@ class BuildTab(KilnTab):
             self._reading.cancel.set()
         draft = self.draft
         asked = draft.choices.source or draft.choices.patches
-        if not asked and (draft.source.is_remote or self.machine.on_paper):
+        if not asked and (draft.source.is_remote or self.machine.from_file):
             return
 
         def failed(failure: KilnError) -> None:
@@ -253,13 +252,13 @@ class BuildTab(KilnTab):
         choices = draft.choices.replace(source=draft.source)
         self._reading = self.long_work(
             "reading the source",
-            lambda cancel: rehearse(draft.machine, choices, trial=False, cancel=cancel),
+            lambda cancel: dry_run(draft.machine, choices, trial=False, cancel=cancel),
             lambda prepared: self._take_check(draft, prepared),
             failed,
-            precious=False,
+            asks_before_quit=False,
         )
 
-    def _take_check(self, checked: Draft, prepared: PreparedBuild) -> None:
+    def _take_check(self, checked: EditedRecipe, prepared: PreparedBuild) -> None:
         if (checked.source, checked.choices.patches) == (
             self.draft.source,
             self.draft.choices.patches,

@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llamakiln.findings import BadInput
+from llamakiln.housekeeping import removing as pruning
 from llamakiln.store import adopt as adoption
 from llamakiln.store import archive, builds
 from llamakiln.store.manifest import Build
-from llamakiln.store.overview import Entry
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import counted, size
-from llamakiln.workflows import prune as pruning
+from llamakiln.views.builds import BuildRow
 
 if TYPE_CHECKING:
     from llamakiln.tui.builds.tab import BuildsTab
@@ -69,7 +69,7 @@ def import_archive(tab: "BuildsTab") -> None:
         if here:
             tab.verify(build)
 
-    here = None if tab.machine.on_paper else tab.machine
+    here = None if tab.machine.from_file else tab.machine
     hint = "An archive made by Export. It is checked, then verified here, which runs its programs."
     tab.ask("Import a build", name_it, hint=hint, check=_must_be_a_file, path=True)
 
@@ -79,7 +79,7 @@ def _must_be_a_file(typed: str) -> None:
         raise BadInput("file-missing", f"There is no file at {user_path(typed)}.")
 
 
-def remove(tab: "BuildsTab", entry: Entry) -> None:
+def remove(tab: "BuildsTab", entry: BuildRow) -> None:
     def ask(consequences: list[str]) -> None:
         taken = f" ({entry.size})" if entry.size else ""
         tab.confirm(

@@ -10,25 +10,28 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from llamakiln.findings import KilnError
-from llamakiln.serve.profile import Profile
+from llamakiln.profiles.profile import Profile
 from llamakiln.store import builds
-from llamakiln.store.describe import differences
 from llamakiln.store.inspection import Inspection, inspect_build, inspect_named
 from llamakiln.store.manifest import Build
-from llamakiln.store.overview import Entry, overview
 from llamakiln.store.results import Step
 from llamakiln.toolbox.text import counted, size
+from llamakiln.tui.background import Job
 from llamakiln.tui.builds import moving, verifying
-from llamakiln.tui.builds.details import Details
-from llamakiln.tui.builds.dialogs import DifferencesScreen, InspectionScreen, LogScreen
-from llamakiln.tui.builds.table import BuildTable
-from llamakiln.tui.jobs import Job
+from llamakiln.tui.builds.panes import (
+    BuildTable,
+    Details,
+    DifferencesScreen,
+    InspectionScreen,
+    LogScreen,
+)
+from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.tab import LOADING, KilnTab
-from llamakiln.tui.trials import starting
-from llamakiln.tui.widgets.empty import EmptyState
+from llamakiln.tui.widgets.findings import EmptyState
 from llamakiln.tui.widgets.log import read_window
-from llamakiln.workflows.verify import Verification, verify
+from llamakiln.verify.verification import Verification, verify
+from llamakiln.views.builds import BuildRow, differences, overview
 
 T = TypeVar("T")
 
@@ -103,7 +106,7 @@ class BuildsTab(KilnTab):
         self.kiln.tell(message)
         self.reload(select)
 
-    def _list(self, entries: list[Entry], select: str | None) -> None:
+    def _list(self, entries: list[BuildRow], select: str | None) -> None:
         flipped = bool(entries) != bool(self.table.entries) or not entries
         self.set_class(bool(entries), "-filled").set_class(not entries, "-empty")
         self.table.show(entries, select)
@@ -192,7 +195,7 @@ class BuildsTab(KilnTab):
         self.work(builds.rollback, self._now_current)
 
     def action_verify(self) -> None:
-        if self.machine.on_paper:
+        if self.machine.from_file:
             self.kiln.tell("A machine on paper cannot verify. Export the build with e.", "warning")
         elif self.build:
             verifying.choose_model(self, self.build)

@@ -3,16 +3,16 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from llamakiln.advice.servers import advise_server
 from llamakiln.findings import KilnError, Refused
 from llamakiln.machine.model import Machine, read_machine
 from llamakiln.models.model import read_model
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import list_profiles
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import list_profiles
 from llamakiln.store import results
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
-from llamakiln.workflows.advice import advise_server
-from llamakiln.workflows.verify import Verification, profile_for_model
+from llamakiln.verify.verification import Verification, profile_for_model
 
 if TYPE_CHECKING:
     from llamakiln.tui.builds.tab import BuildsTab

@@ -3,8 +3,7 @@
 from typing import Any
 
 from llamakiln.findings import Finding
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.settings import lifted
+from llamakiln.profiles.profile import Profile, lifted
 
 
 class Drafts:

@@ -5,18 +5,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from llamakiln.findings import BadInput
-from llamakiln.models import wording
+from llamakiln.launch.editing import with_model
 from llamakiln.models.model import Model
-from llamakiln.serve import keys
-from llamakiln.serve.profile import Profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.secrets import KEY_VARIABLE, key_path, new_key, read_keys
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.tui.dialogs import Choose
-from llamakiln.tui.launch.card_picker import CardPicker
-from llamakiln.tui.launch.picker import ModelPicker
-from llamakiln.tui.launch.rows import Row, environment_line, preset_kind
-from llamakiln.tui.launch.steps import stepped
+from llamakiln.tui.launch.pickers import CardPicker, ModelPicker
+from llamakiln.tui.launch.rows import Row, environment_line, preset_kind, stepped
 from llamakiln.tui.text import marked
-from llamakiln.workflows.proposal import with_model
+from llamakiln.views.memory import tokens
 
 if TYPE_CHECKING:
     from llamakiln.tui.launch.tab import LaunchTab
@@ -143,7 +141,7 @@ def _choose_context(tab: "LaunchTab", profile: Profile, row: Row) -> None:
         (
             marked(
                 preset_kind(preset),
-                f"{wording.tokens(preset.context):>7}  {preset.slot_context:>9,} for each slot  "
+                f"{tokens(preset.context):>7}  {preset.slot_context:>9,} for each slot  "
                 + _PRESET_VERDICTS[preset_kind(preset)],
             ),
             preset.context,
@@ -174,22 +172,22 @@ def _pick_cards(tab: "LaunchTab", profile: Profile) -> None:
 def _choose_key(tab: "LaunchTab", profile: Profile, row: Row) -> None:
     def use(key: str, *, made: bool = False) -> None:
         def write() -> None:
-            tab.change(api_key_file=None, env=profile.env | {keys.KEY_VARIABLE: key})
+            tab.change(api_key_file=None, env=profile.env | {KEY_VARIABLE: key})
             if made:
                 tab.kiln.copy(key, "Copied the new key")
 
-        if key and keys.key_path(tab.name_shown).exists():
+        if key and key_path(tab.name_shown).exists():
             tab.confirm("Replace this profile's key? The old one is lost.", "Replace it", write)
         elif key:
             write()
 
     def copy() -> None:
         path = profile.path(profile.api_key_file or "")
-        tab.work(lambda: "".join(keys.read_keys(path)[:1]), tab.kiln.copy)
+        tab.work(lambda: "".join(read_keys(path)[:1]), tab.kiln.copy)
 
     choices: list[tuple[str, Callable[[], object]]] = [
         *([("Copy the key", copy)] if profile.api_key_file else []),
-        ("Make a new key, and copy it", lambda: use(keys.new_key(), made=True)),
+        ("Make a new key, and copy it", lambda: use(new_key(), made=True)),
         ("Type a key", lambda: tab.ask("API key", use, password=True)),
         ("Use a file of keys", lambda: _type(tab, profile, row.key, row.label)),
     ]

@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING
 from textual.content import Content
 
 from llamakiln.findings import KilnError
+from llamakiln.launch.editing import PROPOSED, propose
+from llamakiln.launch.fit import build_for
 from llamakiln.models.model import Model
-from llamakiln.serve import profiles
-from llamakiln.serve.exporting import Export, export_profile
-from llamakiln.serve.importing import (
+from llamakiln.profiles import saved as profiles
+from llamakiln.profiles.profile import Profile, effective
+from llamakiln.profiles.saved import Starter
+from llamakiln.store.adopt import adopt, adoption_message
+from llamakiln.store.builds import current_name, get_build
+from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import user_path
+from llamakiln.transfer.exporting import Export, export_profile
+from llamakiln.transfer.importing import (
     Imported,
     SeveralServers,
     import_file,
@@ -20,19 +28,9 @@ from llamakiln.serve.importing import (
     import_text,
     running_servers,
 )
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import Starter
-from llamakiln.serve.settings import effective
-from llamakiln.store.adopt import adopt, adoption_message
-from llamakiln.store.builds import current_name, get_build
-from llamakiln.store.manifest import Build
-from llamakiln.toolbox.files import user_path
-from llamakiln.tui.dialogs import Choose, ShowText
-from llamakiln.tui.launch.picker import ModelPicker
-from llamakiln.tui.launch.text_editor import TextEditor
+from llamakiln.tui.dialogs import Choose, ShowText, TextEditor
+from llamakiln.tui.launch.pickers import ModelPicker
 from llamakiln.tui.text import MUTED, finding_text, lines, literal, with_tilde
-from llamakiln.workflows.outlook import build_for
-from llamakiln.workflows.proposal import PROPOSED, propose
 
 if TYPE_CHECKING:
     from llamakiln.tui.launch.tab import LaunchTab

@@ -1,10 +1,10 @@
 """One profile's settings, a row each."""
 
 from llamakiln.tui.launch.rows import Row
-from llamakiln.tui.widgets.settings import Settings
+from llamakiln.tui.widgets.lists import RowList
 
 
-class ProfileForm(Settings):
+class ProfileForm(RowList):
     HELP = """
         Left and right step a value that sits between arrows. Enter types or picks any value,
         and Backspace leaves it to llama.cpp. Under the context, each usual size is marked

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from llamakiln.findings import KilnError
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import save_profile
-from llamakiln.serve.servers import stop
-from llamakiln.workflows.launching import Started, launch
+from llamakiln.launch.run import Started, launch
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import save_profile
+from llamakiln.server.servers import stop
 
 if TYPE_CHECKING:
     from llamakiln.tui.launch.tab import LaunchTab

@@ -1,19 +1,36 @@
-"""The profile list, and the texts that say what a launch would be and what the last one was."""
+"""The profile list, the memory bars, and the texts about a launch."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from textual.binding import Binding
 from textual.content import Content
+from textual.geometry import Size
+from textual.widget import Widget
 from textual.widgets import OptionList
 
 from llamakiln.findings import Finding
-from llamakiln.models import wording
+from llamakiln.findings.finding import MARKS
+from llamakiln.fitting.evidence import Measurement
+from llamakiln.models.estimate import Estimate, Use
+from llamakiln.toolbox.text import size
 from llamakiln.tui.launch.drafts import Drafts
 from llamakiln.tui.text import MUTED, STYLES, finding_text, lines, literal, marked
 from llamakiln.tui.widgets.findings import Entry
-from llamakiln.workflows.memory.measured import Measurement
+from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, taken
 
 _AROUND_A_NAME, _NARROWEST, _WIDEST = 5, 16, 44
+
+_PARTS = (
+    ("█", "$text-primary", "weights"),
+    ("▓", "$text-success", "context"),
+    ("▒", "$text-warning", "compute and reserve"),
+    ("·", "$foreground 35%", "free"),
+)
+
+LEGEND = Content("  ").join(
+    Content.assemble((sign, style), f" {name}") for sign, style, name in _PARTS
+)
 
 
 class ProfileList(OptionList):
@@ -71,8 +88,8 @@ def checks_in_full(findings: Sequence[Finding], all_clear: str) -> Content:
 
 def comparison(measurement: Measurement) -> Content:
     rows = [
-        wording.COMPARISON_HEADERS,
-        *wording.comparison_rows(measurement.predicted, measurement.actual),
+        COMPARISON_HEADERS,
+        *comparison_rows(measurement.predicted, measurement.actual),
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return lines(
@@ -82,3 +99,60 @@ def comparison(measurement: Measurement) -> Content:
         )
         for index, row in enumerate(rows)
     )
+
+
+class MemoryBars(Widget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.estimate: Estimate | None = None
+        self._instead = ""
+
+    def show(self, estimate: Estimate | None, instead: str = "") -> None:
+        before = len(self._uses())
+        self.estimate, self._instead = estimate, instead
+        self.refresh(layout=len(self._uses()) != before)
+
+    def _uses(self) -> tuple[Use, ...]:
+        return (*self.estimate.devices, self.estimate.host) if self.estimate else ()
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return max(len(self._uses()), 1)
+
+    def render(self) -> Content:
+        if not (uses := self._uses()):
+            return literal(self._instead, MUTED)
+        labels = [literal(use.label) for use in uses]
+        figures = [_figure(use) for use in uses]
+        left = min(max(label.cell_length for label in labels), self.size.width * 3 // 10)
+        right = max(len("✓ 10.0 of 10.0 GiB"), *(figure.cell_length for figure in figures))
+        width = max(self.size.width - left - right - 2, 4)
+        return lines(
+            Content(" ").join(
+                [label.truncate(left, ellipsis=True, pad=True), _bar(use, width), fig]
+            )
+            for label, use, fig in zip(labels, uses, figures, strict=True)
+        )
+
+
+def _figure(use: Use) -> Content:
+    kind = "error" if use.shortfall else "warning" if use.free is None else "ok"
+    words = f"{size(use.shortfall)} over" if use.shortfall else taken(use)
+    return Content.assemble((MARKS[kind], STYLES[kind]), " ", words)
+
+
+def _bar(use: Use, width: int) -> Content:
+    scale = max(use.free or 0, use.total, 1)
+    ends = itertools.accumulate((use.weights, use.context, use.compute + use.overhead))
+    cuts = [0, *(round(width * end / scale) for end in ends), width]
+    bar = Content.assemble(
+        *(
+            (sign * (stop - start), style)
+            for (sign, style, _), (start, stop) in zip(
+                _PARTS, itertools.pairwise(cuts), strict=True
+            )
+        )
+    )
+    if not use.shortfall:
+        return bar
+    fitting = min(width * (use.free or 0) // scale, width - 1)
+    return bar[:fitting] + Content.styled("╳" * (width - fitting), STYLES["error"])

@@ -7,23 +7,23 @@ from textual.binding import Binding
 from textual.widgets import OptionList
 
 from llamakiln.findings import KilnError
-from llamakiln.models import wording
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import profile_names, save_profile
-from llamakiln.serve.servers import stop
+from llamakiln.fitting.fit import Fit, fit_profile
+from llamakiln.launch.fit import build_for
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import profile_names, save_profile
+from llamakiln.server.servers import stop
 from llamakiln.toolbox.text import listed
+from llamakiln.tui.background import in_thread
 from llamakiln.tui.dialogs import Choose, ShowText
-from llamakiln.tui.jobs import in_thread
+from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.launch import editors, files, panes
 from llamakiln.tui.launch.form import ProfileForm
 from llamakiln.tui.launch.launching import Launching
-from llamakiln.tui.launch.steps import stepped
+from llamakiln.tui.launch.rows import stepped
 from llamakiln.tui.launch.view import Checked, ProfileView
 from llamakiln.tui.text import command_text
-from llamakiln.tui.trials import starting
-from llamakiln.workflows.fitting import Fit, fit_profile
-from llamakiln.workflows.outlook import build_for
+from llamakiln.views.memory import summary
 
 _NEED_A_PROFILE = {"launch", "fit", "tune", "command", "checks", "measured", "export", "duplicate"}
 _COME_AND_GO = ("cancel", "stop", "save", "launch", "fit", "remove")
@@ -205,7 +205,7 @@ class LaunchTab(ProfileView):
         goals: list[tuple[str, set[str]]] = [("The largest context", set())]
         if profile.context:
             goals.insert(0, (f"The best split for {profile.context:,} tokens", {"context"}))
-        if profile.gpus and len(profile.gpus) < len(self.machine.cards):
+        if profile.gpus and len(profile.gpus) < len(self.machine.visible_gpus):
             goals += [(f"{goal}, on its present cards", {*keep, "gpus"}) for goal, keep in goals]
         self.choose("Fit for me", goals, lambda keep: self._fit(self.name_shown, profile, keep))
 
@@ -219,7 +219,7 @@ class LaunchTab(ProfileView):
             self.adopt(result.profile)
             self.say_gave_up(result.gave_up)
             if not result.gave_up:  # a toast would cover what it gave up
-                self.kiln.tell(f"Fitted: {wording.summary(result.estimate)}.")
+                self.kiln.tell(f"Fitted: {summary(result.estimate)}.")
 
         self.work(
             lambda: fit_profile(profile, self.machine_now(name), build_for(profile), keep), fitted
@@ -231,7 +231,7 @@ class LaunchTab(ProfileView):
 
     def action_launch(self, force: bool = False) -> None:
         name, profile = self.name_shown, self.profile
-        if self.machine.on_paper:
+        if self.machine.from_file:
             self.kiln.tell("This machine is on paper, so nothing can be launched on it.", "warning")
         elif profile and name in self.running:
             question = f"{name} is running. Stop it and launch it again?"

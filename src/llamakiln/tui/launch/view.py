@@ -10,29 +10,26 @@ from textual.timer import Timer
 from textual.widgets import OptionList, Static
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
-from llamakiln.machine.detect import detect_cards
+from llamakiln.launch.fit import Outlook, outlook_of, released
+from llamakiln.launch.run import prepare
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
-from llamakiln.models import wording
 from llamakiln.models.estimate import Estimate
-from llamakiln.serve.command import argv_of, env_of, shell_line
-from llamakiln.serve.keys import put_away_secrets, split_secrets
-from llamakiln.serve.profile import Profile
-from llamakiln.serve.profiles import list_profiles
-from llamakiln.serve.servers import list_servers
-from llamakiln.serve.settings import lifted
-from llamakiln.serve.supervision.records import Server
+from llamakiln.profiles.profile import Profile, argv_of, env_of, lifted, shell_line
+from llamakiln.profiles.saved import list_profiles
+from llamakiln.profiles.secrets import put_away_secrets, split_secrets
+from llamakiln.server.servers import list_servers
+from llamakiln.server.supervisor.records import Server
+from llamakiln.tui.background import failures_to
 from llamakiln.tui.launch import panes
-from llamakiln.tui.launch.bars import LEGEND, MemoryBars
 from llamakiln.tui.launch.drafts import Drafts
 from llamakiln.tui.launch.form import ProfileForm
+from llamakiln.tui.launch.panes import LEGEND, MemoryBars
 from llamakiln.tui.launch.rows import rows_for
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.text import command_text, finding_text, literal
-from llamakiln.tui.widgets.empty import EmptyState
-from llamakiln.tui.widgets.findings import Entry, FindingsView
-from llamakiln.tui.working import failures_to
-from llamakiln.workflows.launching import prepare
-from llamakiln.workflows.outlook import Outlook, outlook_of, released
+from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
+from llamakiln.views.memory import basis
 
 _SETTLE_SECONDS = 0.3
 """The checks run programs, so they wait for the keys to stop."""
@@ -116,10 +113,10 @@ class ProfileView(KilnTab):
 
     def machine_now(self, name: str, *, fresh: bool = True) -> Machine:
         """With the memory that a profile's server would find. `fresh` asks the driver again."""
-        if self.machine.on_paper:
+        if self.machine.from_file:
             return self.machine
         if fresh and (not self._cards or time.monotonic() > self._cards[0] + _CARDS_FRESH_SECONDS):
-            self._cards = time.monotonic(), detect_cards()
+            self._cards = time.monotonic(), detect_gpus()
         machine = self._cards[1] if self._cards else self.machine
         run = self.running[name].run if name in self.running else None
         return released(machine, run.peak_gpu_bytes, run.peak_host_bytes or 0) if run else machine
@@ -210,7 +207,7 @@ class ProfileView(KilnTab):
     def _show_memory(self, estimate: Estimate | None, instead: str) -> None:
         self._bars.show(estimate, instead)
         pane = self.query_one("#memory-pane")
-        title = f"Memory ({wording.basis(estimate)})" if estimate else "Memory"
+        title = f"Memory ({basis(estimate)})" if estimate else "Memory"
         if pane.border_title != title:
             pane.border_title, pane.border_subtitle = title, LEGEND if estimate else ""
 
@@ -229,7 +226,7 @@ class ProfileView(KilnTab):
         outlook = outlook_of(profile, machine, probe=True)
         command = shell_line("llama-server", argv_of(profile), env_of(profile))
         own = outlook.estimate.findings if outlook.estimate else [*filter(None, [outlook.problem])]
-        if machine.on_paper:
+        if machine.from_file:
             paper = note("on-paper", f"{machine.name} is on paper: only memory is checked.")
             return Checked(outlook, worst_first([*own, paper]), command)
         try:
@@ -247,7 +244,7 @@ class ProfileView(KilnTab):
     def ready_line(self) -> str:
         if server := self.running.get(self.name_shown):
             return f"Running at {server.url}. Press 5 to watch it, or x to stop it."
-        return "It fits." if self.machine.on_paper else "Ready. Press l to launch it."
+        return "It fits." if self.machine.from_file else "Ready. Press l to launch it."
 
 
 def _titled(pane: Vertical | VerticalScroll, title: str) -> Vertical | VerticalScroll:

@@ -9,10 +9,9 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
-from llamakiln.build.choices import Choices
-from llamakiln.build.planner import plan
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
 from llamakiln.findings import worst_first
-from llamakiln.machine import describe
 from llamakiln.machine.detect import detect, remember_folder
 from llamakiln.machine.model import Machine
 from llamakiln.tui.dialogs import ShowText
@@ -20,6 +19,7 @@ from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import MUTED, literal
 from llamakiln.tui.widgets.columns import Columns
 from llamakiln.tui.widgets.findings import Entry, FindingsView
+from llamakiln.views import machine as describe
 
 
 class MachineTab(KilnTab):
@@ -54,12 +54,12 @@ class MachineTab(KilnTab):
 
     def machine_changed(self) -> None:
         machine = self.machine
-        name = f"{machine.name}, on paper" if machine.on_paper else machine.name
+        name = f"{machine.name}, on paper" if machine.from_file else machine.name
         system = literal(describe.system_line(machine), MUTED)
         self.query_one("#system", Static).update(
             Content("  ").join([literal(name, "bold"), system])
         )
-        self.kiln.set_status("machine", f"on paper: {machine.name}" if machine.on_paper else "")
+        self.kiln.set_status("machine", f"on paper: {machine.name}" if machine.from_file else "")
         cards = [describe.card_row(gpu) for gpu in machine.gpus]
         title = f"Cards · {describe.driver_line(machine)}" if machine.driver else "Cards"
         self._fill("cards", title, cards, describe.no_cards_line(machine))
@@ -85,7 +85,7 @@ class MachineTab(KilnTab):
         return [("ok", headline), *worst_first(remarks.values())]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not (self.machine.on_paper and action in ("detect", "add_folder"))
+        return not (self.machine.from_file and action in ("detect", "add_folder"))
 
     def action_detect(self) -> None:
         def show(machine: Machine) -> None:

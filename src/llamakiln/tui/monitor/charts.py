@@ -1,21 +1,27 @@
 """The server's work and the cards' state, one above the other on one time line."""
 
+import functools
 import math
 from dataclasses import dataclass
 from functools import partial
 
-from llamakiln.machine.telemetry import CardReading
-from llamakiln.serve.watching import wording
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.serve.watching.timeline import GENERATION, PROMPT, Timeline, card_series
+from rich.console import Console
+from textual.renderables.digits import Digits
+
+from llamakiln.machine.telemetry import GpuReading
+from llamakiln.monitor.sample import GENERATION, PROMPT, Sample, Timeline, card_series
 from llamakiln.toolbox.text import GIB
 from llamakiln.tui.monitor.panel import Row
+from llamakiln.views import monitor
 
 STEPS = (1, 5, 15, 60, 240)
 """The seconds in a column, at each zoom."""
 
 _LABEL, _VALUE, _SCALE = 11, 13, 7
 _TICK_EVERY = {1: 30, 5: 24, 15: 20, 60: 30, 240: 30}
+
+_DIGIT_ROWS = 3
+_CONSOLE = Console(width=200)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ def chart_rows(sample: Sample, timeline: Timeline, step: int, width: int, height
         (PROMPT, sample.prompt_tps, prompt),
     ]
     charts = [
-        (_Chart(name, name, f"{wording.rate(value)} tok/s", name), rows)
+        (_Chart(name, name, f"{monitor.rate(value)} tok/s", name), rows)
         for name, value, rows in rates
     ]
     charts += [(chart, each) for chart in cards]
@@ -52,12 +58,12 @@ def chart_rows(sample: Sample, timeline: Timeline, step: int, width: int, height
     return [row for rows in drawn for row in rows] + axis
 
 
-def _card_charts(cards: tuple[CardReading, ...], room: int) -> list[_Chart]:
+def _card_charts(cards: tuple[GpuReading, ...], room: int) -> list[_Chart]:
     """Load, then memory, then power, for as many of the three as there is room."""
     kinds = min(room // len(cards), 3) if cards else 0
     charts = []
     for card in cards:
-        load, memory = wording.number(card.load_percent, "%"), wording.gib(card.memory_used)
+        load, memory = monitor.number(card.load_percent, "%"), monitor.gib(card.memory_used)
         name, series = f"GPU {card.index}", partial(card_series, card.index)
         charts += [
             _Chart(series("load"), f"{name} load", load, "card", 100),
@@ -67,7 +73,7 @@ def _card_charts(cards: tuple[CardReading, ...], room: int) -> list[_Chart]:
             _Chart(
                 series("watts"),
                 f"{name} power",
-                wording.number(card.watts, " W"),
+                monitor.number(card.watts, " W"),
                 "others",
                 card.watts_limit,
             ),
@@ -77,10 +83,10 @@ def _card_charts(cards: tuple[CardReading, ...], room: int) -> list[_Chart]:
 
 def _draw(chart: _Chart, values: list[float | None], height: int) -> list[Row]:
     top = chart.top or _round_above(max(filter(None, values), default=0))
-    scale = wording.rate(top / chart.unit).removesuffix(".0") if top else ""
+    scale = monitor.rate(top / chart.unit).removesuffix(".0") if top else ""
     rows: list[Row] = [
         [(" " * (_LABEL + _VALUE), ""), (bars, chart.tone)]
-        for bars in wording.chart(values, top, height)
+        for bars in monitor.chart(values, top, height)
     ]
     rows[-1][:1] = [(f"{chart.label:<{_LABEL}}", ""), (f"{chart.value:>{_VALUE - 1}} ", "strong")]
     rows[0].append((f" {scale}", "muted"))
@@ -114,3 +120,27 @@ def _ago(seconds: int) -> str:
 
 def step_words(step: int) -> str:
     return f"a column is {_ago(step)[1:]} · + and - zoom"
+
+
+@functools.lru_cache(maxsize=64)
+def _large(text: str) -> list[str]:
+    return "".join(segment.text for segment in _CONSOLE.render(Digits(text))).splitlines()
+
+
+def figure_rows(sample: Sample, width: int, _height: int) -> list[Row]:
+    figures = [
+        ("generation, tok/s", monitor.rate(sample.generation_tps), "generation"),
+        ("prompt, tok/s", monitor.rate(sample.prompt_tps), "prompt"),
+        ("tokens generated", monitor.number(sample.generated_tokens), ""),
+    ]
+    if sample.cards:
+        per_joule = (
+            "-" if sample.generation_tps == 0 else monitor.per_joule(sample.tokens_per_joule)
+        )
+        figures.insert(2, ("tokens per joule", per_joule, "card"))
+    each = width // len(figures)
+    rows = [
+        [(_large(value)[row].center(each), tone) for _, value, tone in figures]
+        for row in range(_DIGIT_ROWS)
+    ]
+    return [*rows, [(label.center(each), "muted") for label, _, _ in figures]]

@@ -1,25 +1,82 @@
 """Everything that is on the screen while a server is watched, and how it shares the room."""
 
 import math
+import threading
+import time
 from functools import partial
 
 from textual.app import ComposeResult
-from textual.containers import Container, Vertical
+from textual.containers import Container, Vertical, VerticalScroll
+from textual.message import Message
 from textual.widget import Widget
+from textual.widgets import Static
 
 from llamakiln.findings import Finding
-from llamakiln.serve.watching import wording
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.tui.monitor import charts, figures, tables
-from llamakiln.tui.monitor.answer import AnswerView
+from llamakiln.monitor.sample import Sample
+from llamakiln.monitor.watch import describe_answer
+from llamakiln.server.client import Answer
+from llamakiln.tui.monitor import charts, tables
+from llamakiln.tui.monitor.charts import figure_rows
 from llamakiln.tui.monitor.panel import Panel
 from llamakiln.tui.monitor.session import Session
 from llamakiln.tui.text import literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.tui.widgets.log import LogView
+from llamakiln.views.monitor import per_joule
+
+_BATCH_SECONDS = 0.1
 
 _BORDER = 2
 _LEAST_CHARTS, _LEAST_BOTTOM, _ROOM_FOR_FIGURES = 5, 4, 26
+
+
+class AnswerView(VerticalScroll, can_focus=False):
+    class Grew(Message, bubble=False):
+        pass
+
+    def __init__(self) -> None:
+        self._text = Static(markup=False)
+        super().__init__(self._text, id="answer", classes="pane")
+        self.cancel = threading.Event()
+        self._pieces: list[str] = []
+        self._began = 0.0
+        self._first: float | None = None
+        self._due = self._over = False
+
+    def begin(self, prompt: str) -> threading.Event:
+        """Drops the answer before, and gives the event that cancels this one."""
+        self.cancel.set()
+        self.cancel, self._pieces = threading.Event(), []
+        self._began, self._first, self._over = time.monotonic(), None, False
+        self.border_title = literal(prompt)
+        self.border_subtitle = "waiting for the first token · Escape cancels"
+        self._text.update("")
+        return self.cancel
+
+    def add(self, cancel: threading.Event, piece: str) -> None:
+        """From any thread."""
+        if not cancel.is_set():
+            self._first = self._first or time.monotonic() - self._began
+            self._pieces.append(piece)
+            if not self._due:
+                self._due = True
+                self.post_message(self.Grew())
+
+    def finish(self, answer: Answer) -> None:
+        self._over = True
+        self.border_subtitle = literal(f"{describe_answer(answer)} · Escape closes")
+
+    def on_answer_view_grew(self) -> None:
+        self.set_timer(_BATCH_SECONDS, self._show)
+
+    def _show(self) -> None:
+        self._due = False
+        self._text.update(literal("".join(self._pieces).strip()))
+        self.scroll_end(animate=False)
+        if self._first and not self._over:
+            self.border_subtitle = (
+                f"first token after {self._first * 1000:,.0f} ms · Escape cancels"
+            )
 
 
 class Dashboard(Vertical):
@@ -74,7 +131,7 @@ class Dashboard(Vertical):
         )
         self._findings.show([*self._entries(sample), *offers])
         self._share_room(sample)
-        self._figures.draw(partial(figures.figure_rows, sample))
+        self._figures.draw(partial(figure_rows, sample))
         self._charts.draw(partial(charts.chart_rows, sample, session.timeline, self.step))
         self._slots.draw(partial(tables.slot_rows, sample))
         self._requests.draw(partial(tables.request_rows, sample))
@@ -83,7 +140,7 @@ class Dashboard(Vertical):
         total = sample.tokens_per_joule
         _subtitle(self._charts, charts.step_words(self.step))
         _subtitle(self._slots, tables.slots_summary(sample))
-        _subtitle(self._cards, f"together {wording.per_joule(total)} tok/J" if total else "")
+        _subtitle(self._cards, f"together {per_joule(total)} tok/J" if total else "")
 
     def _entries(self, sample: Sample) -> list[Entry]:
         def entry(finding: Finding) -> Entry:

@@ -8,13 +8,13 @@ from textual.binding import Binding
 from textual.widgets import DataTable, Static
 
 from llamakiln.machine.xids import describe_xids
-from llamakiln.serve.endings import describe_ending
-from llamakiln.serve.supervision.records import Run
-from llamakiln.serve.watching.wording import RUN_HEADERS, run_row
+from llamakiln.server.endings import describe_ending
+from llamakiln.server.supervisor.records import Run
 from llamakiln.toolbox.text import listed
 from llamakiln.tui.dialogs import Choose, Dialog
 from llamakiln.tui.keys import key_line
 from llamakiln.tui.text import cell, literal
+from llamakiln.views.monitor import RUN_HEADERS, run_row
 
 _WIDEST_CELL = 28
 

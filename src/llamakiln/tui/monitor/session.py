@@ -1,22 +1,69 @@
-"""One target being watched, on a thread that no key press ever waits for."""
+"""What the Monitor can turn to, and the watching of one server on a thread of its own."""
 
 import re
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from textual.message import Message
 from textual.message_pump import MessagePump
 
 from llamakiln.findings import KilnError
 from llamakiln.findings.errors import from_os_error
-from llamakiln.serve.servers import Server
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.serve.watching.targets import Target
-from llamakiln.serve.watching.timeline import Timeline
-from llamakiln.serve.watching.watch import Watch
+from llamakiln.monitor.endpoints import Endpoint, other_targets, own_target
+from llamakiln.monitor.replies import RouterModel
+from llamakiln.monitor.sample import Sample, Timeline
+from llamakiln.monitor.watch import Watch
+from llamakiln.server import servers
+from llamakiln.server.supervisor.records import Server
+from llamakiln.toolbox.text import without_credentials
 
 _SAMPLES_IN_A_FRAME = 2
 _SLOT_LEAD = re.compile(r"slot +\S+: id +(\d+) \| task (-?\d+) \|")
+
+
+@dataclass(frozen=True)
+class Known:
+    """One of our servers that is running or has failed."""
+
+    target: Endpoint
+    state: str
+    started: float
+
+
+def our_servers() -> list[Known]:
+    """The running ones first, and the latest first among them."""
+    found = [server for server in servers.list_servers(ended=True) if server.state != "stopped"]
+    found.sort(key=lambda server: (server.alive, server.run.started), reverse=True)
+    # A restart is the same server, so it is dated by its streak's first run.
+    return [
+        Known(own_target(server), server.state, (server.crashes or [server.run])[0].started)
+        for server in found
+    ]
+
+
+def identity(target: Endpoint) -> tuple[str, str | None]:
+    return target.profile or target.url, target.model
+
+
+def label(target: Endpoint, remark: str) -> str:
+    name = target.name if len(target.name) <= 28 else f"{target.name[:27]}…"
+    return f"{name:<28} {without_credentials(target.url):<24} {remark}"
+
+
+def every_choice(
+    attached: list[Endpoint], current: Endpoint | None, models: tuple[RouterModel, ...]
+) -> list[tuple[str, Endpoint]]:
+    found = [(known.target, known.state) for known in our_servers()]
+    found += [(target, "not ours") for target in other_targets()]
+    found += [(target, "by address") for target in attached]
+    distinct = {identity(target): (label(target, remark), target) for target, remark in found}
+    of_router = [
+        (f"  model {model.name}  ({model.status})", replace(current, model=model.name))
+        for model in models
+        if current
+    ]
+    return [*distinct.values(), *of_router]
 
 
 def _compact(line: str) -> str:
@@ -40,7 +87,7 @@ class Session:
 
     def __init__(
         self,
-        target: Target,
+        target: Endpoint,
         timeline: Timeline,
         listener: MessagePump,
         show_log: Callable[[list[str]], object],
@@ -53,7 +100,7 @@ class Session:
         threading.Thread(target=self._run, daemon=True).start()
 
     @property
-    def target(self) -> Target:
+    def target(self) -> Endpoint:
         return self.watch.target if self.watch else self.asked_for
 
     @property

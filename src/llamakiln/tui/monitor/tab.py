@@ -9,22 +9,19 @@ from textual.binding import Binding
 from textual.timer import Timer
 
 from llamakiln.findings import Cancelled, KilnError
-from llamakiln.serve import history, servers
-from llamakiln.serve.watching.prompting import TEST_PROMPT, send_prompt
-from llamakiln.serve.watching.sample import Sample
-from llamakiln.serve.watching.targets import Target, identified, other_targets, url_target
-from llamakiln.serve.watching.timeline import Timeline
+from llamakiln.monitor.endpoints import Endpoint, identified, other_targets, url_target
+from llamakiln.monitor.sample import Sample, Timeline
+from llamakiln.monitor.watch import TEST_PROMPT, send_prompt
+from llamakiln.server import history, servers
 from llamakiln.toolbox.text import counted, without_credentials
-from llamakiln.tui.jobs import in_thread
+from llamakiln.tui.background import in_thread
 from llamakiln.tui.keys import spare_key
-from llamakiln.tui.monitor import choices
 from llamakiln.tui.monitor.charts import STEPS
 from llamakiln.tui.monitor.dashboard import Dashboard
 from llamakiln.tui.monitor.dialogs import History, StopOnQuit
-from llamakiln.tui.monitor.session import Session
+from llamakiln.tui.monitor.session import Known, Session, every_choice, identity, our_servers
 from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.widgets.empty import EmptyState
-from llamakiln.tui.widgets.findings import Entry
+from llamakiln.tui.widgets.findings import EmptyState, Entry
 
 _LOOK_AGAIN_SECONDS = 3
 _WATCHED_UNSEEN_SECONDS = 300
@@ -63,8 +60,8 @@ class MonitorTab(KilnTab):
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
         self.session: Session | None = None
-        self._target: Target | None = None
-        self._attached: list[Target] = []
+        self._target: Endpoint | None = None
+        self._attached: list[Endpoint] = []
         self._timelines: dict[object, Timeline] = {}
         self._newest_seen = 0.0
         self._good_build: str | None = None
@@ -108,26 +105,26 @@ class MonitorTab(KilnTab):
     def _look_if_down(self) -> None:
         latest = self.session and self.session.latest
         if self._target is None or (latest and latest.state == "down"):
-            self.work(choices.our_servers, self._turn_to_newest, latest="look")
+            self.work(our_servers, self._turn_to_newest, latest="look")
 
     def _look(self) -> None:
-        if not self.machine.on_paper:
-            self.work(choices.our_servers, self._turn_to_newest, latest="look")
+        if not self.machine.from_file:
+            self.work(our_servers, self._turn_to_newest, latest="look")
             if self._target is None:
                 self.work(other_targets, self._say_nothing_runs)
 
-    def _turn_to_newest(self, ours: list[choices.Known]) -> None:
+    def _turn_to_newest(self, ours: list[Known]) -> None:
         """A server that has started since the last look is the one that people want to see."""
-        if ours and ours[0].started > self._newest_seen and not self.machine.on_paper:
+        if ours and ours[0].started > self._newest_seen and not self.machine.from_file:
             self._newest_seen = max(known.started for known in ours)
             if not self._target or self._target.profile != ours[0].target.profile:
                 self.watch_target(ours[0].target)
 
-    def _say_nothing_runs(self, others: list[Target]) -> None:
+    def _say_nothing_runs(self, others: list[Endpoint]) -> None:
         watch = ("s", f"Watch {counted(len(others), 'other llama-server')} found on this machine")
         self._empty.show((watch, *_FIRST_STEPS) if others else _FIRST_STEPS)
 
-    def watch_target(self, target: Target) -> None:
+    def watch_target(self, target: Endpoint) -> None:
         if self.session:
             self.session.stop()
         self._target, self._situation = target, None
@@ -136,7 +133,7 @@ class MonitorTab(KilnTab):
         dashboard = self._dashboard
         self._empty.display, dashboard.display = False, True
         dashboard.log_view.clear()
-        timeline = self._timelines.setdefault(choices.identity(target), Timeline())
+        timeline = self._timelines.setdefault(identity(target), Timeline())
         self.session = Session(target, timeline, self, dashboard.log_view.feed)
 
     def on_session_sampled(self, message: Session.Sampled) -> None:
@@ -148,9 +145,9 @@ class MonitorTab(KilnTab):
 
     def _show(self, session: Session, sample: Sample) -> None:
         server = session.server
-        situation = sample.state == "down", server and server.state, bool(session.failure)
-        if situation != self._situation:
-            self._situation, self._good_build = situation, None
+        condition = sample.state == "down", server and server.state, bool(session.failure)
+        if condition != self._situation:
+            self._situation, self._good_build = condition, None
             self.refresh_bindings()
             self.kiln.servers.look()
             if server and server.state == "failed":
@@ -242,17 +239,19 @@ class MonitorTab(KilnTab):
         self._dashboard.redraw()
 
     def action_switch(self) -> None:
-        def offer(found: list[tuple[str, Target]]) -> None:
+        def offer(found: list[tuple[str, Endpoint]]) -> None:
             if not found:
                 return self.action_attach()
-            options: list[tuple[str, Target | str]] = [*found, ("An address…", "address")]
+            options: list[tuple[str, Endpoint | str]] = [*found, ("An address…", "address")]
             return self.choose("Watch", options, chosen)
 
-        def chosen(target: Target | str) -> None:
-            return self.watch_target(target) if isinstance(target, Target) else self.action_attach()
+        def chosen(target: Endpoint | str) -> None:
+            return (
+                self.watch_target(target) if isinstance(target, Endpoint) else self.action_attach()
+            )
 
         models = self.session.watch.models if self.session and self.session.watch else ()
-        self.work(partial(choices.every_choice, self._attached, self._target, models), offer)
+        self.work(partial(every_choice, self._attached, self._target, models), offer)
 
     def action_attach(self) -> None:
         def attach(typed: str) -> None:
@@ -261,7 +260,7 @@ class MonitorTab(KilnTab):
         hint = "A port on this machine, HOST:PORT or a URL. It asks for a key if one is needed."
         self.ask("Attach to an address", attach, hint=hint, check=url_target)
 
-    def _remember(self, target: Target) -> None:
+    def _remember(self, target: Endpoint) -> None:
         if not (target.profile or target.process):
             others = (each for each in self._attached if each.url != target.url)
             self._attached = [*others, target]
@@ -291,7 +290,7 @@ class MonitorTab(KilnTab):
             self.confirm(question, "Stop it", lambda: self.work(partial(servers.stop, server)))
 
     def action_explain(self) -> None:
-        from llamakiln.workflows.advice import advise_server
+        from llamakiln.advice.servers import advise_server
 
         assert self.session
         if (failure := self.session.failure) and (profile := self.session.target.profile):
@@ -302,8 +301,8 @@ class MonitorTab(KilnTab):
         self.action_start(self._good_build)
 
     def action_start(self, build: str | None = None) -> None:
+        from llamakiln.launch.run import launch
         from llamakiln.store.builds import get_build
-        from llamakiln.workflows.launching import launch
 
         assert self.session
         profile = self.session.target.profile or ""

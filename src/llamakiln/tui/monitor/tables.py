@@ -5,13 +5,13 @@ import time
 
 from rich.cells import cell_len, set_cell_size
 
-from llamakiln.machine.telemetry import CardReading
-from llamakiln.serve.servers import Server
-from llamakiln.serve.watching import wording
-from llamakiln.serve.watching.sample import Sample, Slot, tokens_per_joule
-from llamakiln.serve.watching.targets import Target
+from llamakiln.machine.telemetry import GpuReading
+from llamakiln.monitor.endpoints import Endpoint
+from llamakiln.monitor.sample import Sample, Slot, tokens_per_joule
+from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import without_credentials
 from llamakiln.tui.monitor.panel import Row
+from llamakiln.views import monitor
 
 SLOT_WIDTH = 37
 
@@ -45,9 +45,9 @@ def _bar(width: int, total: float | None, *parts: tuple[float | None, str, str])
     return [*row, ("·" * (width - used), "muted")]
 
 
-def headline(target: Target, server: Server | None, sample: Sample, width: int) -> Row:
+def headline(target: Endpoint, server: Server | None, sample: Sample, width: int) -> Row:
     sign, tone = _STATES[sample.state]
-    state = "restarting" if server and server.state == "restarting" else wording.state_words(sample)
+    state = "restarting" if server and server.state == "restarting" else monitor.state_words(sample)
     name = _fitted(target.name, min(cell_len(target.name), width // 3))
     row: Row = [(f" {sign} ", tone), (name, "strong"), (f"  {state}", tone)]
     if sample.loading_progress is not None:
@@ -102,12 +102,12 @@ def _why_no_slots(sample: Sample) -> str:
 
 def _slot(slot: Slot, width: int) -> Row:
     roomy = width >= 56
-    rate = wording.slot_rate(slot) if roomy else wording.slot_rate(slot).replace(" tok", "")
-    context = wording.slot_context(slot) if roomy else _short_context(slot)
+    rate = monitor.slot_rate(slot) if roomy else monitor.slot_rate(slot).replace(" tok", "")
+    context = monitor.slot_context(slot) if roomy else _short_context(slot)
     tone = _PHASE_TONES[slot.phase]
     row = [
         (f"{slot.id:<2} ", "muted"),
-        (f"{wording.slot_phase(slot):<11}", tone),
+        (f"{monitor.slot_phase(slot):<11}", tone),
         (f"{rate:>{12 if roomy else 7}} ", ""),
     ]
     context = f" {context:<{17 if roomy else 9}}"
@@ -118,7 +118,7 @@ def _slot(slot: Slot, width: int) -> Row:
 def _short_context(slot: Slot) -> str:
     def short(count: int | None) -> str:
         if count is None or count < 1000:
-            return wording.number(count)
+            return monitor.number(count)
         return (
             f"{count / 1024:.1f}k".replace(".0", "") if count < 10_000 else f"{count / 1024:.0f}k"
         )
@@ -128,7 +128,7 @@ def _short_context(slot: Slot) -> str:
 
 def slots_summary(sample: Sample) -> str:
     busy = sum(slot.phase != "idle" for slot in sample.slots)
-    queue = f"queue {wording.number(sample.queued)}"
+    queue = f"queue {monitor.number(sample.queued)}"
     return f"{busy} of {len(sample.slots)} busy · {queue}" if sample.slots else ""
 
 
@@ -146,13 +146,13 @@ def card_rows(sample: Sample, width: int, _height: int) -> list[Row]:
         others = card.memory_used if card.memory_server is None else card.memory_others
         shares = (card.memory_server, "▆", "generation"), (others, "▒", "others")
         values = figures.format(
-            f"{wording.gib(card.memory_used)}/{wording.gib(card.memory_total)}",
-            wording.gib(card.memory_server),
-            wording.gib(card.memory_others),
-            wording.number(card.load_percent, "%"),
-            wording.number(card.temperature),
-            wording.card_power(card),
-            wording.per_joule(per_joule) if working and sample.generation_tps != 0 else "-",
+            f"{monitor.gib(card.memory_used)}/{monitor.gib(card.memory_total)}",
+            monitor.gib(card.memory_server),
+            monitor.gib(card.memory_others),
+            monitor.number(card.load_percent, "%"),
+            monitor.number(card.temperature),
+            monitor.card_power(card),
+            monitor.per_joule(per_joule) if working and sample.generation_tps != 0 else "-",
         )
         label = _fitted(f"{card.index} {'lost' if card.lost else card.short_name}", name)
         memory = _bar(bar, card.memory_total, *shares)
@@ -160,10 +160,10 @@ def card_rows(sample: Sample, width: int, _height: int) -> list[Row]:
     return rows
 
 
-def _throttling(card: CardReading, roomy: bool) -> tuple[str, str]:
+def _throttling(card: GpuReading, roomy: bool) -> tuple[str, str]:
     if card.throttled_by:
         return f"  {', '.join(card.throttled_by)}" if roomy else " !", "warning"
-    words = wording.UNKNOWN if card.throttled_by is None else "nothing"
+    words = monitor.UNKNOWN if card.throttled_by is None else "nothing"
     return f"  {words}" if roomy else "", "muted"
 
 
@@ -171,8 +171,8 @@ def request_rows(sample: Sample, _width: int, height: int) -> list[Row]:
     if not sample.requests:
         return [[("None yet. Press t to send a test prompt.", "muted")]]
     line = "{:<8}{:>5}{:>8}{:>8}{:>8}{:>11}{:>7}{:>6}"
-    rows: list[Row] = [[(line.format(*wording.REQUEST_HEADERS), "muted")]]
+    rows: list[Row] = [[(line.format(*monitor.REQUEST_HEADERS), "muted")]]
     for request in sample.requests[: height - 1]:
         tone = "muted" if request.complete is False else ""
-        rows.append([(line.format(*wording.request_row(request)), tone)])
+        rows.append([(line.format(*monitor.request_row(request)), tone)])
     return rows

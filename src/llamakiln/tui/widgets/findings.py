@@ -1,9 +1,10 @@
 """Lines that start with a sign, wrapped clear of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from textual.content import Content
 from textual.geometry import Size
+from textual.style import Style
 from textual.widget import Widget
 
 from llamakiln.findings import Finding
@@ -13,6 +14,9 @@ Entry = Finding | tuple[str, str | Content]
 """A finding, or a kind (ok, error, warning or note) with its text."""
 
 _NARROWEST_COLUMN = 16
+
+Step = tuple[str, str]
+"""A key, and what it does."""
 
 
 class FindingsView(Widget):
@@ -50,3 +54,28 @@ def _wrap(text: Content, width: int) -> list[Content]:
         return text.wrap(width)
     first, *rest = text[last:].wrap(width - last)
     return [text[:last] + first, *(Content(" " * last) + row for row in rest)]
+
+
+class EmptyState(Widget):
+    ALLOW_SELECT = False
+
+    def __init__(self, reason: str, steps: Sequence[Step]) -> None:
+        super().__init__()
+        self.auto_links = False
+        self._reason, self._steps = reason, steps
+
+    def show(self, steps: Sequence[Step]) -> None:
+        self._steps = steps
+        self.refresh(layout=True)
+
+    def render(self) -> Content:
+        steps = (
+            Content.assemble((key, "bold $text-accent"), "  ", literal(title)).stylize(
+                Style.from_meta({"@click": f"press({key!r})"})
+            )
+            for key, title in self._steps
+        )
+        return lines([literal(self._reason, "bold"), Content(), *steps])
+
+    def action_press(self, key: str) -> None:
+        self.app.simulate_key(key)

@@ -1,9 +1,27 @@
-"""A line to type in."""
+"""A line to type in, which can complete a path."""
+
+import os
+from pathlib import Path
 
 from textual.binding import Binding
+from textual.suggester import Suggester
 from textual.widgets import Input
 
-from llamakiln.tui.widgets.path_suggester import PathSuggester
+
+class PathSuggester(Suggester):
+    def __init__(self) -> None:
+        super().__init__(use_cache=False, case_sensitive=True)
+
+    async def get_suggestion(self, value: str) -> str | None:
+        folder, slash, start = value.rpartition("/")
+        if not slash or not start:
+            return None
+        try:
+            with os.scandir(Path(folder + slash).expanduser()) as entries:
+                names = [e.name + "/" * e.is_dir() for e in entries if e.name.startswith(start)]
+        except (OSError, RuntimeError, ValueError):
+            return None
+        return folder + slash + min(names) if names else None
 
 
 class Line(Input):

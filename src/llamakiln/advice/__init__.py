@@ -1,0 +1,1 @@
+"""From a failure of our own build or server to the fixes that llamakiln can make."""

@@ -1,0 +1,189 @@
+"""Every toolkit with every compiler, put in order, and what to install when none works."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.installing import install_gcc, install_toolkit
+from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
+from llamakiln.cuda import releases
+from llamakiln.findings import Finding, error, note
+from llamakiln.machine.model import Compiler, System, Toolkit
+from llamakiln.store.manifest import GLIBC_PATCH
+from llamakiln.toolbox.text import listed
+from llamakiln.values import Version
+
+_OLDEST = {"gcc": 8, "clang": 7}  # the first with C++17's <filesystem>
+
+FailedPairs = Mapping[tuple[Path, Path], Finding]
+"""Why a trial compile failed, by the pair's nvcc and C++ compiler."""
+
+
+def compiler_obstacle(
+    compiler: Compiler, toolkit: Toolkit | None, system: System
+) -> Finding | None:
+    gcc_ceiling = toolkit.ceiling("gcc") if toolkit else None
+    fix = install_fix(system, toolkit)
+    if compiler.version.major < _OLDEST[compiler.family]:
+        message = f"{compiler.label} is too old for llama.cpp's C++17."
+        return error("host-compiler-incompatible", message, fix)
+    if toolkit is None:
+        return None
+    ceiling = toolkit.ceiling(compiler.family)
+    if ceiling and compiler.version.major > ceiling:
+        message = f"{compiler.label} is too new for {toolkit.label}, which stops at {ceiling}."
+        return error("host-compiler-too-new", message, fix)
+    if gcc_ceiling and compiler.libstdcxx and compiler.libstdcxx > gcc_ceiling:
+        message = (
+            f"{compiler.label} uses GCC {compiler.libstdcxx}'s C++ library, "
+            f"and {toolkit.label} stops at GCC {gcc_ceiling}."
+        )
+        return error("host-compiler-incompatible", message, fix)
+    return None
+
+
+def install_fix(system: System, toolkit: Toolkit | None) -> str:
+    major = toolkit.ceiling("gcc") if toolkit else None
+    return f"Install GCC{f' {major} or older' if major else ''}: {install_gcc(system, major)}"
+
+
+def clashing_glibc(compiler: Compiler, toolkit: Toolkit, system: System) -> Version | None:
+    """The version of the compiler's C headers, where they contradict the toolkit's."""
+    glibc = compiler.glibc or system.glibc
+    return glibc if glibc and releases.clashes_with_glibc(toolkit.version, glibc) else None
+
+
+@dataclass(frozen=True)
+class Pair:
+    fitness: ToolkitFitness
+    compiler: Compiler
+    clash: Finding | None
+    """Why this compiler does not work with this toolkit."""
+    glibc_cure: Finding | None
+    """Why the pair needs the glibc patch."""
+    newer_than_driver: bool
+
+    @property
+    def obstacles(self) -> tuple[Finding, ...]:
+        return (*self.fitness.obstacles, *filter(None, [self.clash]))
+
+    @property
+    def merit(self) -> tuple[object, ...]:
+        """The greatest is proposed."""
+        fitness = self.fitness
+        return (
+            -len(fitness.obstacles),
+            not self.clash,
+            not (self.clash and self.clash.cause.startswith("host-compiler")),
+            # An old toolkit's PTX may happen to serve a new card, but never with its own kernels.
+            not fitness.unsupported_gpus,
+            all(verdict.runs for verdict in fitness.verdicts),
+            not fitness.miscompiles,
+            -(fitness.workarounds + bool(self.glibc_cure)),
+            not self.newer_than_driver,
+            fitness.toolkit.version,
+            *compiler_merit(self.compiler),
+            fitness.toolkit.on_path,
+        )
+
+
+def compiler_merit(compiler: Compiler) -> tuple[object, ...]:
+    return compiler.default, compiler.family == "gcc", compiler.version
+
+
+def ranked_pairs(
+    toolkits: Iterable[ToolkitFitness],
+    compilers: tuple[Compiler, ...],
+    demand: Demand,
+    choices: Choices,
+    failed: FailedPairs,
+) -> list[Pair]:
+    pairs = [
+        _pair(one, compiler, demand, choices, failed) for one in toolkits for compiler in compilers
+    ]
+    return sorted(pairs, key=lambda pair: pair.merit, reverse=True)
+
+
+def _pair(
+    fitness: ToolkitFitness,
+    compiler: Compiler,
+    demand: Demand,
+    choices: Choices,
+    failed: FailedPairs,
+) -> Pair:
+    toolkit, driver = fitness.toolkit, demand.targets.oldest_driver
+    clash = compiler_obstacle(compiler, toolkit, demand.system)
+    if "-allow-unsupported-compiler" in choices.options.get("CMAKE_CUDA_FLAGS", ""):
+        clash = None  # the user knows, and the trial decides
+    cure = None
+    if glibc := clashing_glibc(compiler, toolkit, demand.system):
+        trap = f"glibc {glibc} declares sinpi and its kin unlike {toolkit.label} does"
+        if GLIBC_PATCH in choices.without_patches:
+            clash = clash or error("glibc-too-new", f"{trap}.", f"Select the patch {GLIBC_PATCH}.")
+        else:
+            cure = note("glibc-too-new", f"{trap}, so the patch {GLIBC_PATCH} is selected.")
+    return Pair(
+        fitness=fitness,
+        compiler=compiler,
+        clash=clash or failed.get((toolkit.nvcc, compiler.cxx)),
+        glibc_cure=cure,
+        newer_than_driver=bool(driver and toolkit.version.release > driver.release),
+    )
+
+
+def smallest_fix(
+    weighed: Sequence[ToolkitFitness], pairs: Sequence[Pair], demand: Demand
+) -> list[Finding]:
+    """A missing part is smaller than a compiler, which is smaller than a toolkit or a driver."""
+    repairs = [
+        _repairs(fitness, [pair for pair in pairs if pair.fitness is fitness], demand)
+        for fitness in sorted(weighed, key=lambda one: one.toolkit.version, reverse=True)
+        if all(
+            found.cause in ("toolkit-incomplete", "toolkit-mixed") for found in fitness.obstacles
+        )
+    ]
+    if repairs:
+        return min(repairs, key=lambda steps: (len(steps), steps[0].cause != "toolkit-incomplete"))
+    fix = _new_toolkit(demand, list(dict.fromkeys(pair.compiler for pair in pairs)))
+    if not weighed:
+        return [error("toolkit-not-found", "No CUDA toolkit was found.", fix)]
+    newest = max(weighed, key=lambda one: (not one.unsupported_gpus, one.toolkit.version))
+    return [newest.obstacles[0].replace(fix=fix)]
+
+
+def _repairs(fitness: ToolkitFitness, pairs: Sequence[Pair], demand: Demand) -> list[Finding]:
+    if not pairs:
+        fix = install_fix(demand.system, fitness.toolkit)
+        return [*fitness.obstacles, error("compiler-not-found", "No C++ compiler was found.", fix)]
+    return list(pairs[0].obstacles)
+
+
+def _new_toolkit(demand: Demand, compilers: Sequence[Compiler]) -> str:
+    driver = demand.targets.oldest_driver
+    imagined = [
+        weigh_toolkit(Toolkit(version=release.version, nvcc="nvcc"), demand)
+        for release in releases.RELEASES
+    ]
+    usable = [one for one in imagined if not one.obstacles and not one.unsupported_gpus]
+
+    def has_compiler(toolkit: Toolkit) -> bool:
+        return any(not compiler_obstacle(one, toolkit, demand.system) for one in compilers)
+
+    def merit(one: ToolkitFitness) -> tuple[object, ...]:
+        version = one.toolkit.version
+        newer = bool(driver and version > driver)
+        order = -releases.RELEASES.index(releases.release_of(version) or releases.NEWEST)
+        return not one.miscompiles, has_compiler(one.toolkit), not newer, order if newer else -order
+
+    if usable:
+        toolkit = max(usable, key=merit).toolkit
+        fix = f"Install {toolkit.label}: {install_toolkit(demand.system, toolkit.version)}"
+        return fix if has_compiler(toolkit) else f"{fix}\n{install_fix(demand.system, toolkit)}"
+    for one in imagined:
+        if [found.cause for found in one.obstacles] == ["driver-too-old"]:
+            return f"Upgrade the driver to one for {one.toolkit.label}, then install that toolkit."
+    wanted = [entry.target for entry in demand.asked] or demand.targets.capabilities
+    if len(wanted) == 1:
+        return f"No CUDA release up to {releases.NEWEST.version} builds for {wanted[0]}."
+    return f"No single CUDA release builds for {listed(wanted)}. Choose fewer with --gpu or --arch."

@@ -1,0 +1,225 @@
+"""From a machine and the user's choices to a recipe, with the reasons. It runs nothing."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import MappingProxyType
+
+from llamakiln.builder.choices import (
+    Choices,
+    chosen_compilers,
+    chosen_toolkits,
+    ignored_options,
+    programs_for,
+    travel_warnings,
+    unknown_programs,
+)
+from llamakiln.builder.cmake import cmake_arguments
+from llamakiln.builder.installing import install
+from llamakiln.builder.pairs import (
+    FailedPairs,
+    Pair,
+    compiler_merit,
+    compiler_obstacle,
+    install_fix,
+    ranked_pairs,
+    smallest_fix,
+)
+from llamakiln.builder.plan import GpuOutlook, Plan, Rejection
+from llamakiln.builder.targets import BuildTargets, targets_of
+from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
+from llamakiln.builder.tree import Tree
+from llamakiln.cuda.architectures import Architecture, as_llama_cpp_builds, parse_architectures
+from llamakiln.cuda.compatibility import native_target
+from llamakiln.findings import Finding, Refused, error, errors_in, note, warning, worst_first
+from llamakiln.machine.model import Compiler, Machine, Toolkit
+from llamakiln.store.cmake_cache import is_on
+from llamakiln.store.manifest import GLIBC_PATCH, Backend, Recipe, Source
+
+_NO_FAILURES: FailedPairs = MappingProxyType({})
+_UPSTREAM_TODAY = Tree()
+
+
+def plan(
+    machine: Machine,
+    choices: Choices,
+    tree: Tree = _UPSTREAM_TODAY,
+    failed: FailedPairs = _NO_FAILURES,
+) -> Plan:
+    """A refusal is a plan that is not ok. Only choices that make no sense raise BadInput."""
+    choices = choices.with_options_folded()
+    wants_cuda = (
+        choices.architectures or choices.toolkit or is_on(choices.options.get("GGML_CUDA", ""))
+    )
+    try:
+        targets = targets_of(machine, choices)
+        if choices.cpu or not (targets.cards or wants_cuda or errors_in(targets.faults)):
+            draft = _plan_for_cpu(machine, choices, targets, tree)
+        else:
+            draft = _plan_for_cuda(machine, choices, targets, tree, failed)
+    except Refused as refusal:
+        return Plan(backend="cpu" if choices.cpu else "cuda", findings=refusal.findings)
+    if draft.recipe is None:
+        return draft
+    findings = (*draft.findings, *_about_recipe(draft.recipe, machine, choices, tree))
+    if choices.force:
+        findings = tuple(map(Finding.as_warning, findings))
+    return draft.replace(
+        findings=worst_first(findings), cmake_args=cmake_arguments(draft.recipe, tree)
+    )
+
+
+def _recipe(backend: Backend, choices: Choices, targets: BuildTargets, tree: Tree) -> Recipe:
+    return Recipe(
+        source=choices.source or Source(),
+        backend=backend,
+        patches=tuple(dict.fromkeys(choices.patches)),
+        programs=programs_for(choices, tree),
+        options=choices.options,
+        cpu_flags=targets.cpu_flags,
+    )
+
+
+def _plan_for_cpu(machine: Machine, choices: Choices, targets: BuildTargets, tree: Tree) -> Plan:
+    compilers = chosen_compilers(machine, choices.host_compiler)
+    if not compilers:
+        fix = install_fix(machine.system, None)
+        return Plan(
+            backend="cpu", findings=[error("compiler-not-found", "No C++ compiler was found.", fix)]
+        )
+    obstacles = {one: compiler_obstacle(one, None, machine.system) for one in compilers}
+    compiler = max(compilers, key=lambda one: (not obstacles[one], *compiler_merit(one)))
+    findings = list(filter(None, [obstacles[compiler]]))
+    if not choices.cpu:
+        why = "No NVIDIA card was found, so this is a CPU build."
+        fix = 'To build for a card elsewhere, name its architecture, as in --arch "120".'
+        findings += [*targets.faults, note("no-gpu-visible", why, fix)]
+    recipe = _recipe("cpu", choices, targets, tree).replace(host_compiler=compiler)
+    return Plan(backend="cpu", recipe=recipe, findings=findings)
+
+
+def _plan_for_cuda(
+    machine: Machine, choices: Choices, targets: BuildTargets, tree: Tree, failed: FailedPairs
+) -> Plan:
+    if not targets.cards and not choices.architectures and errors_in(targets.faults):
+        cpu = note("cpu-build-possible", "A CPU build is possible meanwhile, with --cpu.")
+        return Plan(backend="cuda", findings=worst_first((*targets.faults, cpu)))
+    asked: tuple[Architecture, ...] = ()
+    if choices.architectures is not None or not targets.cards:
+        typed = "native" if choices.architectures is None else choices.architectures
+        asked = parse_architectures(typed, targets.capabilities)
+        asked = as_llama_cpp_builds(asked) if tree.rewrites_blackwell else asked
+    demand = Demand(machine.system, targets, tree, asked, choices.options, choices.compress)
+    weighed = [weigh_toolkit(toolkit, demand) for toolkit in machine.toolkits]
+    pairs = ranked_pairs(weighed, machine.compilers, demand, choices, failed)
+    toolkits = chosen_toolkits(machine, choices.toolkit)
+    compilers = chosen_compilers(machine, choices.host_compiler)
+    allowed = [
+        one for one in pairs if one.fitness.toolkit in toolkits and one.compiler in compilers
+    ]
+    best = allowed[0] if allowed else None
+    insisted = choices.toolkit or choices.host_compiler or choices.force
+    if best is None or (best.obstacles and not (insisted and best.fitness.architectures)):
+        findings = best.obstacles if best and insisted else smallest_fix(weighed, pairs, demand)
+        return Plan(backend="cuda", findings=findings, rejected=_rejections(weighed, pairs, None))
+    fitness = best.fitness
+    recipe = _recipe("cuda", choices, targets, tree)
+    needed = [GLIBC_PATCH] if best.glibc_cure else []
+    return Plan(
+        backend="cuda",
+        recipe=recipe.replace(
+            toolkit=fitness.toolkit,
+            host_compiler=best.compiler,
+            architectures=fitness.architectures,
+            patches=tuple(dict.fromkeys((*recipe.patches, *needed))),
+            options=fitness.options,
+            compress=fitness.compress,
+        ),
+        cards=map(GpuOutlook.of, targets.cards, fitness.verdicts),
+        findings=_about_pair(best, pairs, targets, machine),
+        rejected=_rejections(weighed, pairs, best),
+    )
+
+
+def _about_pair(
+    pair: Pair, pairs: Sequence[Pair], targets: BuildTargets, machine: Machine
+) -> Iterator[Finding]:
+    fitness = pair.fitness
+    working = next((other for other in pairs if not other.obstacles), None)
+    for obstacle in pair.obstacles:
+        if working:
+            obstacle = obstacle.replace(fix=f"{_names(working)} would work, and are installed.")
+        yield obstacle
+    if not fitness.obstacles:
+        native = ";".join(f"{native_target(card)}-real" for card in targets.capabilities)
+        for card, verdict in zip(targets.cards, fitness.verdicts, strict=True):
+            if not verdict.runs:
+                message = f"This recipe would not run on {card.label}."
+                cure = f'Leave out the arch list, or use --arch "{native}".'
+                fix = (
+                    verdict.fix
+                    if verdict.cause == "driver-too-old" or fitness.unsupported_gpus
+                    else cure
+                )
+                yield error(verdict.cause or "no-kernel-image", message, fix, verdict.reason)
+            elif verdict.verdict == "jit":
+                message = f"{card.label} would run it by JIT."
+                yield warning("runs-by-jit", message, verdict.fix, verdict.reason)
+    yield from map(Finding.as_warning, targets.faults)
+    yield from fitness.cautions
+    yield from filter(None, [pair.glibc_cure, _shadow(fitness.toolkit, machine.toolkits)])
+    if not targets.cards:
+        yield note("no-gpu-visible", "No card is here to check the arch list against.")
+    elif any(card.driver_cuda is None for card in targets.cards):
+        toolkit = fitness.toolkit
+        message = "The driver is not known, so only the cards were considered."
+        fix = f"Check that nvidia-smi shows CUDA {toolkit.version.major}.0 or newer."
+        yield warning("driver-unknown", message, fix)
+
+
+def _names(pair: Pair) -> str:
+    return f"{pair.fitness.toolkit.label} and {pair.compiler.label}"
+
+
+def _shadow(chosen: Toolkit, toolkits: Iterable[Toolkit]) -> Finding | None:
+    other = next((one for one in toolkits if one.on_path and one != chosen), None)
+    if other is None:
+        return None
+    same = other.version == chosen.version
+    differs = (
+        f"another copy of {other.version}" if same else f"{other.version}, not {chosen.version}"
+    )
+    return warning(
+        "toolkit-shadowed",
+        f"The nvcc on PATH ({other.nvcc}) is {differs}.",
+        "llamakiln names its own choice, but a build by hand would take that one.",
+    )
+
+
+def _about_recipe(
+    recipe: Recipe, machine: Machine, choices: Choices, tree: Tree
+) -> Iterator[Finding]:
+    yield from ignored_options(recipe, tree)
+    yield from unknown_programs(recipe, tree)
+    yield from travel_warnings(recipe, machine, choices.machines)
+    if not machine.ccache and not machine.from_file:
+        message = "ccache is not installed, so every rebuild will take as long as the first."
+        yield note("ccache-missing", message, f"Run: {install(machine.system, 'ccache')}")
+
+
+def _rejections(
+    weighed: Iterable[ToolkitFitness], pairs: Sequence[Pair], best: Pair | None
+) -> Iterator[Rejection]:
+    for fitness in weighed:
+        own = [pair for pair in pairs if pair.fitness is fitness]
+        if best is None or best.fitness is not fitness:
+            miscompile = [one for one in fitness.cautions if one.cause == "toolkit-miscompiles"]
+            for reason in fitness.obstacles or fitness.unsupported_gpus or miscompile:
+                yield _rejection(reason, fitness.toolkit, None)
+        for pair in own:
+            if pair.clash and pair is not best:
+                yield _rejection(pair.clash, fitness.toolkit, pair.compiler)
+
+
+def _rejection(reason: Finding, toolkit: Toolkit, compiler: Compiler | None) -> Rejection:
+    cxx: Path | None = compiler.cxx if compiler else None
+    return Rejection(**dict(reason), toolkit=toolkit.version, nvcc=toolkit.nvcc, host_compiler=cxx)

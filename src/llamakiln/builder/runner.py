@@ -1,0 +1,248 @@
+"""One clean build, from the user's choices to a proven build in the store."""
+
+import os
+import re
+import shlex
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from llamakiln.builder.choices import Choices, with_named_tools, would_ignore
+from llamakiln.builder.cmake import configure_command, tool
+from llamakiln.builder.logs import Journal, journal
+from llamakiln.builder.planner import plan
+from llamakiln.builder.preparation import PreparedBuild, prepare_build
+from llamakiln.builder.progress import (
+    Listener,
+    Output,
+    Phase,
+    Planned,
+    ProgressMeter,
+    ignore,
+    longest_first,
+)
+from llamakiln.builder.source import Checkout, source_from
+from llamakiln.builder.toolkit_view import ToolkitView
+from llamakiln.builder.tree import CUDA_SOURCES, UNDEMANDING, Tree
+from llamakiln.builder.workspace import (
+    build_environment,
+    check_usable,
+    job_count,
+    stream,
+    workspace,
+)
+from llamakiln.findings import BadInput, Refused
+from llamakiln.machine.model import Machine
+from llamakiln.store import builds
+from llamakiln.store.builds import check_room
+from llamakiln.store.evidence import with_evidence
+from llamakiln.store.manifest import (
+    SERVER,
+    AppliedPatch,
+    Architectures,
+    Build,
+    Manifest,
+    Recipe,
+    Revision,
+)
+from llamakiln.store.results import plan_for
+from llamakiln.toolbox.documents import write_document
+from llamakiln.toolbox.processes import raise_if_cancelled, run
+from llamakiln.toolbox.text import MIB
+
+_LIBRARY = re.compile(r"lib.+\.so(\.[0-9]+)*")
+
+_ROOM_FOR_SOURCE = 300 * MIB
+_ROOM_FOR_A_KERNEL_FILE = 2 * MIB  # for each architecture: its object, and its share of the library
+_UNUSED_VARIABLES = re.compile(r"variables were not used by the project:\n\n((?: +\S+\n)+)")
+
+
+def harvest(build_dir: Path, programs: Sequence[str], into: Path) -> None:
+    """llama.cpp puts everything in bin, but a fork or a CMake option may not."""
+    found = {path.name: path for path in _strays(build_dir, programs)}
+    if (build_dir / "bin").is_dir():
+        found |= {path.name: path for path in (build_dir / "bin").iterdir()}
+    if SERVER not in found or not found[SERVER].is_file():
+        fix = "Check that the source is llama.cpp, and that no option turns the server off."
+        raise Refused("server-not-built", f"The build made no {SERVER}.", fix)
+    into.mkdir()
+    # The workspace is about to go, so a link into it has to become what it points to.
+    outward = {name for name, path in found.items() if _leads_elsewhere(path, found)}
+    for name in outward:
+        shutil.copy(found[name], into / name)
+    for name in found.keys() - outward:
+        shutil.move(found[name], into / name)
+
+
+def _strays(build_dir: Path, programs: Sequence[str]) -> Iterator[Path]:
+    for parent, folders, names in os.walk(build_dir):
+        folders[:] = sorted(set(folders) - {"CMakeFiles", "node_modules"})
+        if Path(parent) == build_dir / "bin":
+            folders.clear()
+        yield from (Path(parent, n) for n in names if n in programs or _LIBRARY.fullmatch(n))
+
+
+def _leads_elsewhere(path: Path, found: dict[str, Path]) -> bool:
+    return path.is_symlink() and path.is_file() and str(path.readlink()) not in found
+
+
+def run_build(
+    machine: Machine,
+    choices: Choices,
+    *,
+    name: str | None = None,
+    jobs: int | None = None,
+    listener: Listener = ignore,
+    cancel: threading.Event | None = None,
+    into: Path | None = None,
+) -> Build:
+    """Raises Refused with the first cause and the log, or Cancelled, and then changes nothing.
+
+    A build made `into` a new folder on the store's disk stays out of the store.
+    """
+    if machine.from_file:
+        fix = "To build here for that machine, use: llamakiln build --target FILE"
+        raise BadInput("machine-on-paper", "Nothing can be built on a machine on paper.", fix)
+    if name is not None:
+        builds.check_new_name(name)
+    machine, choices = with_named_tools(
+        machine, choices.replace(source=choices.source or source_from())
+    )
+    if choices.source and choices.source.is_remote and not plan(machine, choices, UNDEMANDING).ok:
+        raise Refused.of(plan(machine, choices).findings)
+    started = time.monotonic()
+    with workspace() as folder, journal(listener) as log:
+        check_room(folder, _ROOM_FOR_SOURCE, "Building")
+        prepared = prepare_build(machine, choices, folder, log, cancel)
+        recipe, checkout = prepared.plan.recipe, prepared.checkout
+        if not prepared.plan.ok or recipe is None or checkout is None:
+            raise Refused.of(prepared.plan.findings, log.path if prepared.failed_pairs else None)
+        check_usable(folder, recipe.backend)
+        log(Planned(prepared.plan))
+        arguments = (
+            *prepared.plan.cmake_args,
+            *_identity(checkout.revision, prepared.tree, recipe),
+        )
+        work = _Work(recipe, folder, log, cancel)
+        check_room(folder, _room_to_compile(recipe, checkout), "Building")
+        work.configure(arguments, checkout)
+        work.compile(jobs or job_count(machine.system, recipe.backend))
+        log(Phase("verify"))
+        draft = _draft(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
+        build = work.publish(draft, prepared, checkout, into, keep_name=name is not None)
+    for target in choices.machines:
+        plan_for(build, target)
+    return build
+
+
+class _Work:
+    def __init__(
+        self, recipe: Recipe, folder: Path, log: Journal, cancel: threading.Event | None
+    ) -> None:
+        self.recipe, self.log, self.cancel = recipe, log, cancel
+        self.build_dir = folder / "build"
+        self.env = build_environment(recipe, folder)
+
+    def configure(self, arguments: Sequence[str], checkout: Checkout) -> None:
+        self.log(Phase("configure"))
+        self._run(configure_command(arguments, checkout.root, self.build_dir), None)
+        unused = _UNUSED_VARIABLES.findall(self.log.path.read_text(errors="replace"))
+        for option in self.recipe.options.keys() & set(" ".join(unused).split()):
+            self.log(would_ignore(option))
+
+    def compile(self, jobs: int) -> None:
+        self.log(Phase("compile"))
+        ninja_file = self.build_dir / "build.ninja"
+        ninja_file.write_bytes(
+            longest_first(ninja_file.read_bytes().decode("latin-1")).encode("latin-1")
+        )
+        dry_run = [tool("ninja"), "-C", str(self.build_dir), "-n", *self.recipe.programs]
+        steps = run(dry_run, timeout=60, env=self.env, cancel=self.cancel).stdout.splitlines()
+        argv = [tool("cmake"), "--build", str(self.build_dir), "-j", str(jobs), "--target"]
+        self._run([*argv, *self.recipe.programs], ProgressMeter(steps, time.monotonic()))
+
+    def publish(
+        self,
+        draft: Manifest,
+        prepared: PreparedBuild,
+        checkout: Checkout,
+        into: Path | None,
+        *,
+        keep_name: bool,
+    ) -> Build:
+        with builds.staging() as staged:
+            harvest(self.build_dir, self.recipe.programs, staged / "bin")
+            shutil.copyfile(self.build_dir / "CMakeCache.txt", staged / "CMakeCache.txt")
+            for report in prepared.patches:
+                (staged / "patches").mkdir(exist_ok=True)
+                (staged / f"patches/{report.sha256}.diff").write_bytes(report.diff.encode())
+            manifest = with_evidence(draft, staged, checkout.root)
+            shutil.copyfile(self.log.path, staged / "build.log")
+            raise_if_cancelled(self.cancel)
+            if into:
+                write_document(staged / builds.MANIFEST, manifest)
+                into.parent.mkdir(parents=True, exist_ok=True)
+                return Build(path=staged.rename(into), manifest=manifest)
+            name = draft.name if keep_name else builds.free_name(draft.name)
+            return builds.publish(staged, manifest.replace(name=name))
+
+    def _run(self, argv: Sequence[str], meter: ProgressMeter | None) -> None:
+        def on_lines(lines: list[str]) -> None:
+            self.log(Output(tuple(lines)))
+            readings = [meter.read(line, time.monotonic()) for line in lines] if meter else []
+            for progress in [one for one in readings if one][-1:]:
+                self.log(progress)
+
+        self.log(Output((f"$ {shlex.join(argv)}",)))
+        first_line = self.log.line_count
+        cwd = self.build_dir.parent
+        if status := stream(argv, cwd=cwd, env=self.env, on_lines=on_lines, cancel=self.cancel):
+            raise Refused.of(self.log.explained(first_line, status), self.log.path)
+
+
+def _identity(revision: Revision, tree: Tree, recipe: Recipe) -> list[str]:
+    """Our copy of the source has no .git, from which llama.cpp would learn its version."""
+    is_release = (revision.tag or "").startswith("v") and not revision.local_changes
+    values = {
+        "LLAMA_BUILD_NUMBER": revision.number,
+        "LLAMA_BUILD_COMMIT": (revision.commit or "")[:9],
+        "LLAMA_BUILD_IS_DEV": "OFF" if is_release else "",
+    }
+    ours = (name for name in values if tree.mentions(name) and name not in recipe.options)
+    return [f"-D{name}={values[name]}" for name in ours if values[name]]
+
+
+def _room_to_compile(recipe: Recipe, checkout: Checkout) -> int:
+    kernel_files = sum(1 for _ in (checkout.root / CUDA_SOURCES).rglob("*.cu"))
+    return _ROOM_FOR_SOURCE + kernel_files * len(recipe.architectures) * _ROOM_FOR_A_KERNEL_FILE
+
+
+def _draft(
+    name: str | None,
+    recipe: Recipe,
+    prepared: PreparedBuild,
+    checkout: Checkout,
+    arguments: Sequence[str],
+    seconds: float,
+) -> Manifest:
+    revision = checkout.revision
+    backend = f"cuda{recipe.toolkit.version.release}" if recipe.toolkit else "cpu"
+    return Manifest(
+        name=name or f"{revision.tag or (revision.commit or 'local')[:9]}-{backend}",
+        created=datetime.now(UTC),
+        recipe=recipe.replace(source=recipe.source.public),
+        revision=revision,
+        patches=[
+            AppliedPatch(
+                id=one.id, sha256=one.sha256, state=one.state.replace("applies", "applied")
+            )
+            for one in prepared.patches
+        ],
+        cmake_args=arguments,
+        architectures=Architectures(asked=recipe.architectures),
+        library_dirs=ToolkitView(recipe.toolkit).runtime_dirs if recipe.toolkit else (),
+        seconds=round(seconds, 1),
+    )

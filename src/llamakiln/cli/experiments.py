@@ -1,0 +1,477 @@
+"""`upgrade`, `bisect`, `compare` and `tune`."""
+
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from llamakiln.cli.options import (
+    Arch,
+    CompilerName,
+    Cpu,
+    Defines,
+    Force,
+    Gpus,
+    Jobs,
+    Json,
+    Like,
+    NoPatches,
+    Patches,
+    Programs,
+    ToolkitName,
+    Verbose,
+    choices_from,
+    complete_build,
+    complete_profile,
+    examples,
+    option,
+)
+
+if TYPE_CHECKING:
+    from llamakiln.experiments.records import Orders
+    from llamakiln.experiments.upgrade import Upgrade
+    from llamakiln.verify.requests import TrialPlan
+
+AnyOrders = TypeVar("AnyOrders", bound="Orders")
+
+Profiles = Annotated[
+    list[str] | None,
+    option(
+        "PROFILE", "Try this one. Default: all.", "--profile", "-p", autocompletion=complete_profile
+    ),
+]
+RequestFile = Annotated[
+    Path | None,
+    option("FILE", "Send this instead: a prompt, or chat requests as JSON.", "--request"),
+]
+JudgeCommand = Annotated[
+    str | None,
+    option(
+        "COMMAND",
+        "Run with LLAMAKILN_URL set: 0 is good, 125 cannot tell, the rest bad.",
+        "--judge",
+    ),
+]
+Rounds = Annotated[
+    int,
+    typer.Option(metavar="N", min=1, max=10_000, help="Send the requests N times to each server."),
+]
+HangAfter = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", min=1, help="A request that is silent this long has hung."),
+]
+StopRunning = Annotated[
+    bool,
+    typer.Option(
+        "--stop-running", help="Stop running servers for the trials, and bring them back."
+    ),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the one that was interrupted.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Drop what an interrupted one has measured.")]
+Last = Annotated[bool, typer.Option("--last", help="Show the last outcome again. Nothing is run.")]
+
+commands = typer.Typer()
+
+_End = Annotated[
+    str | None, option("REF|BUILD", "A tag, a commit or a build.", autocompletion=complete_build)
+]
+
+
+def plan_from(given: dict[str, Any]) -> "TrialPlan":
+    from llamakiln.toolbox.files import user_path
+    from llamakiln.verify.requests import TrialPlan, judge_from, read_requests
+
+    return TrialPlan(
+        requests=read_requests(user_path(given["request"])) if given["request"] else (),
+        judge=judge_from(given["judge"]) if given["judge"] else (),
+        rounds=given.get("rounds", 1),
+        silence_seconds=given["hang_after"],
+    )
+
+
+def settled(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
+    """With the options that also apply to orders which are being resumed."""
+    from llamakiln.experiments.experiment import discard
+
+    if given["fresh"]:
+        discard(orders.kind)
+    return orders.replace(stop_running=given["stop_running"] or orders.stop_running)
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln upgrade --check",
+        "llamakiln upgrade --stop-running",
+        "llamakiln upgrade --ref master --profile chat --request long-chat.json",
+        "llamakiln upgrade --check --model ~/models/new.gguf",
+    )
+)
+def upgrade(
+    context: typer.Context,
+    check: Annotated[
+        bool, typer.Option("--check", "--dry-run", help="Only show what is new.")
+    ] = False,
+    model: Annotated[
+        list[Path] | None, option("FILE", "Say whether the newer source knows this model.")
+    ] = None,
+    profile: Profiles = None,
+    source: Annotated[str | None, option("URL|DIR", "Default: the current build's.")] = None,
+    ref: Annotated[
+        str | None, option("REF", "Default: the latest release, or the branch being followed.")
+    ] = None,
+    request: RequestFile = None,
+    judge: JudgeCommand = None,
+    rounds: Rounds = 1,
+    hang_after: HangAfter = 300,
+    repeats: Annotated[
+        int, typer.Option(metavar="N", min=2, max=100, help="Launches of each build.")
+    ] = 3,
+    tolerance: Annotated[
+        float, typer.Option(metavar="PERCENT", min=0, max=100, help="Accept this much slowdown.")
+    ] = 5,
+    stop_running: StopRunning = False,
+    toolkit: ToolkitName = None,
+    host_compiler: CompilerName = None,
+    arch: Arch = None,
+    patch: Patches = None,
+    no_patch: NoPatches = None,
+    define: Defines = None,
+    cpu: Cpu = False,
+    jobs: Jobs = None,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    last: Last = False,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Move to a newer llama.cpp, if your profiles pass on it.
+
+    It is built with the current recipe. Each profile is then launched on the old build and the
+    new, and sent real requests.
+    """
+    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.experiments import records
+    from llamakiln.experiments import upgrade as procedure
+    from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders
+    from llamakiln.machine.detect import detect
+    from llamakiln.toolbox.files import user_path
+
+    if last:
+        _finish_upgrade(records.last_outcome("upgrade", Upgrade), as_json)
+    if resume:
+        orders = records.orders_to_resume(UpgradeOrders)
+    else:
+        orders = UpgradeOrders(
+            choices=choices_from({**context.params, "ref": None}, procedure.upgrade_choices()),
+            ref=ref,
+            jobs=jobs,
+            profiles=tuple(profile or ()),
+            models=tuple(map(user_path, model or ())),
+            plan=plan_from(context.params),
+            repeats=repeats,
+            tolerance=tolerance / 100,
+        )
+    orders, machine = settled(orders, context.params), detect()
+    with watching(verbose=verbose) as watcher:
+        outcome = procedure.check_for_upgrade(orders, machine, watcher)
+    if not check:
+        if outcome.verdict == "available" and not as_json:
+            show_page(outcome.page())
+        with watching(verbose=verbose) as watcher:
+            outcome = procedure.upgrade(orders, machine, watcher, outcome)
+    _finish_upgrade(outcome, as_json, request)
+
+
+def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: Path | None = None) -> None:
+    from llamakiln.cli import output
+    from llamakiln.cli.progress_view import show_page
+
+    if as_json:
+        output.print_json(outcome)
+        raise typer.Exit(0 if outcome.ok else 1)
+    show_page(outcome.page(most_commits=None))
+    if outcome.bisect_command:
+        same_request = f" --request {shlex.quote(str(request))}" if request else ""
+        output.show(f"  Find the commit with: {outcome.bisect_command}{same_request}")
+    if outcome.verdict == "upgraded" and outcome.old:
+        output.show("  Go back at any time with: llamakiln builds rollback")
+    elif not outcome.ok:
+        output.show(f"  Use it all the same with: llamakiln builds use {outcome.new}")
+    raise typer.Exit(0 if outcome.ok else 1)
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln bisect --good b8679 --bad b8685 --profile chat --stop-running",
+        "llamakiln bisect --good current --bad master --profile chat --judge ./check.sh",
+        "llamakiln bisect --resume",
+        "llamakiln bisect --last --revert",
+    )
+)
+def bisect(
+    context: typer.Context,
+    good: _End = None,
+    bad: _End = None,
+    profile: Annotated[
+        str | None,
+        option(
+            "PROFILE",
+            "The one that shows the fault.",
+            "--profile",
+            "-p",
+            autocompletion=complete_profile,
+        ),
+    ] = None,
+    source: Annotated[
+        str | None, option("URL|DIR", "Default: that of the builds named, or of the current one.")
+    ] = None,
+    request: RequestFile = None,
+    judge: JudgeCommand = None,
+    rounds: Rounds = 1,
+    hang_after: HangAfter = 300,
+    repeats: Annotated[
+        int | None,
+        option("N", "Launches of each commit. Default: as the fault needs.", min=1, max=100),
+    ] = None,
+    stop_running: StopRunning = False,
+    revert: Annotated[
+        bool,
+        typer.Option("--revert", help="Then upgrade to the newest source without the culprit."),
+    ] = False,
+    like: Like = None,
+    toolkit: ToolkitName = None,
+    host_compiler: CompilerName = None,
+    arch: Arch = None,
+    patch: Patches = None,
+    no_patch: NoPatches = None,
+    program: Programs = None,
+    define: Defines = None,
+    gpu: Gpus = None,
+    cpu: Cpu = False,
+    force: Force = False,
+    jobs: Jobs = None,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    last: Last = False,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Find the commit that brought in a fault or a slowdown.
+
+    Both ends are confirmed first. Its builds are temporary, and your checkout is never changed.
+    """
+    from llamakiln.cli import output
+    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.experiments import records
+    from llamakiln.experiments.bisect import procedure
+    from llamakiln.experiments.bisect.commits import bisect_choices
+    from llamakiln.experiments.bisect.judging import Bisection, BisectOrders
+    from llamakiln.experiments.bisect.procedure import revert_culprit
+    from llamakiln.machine.detect import detect
+
+    if last:
+        found = records.last_outcome("bisect", Bisection)
+    else:
+        if resume:
+            orders = records.orders_to_resume(BisectOrders)
+        elif good and bad and profile:
+            orders = BisectOrders(
+                good=good,
+                bad=bad,
+                profile=profile,
+                choices=choices_from(context.params, bisect_choices(good, bad)),
+                jobs=jobs,
+                plan=plan_from(context.params),
+                repeats=repeats,
+            )
+        else:
+            raise typer.BadParameter("give --good, --bad and --profile; or --resume, or --last")
+        orders = settled(orders, context.params)
+        stop_running = orders.stop_running
+        with watching(verbose=verbose) as watcher:
+            found = procedure.bisect(orders, detect(), watcher)
+    if not as_json:
+        show_page(found.page())
+    reverted = None
+    if revert and found.ok:
+        with watching(verbose=verbose) as watcher:
+            reverted = revert_culprit(found, detect(), watcher, stop_running=stop_running)
+    if as_json:
+        output.print_json({**found.model_dump(mode="json"), "reverted": reverted})
+    elif reverted:
+        _finish_upgrade(reverted, as_json)
+    elif found.ok:
+        output.show("  Rebuild the newest source without it: llamakiln bisect --last --revert")
+        output.show(f"  Write it up for the maintainers: llamakiln report {found.profile}")
+    raise typer.Exit(0 if (reverted or found).ok else 1)
+
+
+class _Goal(StrEnum):
+    BALANCED = "balanced"
+    GENERATION = "generation"
+    PROMPT = "prompt"
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln compare",
+        "llamakiln compare current b8685-cuda12.8 --profile chat --profile coder",
+        "llamakiln compare --matrix",
+    )
+)
+def compare(
+    context: typer.Context,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[BUILD]...",
+            help="The first is the yardstick. Default: the current build and the newest three.",
+            autocompletion=complete_build,
+            show_default=False,
+        ),
+    ] = None,
+    build: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
+    profile: Profiles = None,
+    request: RequestFile = None,
+    judge: JudgeCommand = None,
+    rounds: Rounds = 1,
+    hang_after: HangAfter = 300,
+    repeats: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100, help="Launches of each build.")
+    ] = 3,
+    stop_running: StopRunning = False,
+    matrix: Annotated[
+        bool, typer.Option("--matrix", help="Show every stored result. Nothing is run.")
+    ] = False,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Set builds side by side, on your profiles.
+
+    Shows the verdict, tok/s with their spread, and peak memory. Each result is stored with the
+    driver's version, and goes into `report`.
+    """
+    from llamakiln.cli import output
+    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.experiments import compare as procedure
+    from llamakiln.experiments import records
+    from llamakiln.experiments.compare import stored_cells
+    from llamakiln.machine.detect import detect_gpus
+    from llamakiln.views.experiments import matrix_page, run_page
+
+    named = [*(names or ()), *(build or ())]
+    if matrix:
+        cells = [cell for cell in stored_cells(profile or ()) if not named or cell.build in named]
+        ok, page = True, matrix_page(cells)
+    else:
+        if resume:
+            orders = records.orders_to_resume(procedure.CompareOrders)
+        else:
+            orders = procedure.CompareOrders(
+                builds=tuple(named),
+                profiles=tuple(profile or ()),
+                plan=plan_from(context.params),
+                repeats=repeats,
+            )
+        orders = settled(orders, context.params)
+        with watching() as watcher:
+            outcome = procedure.compare(orders, detect_gpus(), watcher)
+        cells, ok, page = list(outcome.cells), outcome.ok, run_page(outcome.cells)
+    if as_json:
+        output.print_json({"ok": ok, "cells": cells})
+    else:
+        show_page(page)
+    raise typer.Exit(0 if ok else 1)
+
+
+@commands.command(
+    epilog=examples(
+        "llamakiln tune chat",
+        "llamakiln tune chat --budget 30m --goal generation --stop-running --save chat-fast",
+        "llamakiln tune --last --save chat-fast",
+    )
+)
+def tune(
+    context: typer.Context,
+    profile: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="PROFILE", help="A profile's name.", autocompletion=complete_profile
+        ),
+    ] = None,
+    budget: Annotated[str, typer.Option(metavar="TIME", help="As in 90s, 10m or 1h.")] = "10m",
+    goal: Annotated[_Goal, typer.Option(help="Which speed matters.")] = _Goal.BALANCED,
+    lossy: Annotated[
+        bool, typer.Option("--lossy", help="Also try quantised caches, which cost some quality.")
+    ] = False,
+    save: Annotated[str | None, option("NAME", "Save the winner as this new profile.")] = None,
+    build: Annotated[
+        str | None, option("BUILD", "Default: the profile's.", autocompletion=complete_build)
+    ] = None,
+    request: RequestFile = None,
+    judge: JudgeCommand = None,
+    hang_after: HangAfter = 300,
+    repeats: Annotated[
+        int, typer.Option(metavar="N", min=2, max=100, help="Launches of each finalist.")
+    ] = 3,
+    stop_running: StopRunning = False,
+    resume: Resume = False,
+    fresh: Fresh = False,
+    last: Last = False,
+    as_json: Json = False,
+) -> None:
+    """Search for a profile's fastest settings, in a given time.
+
+    Tries the split, micro-batch, flash attention, threads and experts on the CPU, where they fit.
+    A gain within the noise is a tie. The profile is never changed.
+    """
+    from llamakiln.cli import output
+    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.experiments import records
+    from llamakiln.experiments.tune import procedure
+    from llamakiln.experiments.tune.procedure import TuneOrders, Tuning
+    from llamakiln.machine.detect import detect_gpus
+    from llamakiln.profiles.saved import check_new_name
+    from llamakiln.verify.requests import seconds_from
+
+    if save:
+        check_new_name(save)
+    if last:
+        outcome = records.last_outcome("tune", Tuning)
+        if profile not in (None, outcome.profile):
+            raise typer.BadParameter(f"the last profile to be tuned was {outcome.profile}")
+    else:
+        if resume:
+            orders = records.orders_to_resume(TuneOrders)
+        elif profile:
+            orders = TuneOrders(
+                profile=profile,
+                build=build,
+                seconds=seconds_from(budget),
+                goal=goal.value,
+                lossy=lossy,
+                plan=plan_from(context.params),
+                repeats=repeats,
+            )
+        else:
+            raise typer.BadParameter("name a profile; or give --resume, or --last")
+        orders = settled(orders, context.params)
+        with watching() as watcher:
+            outcome = procedure.tune(orders, detect_gpus(), watcher)
+    saved = save if outcome.improved else None
+    if saved:
+        outcome.save_as(saved)
+    if as_json:
+        output.print_json({**outcome.model_dump(mode="json"), "saved": saved})
+    else:
+        show_page(outcome.page())
+        if saved:
+            output.show(output.marked("ok", f"Saved as {saved}. Start it: llamakiln run {saved}"))
+        elif outcome.improved:
+            output.show("  Keep them with: llamakiln tune --last --save NAME")
+        elif save:
+            output.show(f"  So {save} was not saved.")
+    raise typer.Exit(0 if outcome.ok else 1)

@@ -1,0 +1,178 @@
+"""Plans, builds and experiments as they happen: a bar on a terminal, plain lines elsewhere."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Self
+
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from llamakiln.builder.cmake import commands_by_hand
+from llamakiln.builder.preparation import PreparedBuild
+from llamakiln.builder.progress import Event, Output, Phase, Planned, Progress
+from llamakiln.builder.workspace import job_count
+from llamakiln.cli import output
+from llamakiln.cuda.architectures import cmake_list
+from llamakiln.experiments.experiment import ExperimentEvent, Said, Status, Watcher
+from llamakiln.findings import Finding
+from llamakiln.machine.model import Machine
+from llamakiln.store.builds import current_name
+from llamakiln.store.manifest import Build, Recipe
+from llamakiln.toolbox.text import duration, listed
+from llamakiln.views import experiments
+
+
+class BuildView:
+    def __init__(self, *, verbose: bool = False) -> None:
+        self._every_line = verbose or not output.err.is_terminal
+        self._phase = self._line = ""
+        self._progress: Progress | None = None
+        self._live = Live(console=output.err, transient=True, get_renderable=self._status)
+        self._said: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if not self._every_line:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._every_line:
+            self._live.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Phase(name):
+                self._phase, self._progress = name, None
+            case Progress():
+                self._progress = event
+            case Output(lines) if lines and self._every_line:
+                output.say("\n".join(lines))
+            case Output(lines) if lines:
+                self._line = lines[-1]
+            case Planned(plan):
+                output.say(plan.headline, "bold")
+                for card in plan.cards:
+                    output.say(output.marked(card.mark, card.summary))
+                for finding in plan.findings:
+                    self(finding)
+            case Finding() if event.message not in self._said:
+                self._said.add(event.message)
+                output.show_findings([event], output.err)
+
+    def _status(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        if progress := self._progress:
+            bar = ProgressBar(progress.total, progress.done, width=30)
+            row.add_row(self._phase, bar, progress.summary)
+        else:
+            row.add_row(f"{self._phase}…")
+        status = Table.grid()
+        status.add_column(no_wrap=True)
+        status.add_row(row)
+        status.add_row(output.text(self._line, "dim"))
+        return status
+
+
+def show_finished(build: Build) -> None:
+    found = build.manifest.architectures
+    code = f", with {listed((*found.sass, *found.ptx))}" if build.has_cuda else ""
+    took = duration(build.manifest.seconds or 0)
+    output.show(output.marked("ok", f"Built {build.name} in {took}{code}."))
+    if current_name() == build.name:
+        output.show("  It is the current build. Next: llamakiln profile new NAME --model FILE")
+    else:
+        output.show(f"  Make it current with: llamakiln builds use {build.name}")
+
+
+def say_what_is_slow(event: Event) -> None:
+    if isinstance(event, Output) and event.lines and event.lines[0].startswith(("Fetch", "Trying")):
+        output.say(f"{event.lines[0]}…", "dim")
+
+
+def show_prepared(prepared: PreparedBuild, machine: Machine, *, diffs: bool) -> None:
+    plan, recipe = prepared.plan, prepared.plan.recipe
+    if recipe:
+        source = recipe.source.label
+        if prepared.checkout:
+            source += f" ({prepared.checkout.revision.label})"
+        output.show_table(("", ""), [("Source", source), *_rows(recipe)])
+        output.show()
+    for card in plan.cards:
+        output.show(output.marked(card.mark, card.summary))
+    for patch in prepared.patches:
+        output.show(output.marked(patch.mark, patch.summary))
+        if diffs and patch.diff:
+            output.show(patch.diff)
+    if prepared.trial_passed:
+        output.show(output.marked("ok", "The trial compile passed."))
+    output.show_findings(plan.findings)
+    if plan.passed_over:
+        output.show("\nPassed over", "bold")
+        for reason in plan.passed_over:
+            output.show(f"  {reason}")
+    if recipe and plan.ok:
+        output.show("\nCMake", "bold")
+        jobs = job_count(machine.system, recipe.backend)
+        output.show(commands_by_hand(recipe, plan.cmake_args, jobs), "dim")
+
+
+def _rows(recipe: Recipe) -> list[tuple[str, str]]:
+    toolkit, compiler = recipe.toolkit, recipe.host_compiler
+    rows = [
+        ("Toolkit", f"CUDA {toolkit.version}  {toolkit.nvcc}" if toolkit else "none: CPU only"),
+        ("Compiler", f"{compiler.label}  {compiler.cxx}" if compiler else ""),
+        ("Archs", cmake_list(recipe.architectures)),
+        ("Patches", ", ".join(recipe.patches)),
+        ("Programs", ", ".join(recipe.programs)),
+    ]
+    return [row for row in rows if row[1]]
+
+
+class _View:
+    def __init__(self, *, verbose: bool) -> None:
+        self._verbose = verbose
+        self._status = Status("Starting")
+        self._said: set[str] = set()
+
+    def __call__(self, event: ExperimentEvent) -> None:
+        match event:
+            case Status(doing):
+                if doing != self._status.doing and not output.err.is_terminal:
+                    output.say(f"{doing}…  {event.left}".rstrip())
+                self._status = event
+            case Said(mark, text):
+                output.say(output.marked(mark, text))
+            case Output(lines) if lines and self._verbose:
+                output.say("\n".join(lines))
+            case Finding() if event.cause.startswith("server-") or event.message not in self._said:
+                self._said.add(event.message)  # every build of a bisect has the same warnings
+                output.show_findings([event], output.err)
+
+    def status(self) -> Table:
+        status, row = self._status, Table.grid(padding=(0, 1))
+        bar = [ProgressBar(1, status.fraction, width=16)] if status.fraction is not None else []
+        row.add_row(*bar, output.text(status.doing), output.text(status.detail, "dim"), status.left)
+        return row
+
+
+@contextlib.contextmanager
+def watching(*, verbose: bool = False) -> Iterator[Watcher]:
+    view = _View(verbose=verbose)
+    live = Live(
+        console=output.err, transient=True, get_renderable=view.status, redirect_stdout=False
+    )
+    with live if output.err.is_terminal else contextlib.nullcontext():
+        yield Watcher(view)
+
+
+def show_page(page: experiments.Page) -> None:
+    for part in page:
+        if isinstance(part, experiments.Table):
+            output.show()
+            output.show_table(part.headers, part.rows, indent=2)
+            output.show()
+        elif isinstance(part, Finding):
+            output.show_findings([part])
+        else:
+            output.show(output.marked(*part))

@@ -1,0 +1,1 @@
+"""Long series of builds and trials: upgrade, bisect, compare and tune."""

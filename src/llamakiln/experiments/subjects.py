@@ -1,0 +1,86 @@
+"""What an experiment tries: the profiles, and one recipe carried from commit to commit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from llamakiln.builder import history
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.git import Repository
+from llamakiln.experiments.experiment import ExperimentListener
+from llamakiln.findings import BadInput, KilnError, warning
+from llamakiln.fitting.loads import model_path
+from llamakiln.machine.model import Machine
+from llamakiln.models.model import Model, read_model
+from llamakiln.profiles.profile import Profile, effective
+from llamakiln.profiles.saved import load_profile, profile_names
+from llamakiln.store import builds
+from llamakiln.store.builds import CURRENT
+from llamakiln.store.manifest import Build
+
+
+def model_of(profile: Profile) -> Model | None:
+    """None for one that we cannot read, but a server may. Raises where the file is missing."""
+    try:
+        return read_model(model_path(effective(profile)))
+    except BadInput as failure:
+        if failure.finding.cause == "model-file-missing" and effective(profile).model:
+            raise
+        return None
+
+
+def triable(name: str) -> Profile:
+    profile = load_profile(name)
+    model_of(profile)
+    return profile
+
+
+def chosen_profiles(
+    named: Sequence[str], tell: ExperimentListener, *, any_build: bool = False
+) -> dict[str, Profile]:
+    """Those named, or else every one that can be launched and follows the current build."""
+    if named:
+        return {name: triable(name) for name in named}
+    found = {}
+    for name in profile_names():
+        try:
+            found[name] = triable(name)
+        except KilnError as failure:
+            why = failure.finding
+            tell(warning(why.cause, f"The profile {name} is left out. {why.message}"))
+    return {name: one for name, one in found.items() if any_build or one.build == CURRENT}
+
+
+def choices_like(build: Build | None) -> Choices:
+    """Its recipe, or the planner's own where there is none to follow."""
+    return Choices.like_build(build) if build and build.manifest.recipe else Choices()
+
+
+def backends(choices: Choices, machine: Machine) -> frozenset[str]:
+    choices = choices.with_options_folded()
+    has_cards = bool(choices.architectures or choices.machines or machine.gpus)
+    return history.backends_of(choices, cuda=has_cards and not choices.cpu)
+
+
+def at_commit(choices: Choices, repository: Repository, commit: str) -> Choices:
+    """Without the patches that its history has already."""
+    needed = [one for one in choices.patches if not history.absorbs(repository, commit, one)]
+    return choices.replace(patches=needed)
+
+
+def stored_build(choices: Choices, commit: str) -> Build | None:
+    """One in the store that is what building this commit would give."""
+    for build in builds.list_builds()[0]:
+        revision = build.manifest.revision
+        same_source = revision.commit and commit.startswith(revision.commit)
+        if not same_source or revision.local_changes or not build.manifest.recipe:
+            continue
+        if _essence(Choices.like_build(build)) == _essence(choices):
+            return build
+    return None
+
+
+def _essence(choices: Choices) -> Choices:
+    # Each build keeps its own copy of a diff, named for its content.
+    kept = builds.builds_dir()
+    patches = [Path(one).name if kept in Path(one).parents else one for one in choices.patches]
+    return choices.replace(source=None, patches=patches, without_patches=())

@@ -1,0 +1,229 @@
+"""A profile's memory: estimated, fitted to the machine, and checked against real launches."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, get_args
+
+from llamakiln.findings import BadInput, KilnError, note
+from llamakiln.fitting.evidence import (
+    Measurement,
+    best_estimate,
+    corrected,
+    measurements_of,
+    recalibrated,
+    record,
+    same_launch,
+)
+from llamakiln.fitting.loads import rules_of
+from llamakiln.fitting.workload import Workload, usable_cards, workload_of
+from llamakiln.machine.model import Machine
+from llamakiln.machine.order import VISIBLE_DEVICES
+from llamakiln.models import reports
+from llamakiln.models.estimate import Estimate
+from llamakiln.models.fit import Choice, context_presets, fit, fitting_split
+from llamakiln.models.memory import estimate
+from llamakiln.models.setup import Setup
+from llamakiln.profiles.profile import (
+    Profile,
+    effective,
+    keeps_every_expert_on_cpu,
+    lifted,
+    named_devices,
+    split_mode,
+    value_of,
+)
+from llamakiln.store.manifest import Build
+from llamakiln.store.verdicts import unserved_gpus
+from llamakiln.toolbox.text import counted
+from llamakiln.values import Value
+
+_REFITS = 3
+_NAMES_A_DEVICE = ("CUDA", "RPC")
+
+
+class Fit(Value):
+    profile: Profile
+    estimate: Estimate
+    """With every card that was considered, even those that the profile then leaves out."""
+    gave_up: tuple[str, ...]
+
+
+class Preset(Value):
+    context: int
+    slot_context: int
+    fits: bool
+    """With the profile's other settings as they are."""
+    fits_resplit: bool
+    """With the layers divided otherwise between the same devices."""
+
+
+def _situation(profile: Profile, machine: Machine, build: Build | None, probe: bool) -> Workload:
+    return corrected(workload_of(profile, machine, build, probe=probe))
+
+
+def estimate_profile(
+    profile: Profile, machine: Machine, build: Build | None, *, probe: bool = True
+) -> Estimate:
+    """Without `probe` no program is run, once the build's flags have been read."""
+    probe = probe and not machine.from_file
+    workload = _situation(profile, machine, build, probe)
+    if not workload.left_to_server or workload.estimate().fits:
+        return best_estimate(workload, probe=probe)
+    likely = fit(workload.load, workload.hardware, workload.left_to_server)
+    outcome = workload.holding(likely.load).estimate()
+    remark = note(
+        "left-to-llama-cpp",
+        "llama.cpp will shrink the unset settings to fit. These are about what it will choose.",
+        "Let Fit for me (llamakiln fit) set them, to know beforehand.",
+        " ".join(likely.gave_up),
+    )
+    return outcome.replace(exact=False, remarks=(remark, *outcome.remarks))
+
+
+def presets_for(profile: Profile, machine: Machine, build: Build | None) -> list[Preset]:
+    workload = _situation(profile, machine, build, probe=False)
+    presets, hardware = [], workload.hardware
+    for context in context_presets(workload.load.shape):
+        load = workload.load.having(context=context)
+        outcome = estimate(load, hardware)
+        may_help = len(hardware.devices) > 1 and not outcome.host.shortfall
+        presets.append(
+            Preset(
+                context=context,
+                slot_context=outcome.slot_context,
+                fits=outcome.fits,
+                fits_resplit=outcome.fits or (may_help and bool(fitting_split(load, hardware))),
+            )
+        )
+    return presets
+
+
+def given_settings(profile: Profile) -> set[str]:
+    """The settings that a profile has a value for, as `fit_profile` names them."""
+    settled = effective(profile)
+    given = {
+        "context": settled.context is not None,
+        "gpu_layers": settled.gpu_layers not in (None, "auto"),
+        "tensor_split": bool(settled.tensor_split),
+        "cache_type": bool(settled.cache_type_k or settled.cache_type_v),
+        "cpu_moe_layers": settled.cpu_moe_layers is not None,
+        "gpus": bool(settled.gpus),
+    }
+    return {setting for setting, is_given in given.items() if is_given}
+
+
+def for_a_bare_model(profile: Profile, machine: Machine, build: Build | None) -> Profile:
+    """One slot unless more are asked for, and a split that counts the machine's cards in order."""
+    settled = effective(profile)
+    profile = profile.replace(parallel=settled.parallel or 1)
+    cards = [gpu.uuid for gpu in usable_cards(machine, build) if gpu.visible]
+    count = len(settled.rpc) + len(cards)
+    if len(settled.tensor_split) > max(count, 1):
+        message = f"The split has {len(settled.tensor_split)} shares for {counted(count, 'card')}."
+        raise BadInput("split-too-long", message, "Give one share for each card.")
+    return profile.replace(gpus=cards) if settled.tensor_split else profile
+
+
+def fit_profile(
+    profile: Profile,
+    machine: Machine,
+    build: Build | None,
+    keep: Collection[str] = ("context",),
+    ceiling: int | None = None,
+) -> Fit:
+    """Choose every setting that is not in `keep`: those of `Setting`, and "gpus".
+
+    A kept setting without a value is chosen too. `ceiling` is the most context worth having.
+    """
+    kept = set(keep) & given_settings(profile)
+    if keeps_every_expert_on_cpu(profile):
+        kept.add("cpu_moe_layers")
+    profile = lifted(profile)
+    picks_cards = not kept & {"gpus", "tensor_split"} and not _numbers_cards(profile)
+    if picks_cards:
+        profile = profile.replace(gpus=_candidate_cards(machine, build))
+    if not rules_of(build).fits_itself and not profile.flash_attention:
+        profile = profile.replace(flash_attention="on")
+    choose = frozenset(setting for setting in get_args(Choice) if setting not in kept)
+    probe = not machine.from_file
+    workload = _situation(profile, machine, build, probe)
+    if picks_cards and (projector := workload.load.projector):
+        workload = workload.holding(
+            replace(workload.load, projector=replace(projector, follows=True))
+        )
+    for _ in range(_REFITS):
+        fitted = fit(workload.load, workload.hardware, choose, ceiling)
+        settled = _with_choices(workload.profile, fitted.load.setup, choose)
+        chosen = replace(workload, load=fitted.load, profile=settled)
+        outcome = best_estimate(chosen, probe=probe)
+        if not (better := recalibrated(chosen, outcome)):
+            break
+        workload = workload.holding(replace(workload.load, corrections=better))
+    profile = _with_choices(profile, fitted.load.setup, choose)
+    if picks_cards:
+        profile = _on_used_cards(profile, outcome)
+    return Fit(profile=profile, estimate=outcome, gave_up=fitted.gave_up)
+
+
+def _numbers_cards(profile: Profile) -> bool:
+    """Whether hiding a card would change what the profile's own words refer to."""
+    numbered = any(name in word for word in profile.args for name in _NAMES_A_DEVICE)
+    visible = not profile.gpus and VISIBLE_DEVICES in profile.env
+    main = split_mode(profile) == "none" or value_of(profile, "-mg", "--main-gpu")
+    return bool(numbered or visible or main or named_devices(profile))
+
+
+def _candidate_cards(machine: Machine, build: Build | None) -> tuple[str, ...]:
+    cards = [gpu.uuid for gpu in usable_cards(machine, build) if gpu.visible]
+    failing = {card.uuid for card in unserved_gpus(build, machine)} if build else set()
+    return tuple(uuid for uuid in cards if uuid not in failing) or tuple(cards)
+
+
+def _with_choices(profile: Profile, setup: Setup, choose: Collection[Choice]) -> Profile:
+    quantised = setup.cache_type_k if setup.cache_type_k != "f16" else None
+    values: dict[Choice, dict[str, Any]] = {
+        "context": {"context": setup.context},
+        "gpu_layers": {"gpu_layers": "all" if setup.gpu_layers is None else setup.gpu_layers},
+        "tensor_split": {"tensor_split": setup.tensor_split},
+        "cache_type": {"cache_type_k": quantised, "cache_type_v": quantised},
+        "cpu_moe_layers": {"cpu_moe_layers": setup.cpu_moe_layers or None},
+    }
+    return profile.replace(**{k: v for setting in choose for k, v in values[setting].items()})
+
+
+def _on_used_cards(profile: Profile, outcome: Estimate) -> Profile:
+    """A card that the server can see costs a CUDA context, even with nothing on it."""
+    if not outcome.devices:
+        return profile.replace(gpu_layers=None) if profile.gpu_layers == "all" else profile
+    used = [use for use in outcome.devices if use.total or not use.uuid]
+    if not any(use.uuid for use in used):
+        return profile
+    split = [use.layers for use in used] if len(used) > 1 else []
+    return profile.replace(gpus=[use.uuid for use in used if use.uuid], tensor_split=split)
+
+
+def record_measured(
+    profile: Profile,
+    machine: Machine,
+    build: Build | None,
+    log_text: str,
+    held: Mapping[str, int] | None = None,
+    reported: Mapping[str, Any] | None = None,
+) -> Measurement | None:
+    """Keep what a ready server allocated. None where it did not say, or said something else.
+
+    `machine` is as it was before the launch, `held` the process's bytes on each card by UUID,
+    and `reported` the `memory` object from /models/sse.
+    """
+    uses = reports.from_event(reported or {}) or reports.from_log(log_text)
+    try:
+        return record(workload_of(profile, machine, build, probe=False), uses, held or {})
+    except (KilnError, OSError):
+        return None
+
+
+def last_measured(profile: Profile, machine: Machine, build: Build | None) -> Measurement | None:
+    """The launch with these very settings, or else this model's latest on this build."""
+    workload = workload_of(profile, machine, build, probe=False)
+    measurements = measurements_of(workload)
+    return same_launch(workload, measurements) or next(iter(measurements), None)

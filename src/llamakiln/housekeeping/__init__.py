@@ -1,0 +1,1 @@
+"""Keeping the store in order as builds pile up and the machine changes."""

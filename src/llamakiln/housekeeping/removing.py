@@ -1,0 +1,117 @@
+"""Removing builds, but never one that something uses."""
+
+import contextlib
+import os
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+
+from llamakiln.findings import Refused
+from llamakiln.profiles.saved import list_profiles, profile_path
+from llamakiln.server.servers import list_servers
+from llamakiln.store import builds
+from llamakiln.toolbox.files import folder_size
+from llamakiln.toolbox.text import listed
+from llamakiln.values import Value
+
+
+class Pruning(Value):
+    removed: dict[str, int]
+    """The bytes that each takes."""
+    kept: dict[str, str]
+    """Why each stays."""
+
+    @property
+    def freed(self) -> int:
+        return sum(self.removed.values())
+
+
+def running_users() -> dict[str, list[str]]:
+    """By build, what runs from it now: our servers, trials, and the user's own scripts."""
+    users: defaultdict[str, list[str]] = defaultdict(list)
+    ours = set()
+    for server in list_servers():
+        users[server.build].append(f"the running server {server.profile}")
+        ours.add(server.pid)
+    store = builds.builds_dir().resolve()
+    for process in psutil.process_iter(["exe"]):
+        program = Path(process.info["exe"] or "/")
+        if process.pid not in ours and program.is_relative_to(store):
+            users[program.relative_to(store).parts[0]].append(f"process {process.pid}")
+    return users
+
+
+def profile_users() -> dict[str, list[str]]:
+    """By build, the profiles that name it. One that cannot be read holds any that it mentions."""
+    users: defaultdict[str, list[str]] = defaultdict(list)
+    profiles, broken = list_profiles()
+    for name, profile in profiles.items():
+        users[profile.build].append(f"the profile {name}")
+    for name in broken:
+        text = None
+        with contextlib.suppress(OSError):
+            text = profile_path(name).read_bytes().replace(b"\0", b"")
+        for build in builds.build_names():
+            if text is None or os.fsencode(build) in text:
+                users[build].append(f"the unreadable profile {name}")
+    return users
+
+
+def check_removable(name: str, *, force: bool = False) -> str:
+    """The build's own name. Force overrides everything but a running server."""
+    name = builds.existing_name(name)
+    if running := running_users().get(name):
+        raise Refused("build-in-use", f"{name} is in use by {listed(running)}.", "Stop it first.")
+    if force:
+        return name
+    if profiles := profile_users().get(name):
+        message = f"{name} is used by {listed(profiles)}."
+        raise Refused("build-in-use", message, "Choose another build there, or pass --force.")
+    if name == builds.current_name() and len(builds.build_names()) > 1:
+        fix = "Make another one current first (llamakiln builds use NAME), or pass --force."
+        raise Refused("build-in-use", f"{name} is the current build.", fix)
+    return name
+
+
+def consequences_of_removing(name: str) -> list[str]:
+    """What to say before removing a build by force, in sentences."""
+    check_removable(name, force=True)
+    said = []
+    if profiles := profile_users().get(name):
+        said.append(f"It is used by {listed(profiles)}.")
+    if name == builds.current_name():
+        said.append(f"It is current; afterwards {builds.previous_name() or 'no build'} will be.")
+    return said
+
+
+def remove(name: str, *, force: bool = False) -> str:
+    name = check_removable(name, force=force)
+    builds.remove_build(name)
+    return name
+
+
+def plan_pruning(keep: int = 1) -> Pruning:
+    """What `prune` would do. The `keep` newest builds stay, used or not."""
+    readable, broken = builds.list_builds()
+    kept = {build.name: "among the newest" for build in readable[:keep]}
+    kept |= dict.fromkeys(broken, "cannot be read; remove it by name")
+    if previous := builds.previous_name():
+        kept[previous] = "where a rollback would go"
+    running, profiles = running_users(), profile_users()
+    for name in builds.build_names():
+        if users := [*running.get(name, ()), *profiles.get(name, ())]:
+            kept[name] = f"used by {listed(users)}"
+    if current := builds.current_name():
+        kept[current] = "current"
+    removed = {build.name: folder_size(build.path) for build in readable if build.name not in kept}
+    return Pruning(removed=removed, kept=kept)
+
+
+def prune(agreed: Pruning, keep: int = 1) -> Pruning:
+    """Remove what was agreed to, less anything that has come into use since."""
+    now = plan_pruning(keep)
+    removed = {name: size for name, size in now.removed.items() if name in agreed.removed}
+    for name in removed:
+        builds.remove_build(name)
+    return now.replace(removed=removed)

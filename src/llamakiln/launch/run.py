@@ -1,0 +1,195 @@
+"""From a profile's name to a server that answers."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from llamakiln import diagnose
+from llamakiln.advice.fixes import Advised, Remedy, name_of
+from llamakiln.advice.servers import advise_server, latest_failure
+from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, Refused, errors_in
+from llamakiln.fitting.evidence import Measurement
+from llamakiln.fitting.fit import record_measured
+from llamakiln.launch.checks import preflight
+from llamakiln.launch.gpu_checks import CPU_FALLBACK
+from llamakiln.machine.detect import detect_gpus
+from llamakiln.machine.model import Machine
+from llamakiln.machine.telemetry import read_gpus
+from llamakiln.models.library import download_folders, is_repository
+from llamakiln.profiles.profile import Profile, asks_for_gpu, effective
+from llamakiln.profiles.saved import load_profile
+from llamakiln.server import servers
+from llamakiln.server.launch import Launch, prepare_launch
+from llamakiln.server.supervisor.records import Server
+from llamakiln.store.builds import get_build
+from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import decode
+from llamakiln.toolbox.processes import raise_if_cancelled
+from llamakiln.toolbox.text import MIB, size
+
+_BAD_FILES = (
+    "model-file-missing",
+    "model-file-bad",
+    "file-missing",
+    "file-unreadable",
+    "file-invalid",
+    "profile-invalid",
+)
+_DOWNLOAD_POLL_SECONDS = 0.5
+_START_OF_LOG = 4 * MIB
+
+
+@dataclass(frozen=True)
+class CheckedLaunch:
+    """A launch, with what the checks before it have found."""
+
+    launch: Launch
+    profile: Profile
+    build: Build
+    findings: tuple[Finding, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not errors_in(self.findings)
+
+    def refusal(self) -> KilnError:
+        """The errors as one failure, which is bad input if a file is at fault."""
+        errors = errors_in(self.findings)
+        return (BadInput if errors[0].cause in _BAD_FILES else Refused).of(errors)
+
+
+@dataclass(frozen=True)
+class Started:
+    server: Server
+    findings: tuple[Finding, ...]
+    """Warnings and notes, from before the launch and from the server's own log."""
+    measurement: Measurement | None = None
+
+
+def prepare(
+    name: str,
+    profile: Profile | None = None,
+    *,
+    build: Build | None = None,
+    machine: Machine | None = None,
+) -> CheckedLaunch:
+    """The exact launch and what stands in its way. `profile` may hold edits not yet saved."""
+    profile = profile or load_profile(name)
+    build = build or get_build(profile.build)
+    planned = prepare_launch(name, profile, build)
+    findings = preflight(planned, profile, build, machine or detect_gpus())
+    return CheckedLaunch(planned, profile, build, findings)
+
+
+def launch(
+    name: str,
+    profile: Profile | None = None,
+    *,
+    build: Build | None = None,
+    force: bool = False,
+    on_finding: Callable[[Finding], object] | None = None,
+    on_progress: Callable[[str], object] | None = None,
+    cancel: threading.Event | None = None,
+) -> Started:
+    """Check, start, and wait until it answers. `force` turns the checks' errors into warnings."""
+    machine = detect_gpus()  # free memory changes from one minute to the next
+    prepared = prepare(name, profile, build=build, machine=machine)
+    if not (prepared.ok or force):
+        raise advise_server(name, machine, prepared.refusal(), profile=profile, build=build)
+    findings = [finding.as_warning() for finding in prepared.findings]
+    tell = on_finding or (lambda _: None)
+    for finding in findings:
+        tell(finding)
+    raise_if_cancelled(cancel)
+    server = servers.start(prepared.launch)
+    try:
+        server = _ready(server, prepared, on_progress or (lambda _: None), cancel)
+        fallback = _cpu_fallback(server, prepared, force=force)
+    except Cancelled:
+        raise
+    except KilnError as failure:
+        servers.stop(server)
+        raise advise_server(name, machine, failure, profile=profile, build=build) from None
+    except KeyboardInterrupt:
+        servers.stop(server)
+        raise
+    if fallback and not any(finding.cause in CPU_FALLBACK for finding in findings):
+        findings.append(fallback)
+        tell(fallback)
+    return Started(server, tuple(findings), _measure(server, prepared, machine))
+
+
+def _ready(
+    server: Server,
+    prepared: CheckedLaunch,
+    on_progress: Callable[[str], object],
+    cancel: threading.Event | None,
+) -> Server:
+    loading = told = f"Loading {server.profile} on build {server.build}"
+    on_progress(loading)
+    repository = effective(prepared.profile).hf
+    while repository and server.state == "loading" and not (cancel and cancel.is_set()):
+        arrived = bytes_arriving(repository, os.environ | prepared.launch.env)
+        news = loading if arrived is None else f"Downloading {repository}: {size(arrived)} so far"
+        if news != told:
+            on_progress(told := news)
+        server = servers.wait_ended(server, _DOWNLOAD_POLL_SECONDS)
+    return servers.wait_ready(server, cancel=cancel)
+
+
+def _cpu_fallback(server: Server, prepared: CheckedLaunch, *, force: bool) -> Finding | None:
+    """llama.cpp serves happily without its cards. A profile that asked for them is stopped."""
+    logged = diagnose.explain_file(server.log) if prepared.launch.expects_gpu else ()
+    found = next((finding for finding in logged if finding.cause in CPU_FALLBACK), None)
+    if found and asks_for_gpu(prepared.profile) and not force:
+        message = f"{server.profile} fell back to the CPU, and has been stopped. {found.message}"
+        raise Refused.of([found.replace(severity="error", message=message)], server.log)
+    return found.as_warning() if found else None
+
+
+def _measure(server: Server, prepared: CheckedLaunch, machine: Machine) -> Measurement | None:
+    readings = read_gpus([server.pid]) if server.pid and machine.gpus else ()
+    held = {card.uuid: card.memory_server for card in readings if card.uuid and card.memory_server}
+    with contextlib.suppress(KilnError, OSError):
+        with server.log.open("rb") as file, servers.client_for(server) as client:
+            log, reported = decode(file.read(_START_OF_LOG)), client.reported_memory()
+        return record_measured(prepared.profile, machine, prepared.build, log, held, reported)
+    return None
+
+
+def trouble_with(name: str) -> KilnError | None:
+    return next(_troubles(name), None)
+
+
+def remedy_named(name: str, wanted: str) -> Remedy:
+    for trouble in _troubles(name):
+        for remedy in trouble.remedies if isinstance(trouble, Advised) else ():
+            if name_of(remedy) == wanted:
+                return remedy
+    fix = f"See which are on offer now with: llamakiln explain --profile {name}"
+    raise BadInput("fix-missing", f"There is no fix {wanted} for {name}.", fix)
+
+
+def _troubles(name: str) -> Iterator[KilnError]:
+    machine, server = detect_gpus(), servers.get_server(name)
+    if not (server and server.alive) and not (prepared := prepare(name, machine=machine)).ok:
+        yield advise_server(name, machine, prepared.refusal())
+    if last_run := latest_failure(name, machine):
+        yield last_run
+
+
+def bytes_arriving(repository: str, environment: Mapping[str, str]) -> int | None:
+    """The size of the repository's unfinished files, or None while there are none."""
+    if not is_repository(repository):
+        return None
+    owner, _, name = repository.partition(":")[0].partition("/")
+    sizes = []
+    for folder in download_folders(environment):
+        for start in (f"models--{owner}--{name}/**/", f"{owner}_{name}_"):
+            with contextlib.suppress(OSError):  # a file is renamed the moment it is whole
+                sizes += [
+                    file.stat().st_size for file in folder.glob(f"{start}*.downloadInProgress")
+                ]
+    return sum(sizes) if sizes else None

@@ -1,0 +1,224 @@
+"""A steady stream of samples from one target, across its crashes and restarts."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Self
+
+from llamakiln.findings import Finding, KilnError, Refused, errors_in, note, worst_first
+from llamakiln.machine.telemetry import GpuReading
+from llamakiln.monitor.attachment import Attachment, card_warnings, cpu_fallback
+from llamakiln.monitor.endpoints import Endpoint, identified, own_target
+from llamakiln.monitor.local import Cards, LogFollower
+from llamakiln.monitor.poller import now
+from llamakiln.monitor.rates import REQUESTS_SHOWN, Meter
+from llamakiln.monitor.replies import RouterModel
+from llamakiln.monitor.sample import Request, Sample, tokens_per_joule
+from llamakiln.server import servers
+from llamakiln.server.client import Answer, Client
+from llamakiln.server.endings import describe_ending, summary_of_crashes
+from llamakiln.server.history import server_folder
+from llamakiln.server.supervisor.records import RECORD, Server
+from llamakiln.toolbox.background import BackgroundCall
+from llamakiln.views.monitor import number, rate
+
+INTERVAL_SECONDS = 0.5
+
+TEST_PROMPT = "Explain in one paragraph how a kiln turns clay into pottery."
+_MOST_TOKENS = 256
+
+
+class Watch:
+    def __init__(self, target: Endpoint, show_log: Callable[[list[str]], object] | None = None):
+        """`show_log` gets the log's new lines, on the thread that asks for samples."""
+        self.target = self._asked_for = target
+        self.server: Server | None = None
+        """The record, for one of our own."""
+        self.failure: KilnError | None = None
+        self._show_log = show_log
+        self._meter, self._cards = Meter(), Cards()
+        self._log: LogFollower | None = None
+        self._attachment: Attachment | None = None
+        self._record_stamp: object = None
+        self._explanation: BackgroundCall[KilnError | None] = BackgroundCall()
+        self._looked_up = True
+        self._requests: dict[tuple[int, float | None], Request] = {}
+        self._attach(target)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for part in (self._attachment, self._log, self._cards):
+            if part:
+                part.close()
+
+    @property
+    def models(self) -> tuple[RouterModel, ...]:
+        """A router's models."""
+        return self._attachment.round.models if self._attachment and self._attachment.round else ()
+
+    def samples(self, stop: threading.Event | None = None) -> Iterator[Sample]:
+        stop, due = stop or threading.Event(), time.monotonic()
+        while not stop.wait(max(due - time.monotonic(), 0)):
+            due = max(due, time.monotonic() - INTERVAL_SECONDS / 2) + INTERVAL_SECONDS
+            yield self.sample()
+
+    def sample(self) -> Sample:
+        if self.target.profile:
+            self._follow_record(self.target.profile)
+        if self._attachment:
+            sample = self._attachment.sample()
+            self._follow_process(sample)
+        else:
+            sample = Sample(time=now(), state="down")
+            if self._log:
+                self._log.events()
+        return self._completed(self._with_record(sample) if self.target.profile else sample)
+
+    def _attach(self, target: Endpoint) -> None:
+        if self._attachment:
+            self._attachment.close()
+        self._meter.restarted(now())
+        if self._log is None or target.log != self.target.log:
+            if self._log:
+                self._log.close()
+            self._log = LogFollower(target.log, self._show_log) if target.log else None
+            for event in self._log.events() if self._log else ():
+                self._meter.saw_event(now(), event, earlier=True)
+        self.target = target
+        # Once ours has ended, whatever answers on its port is somebody else's.
+        ended = target.profile and target.process is None
+        self._attachment = None if ended else Attachment(target, self._meter, self._log)
+
+    def _follow_record(self, profile: str) -> None:
+        stamp = None
+        with contextlib.suppress(OSError):
+            found = (server_folder(profile) / RECORD).stat()
+            stamp = found.st_ino, found.st_mtime_ns
+        orphaned = self.server and self.server.alive and not self.server.supervisor.alive
+        if stamp == self._record_stamp and not orphaned:
+            return
+        self._record_stamp, server = stamp, servers.get_server(profile)
+        self.server, self.failure, self._explanation = server, None, BackgroundCall()
+        if server is None:
+            return
+        if server.state in ("failed", "restarting"):
+            self._explanation.send(lambda: servers.failure_of(server))
+        if server.state == "stopped" and self._asked_for.by_address:
+            self.server = self._record_stamp = None
+            self._attach(self._address())
+        elif server.process != self.target.process or self._log is None:
+            own, asked = own_target(server), self._asked_for
+            self._attach(replace(own, model=asked.model, api_key=own.api_key or asked.api_key))
+
+    def _follow_process(self, sample: Sample) -> None:
+        """Somebody else's server, once it answers again, may be another process."""
+        if sample.state == "down":
+            self._looked_up = False
+        elif not self.target.profile:
+            process = self.target.process
+            if not self._looked_up or (process and not process.alive):
+                self._looked_up = True
+                target = identified(self._address())
+                if target.process != process:
+                    self._attach(target)
+
+    def _address(self) -> Endpoint:
+        """The target, less all that was learnt from the process that was behind it."""
+        asked = self._asked_for
+        return Endpoint(
+            name=asked.name,
+            url=asked.url,
+            api_key=asked.api_key,
+            model=asked.model,
+            sleeps=asked.sleeps or None,
+            by_address=asked.by_address,
+        )
+
+    def _with_record(self, sample: Sample) -> Sample:
+        server = self.server
+        self.failure = self._explanation.collect(0.1) or self.failure
+        if server is None:
+            name = self.target.profile
+            return _down(sample, note("server-stopped", f"{name} is not running."))
+        if server.state in ("failed", "restarting"):
+            return _down(sample, *(self.failure.findings if self.failure else ()))
+        if server.state in ("stopping", "stopped"):
+            how = describe_ending(server.run) if server.state == "stopped" else "stopping"
+            return _down(sample, note("server-stopped", f"{server.profile}: {how}."))
+        if server.state == "loading" and sample.state == "down":  # its port is not open yet
+            progress = self._log.loading_progress if self._log else None
+            sample = replace(sample, state="loading", loading_progress=progress, findings=())
+        restarts = (
+            (summary_of_crashes(server).replace(severity="warning"),) if server.crashes else ()
+        )
+        return replace(sample, findings=(*sample.findings, *restarts))
+
+    def _completed(self, sample: Sample) -> Sample:
+        attachment = self._attachment
+        pids = attachment.pids if attachment else set
+        cards = self._cards.latest(pids) if self.target.is_local else ()
+        used = self._cards_used(cards)
+        found = card_warnings(used or cards, working=sample.state == "busy")
+        has_model = sample.state in ("idle", "busy") and (sample.model or not self.models)
+        if attachment and has_model and self.target.expects_gpu:
+            # Readings lag by a second, and may be from before it loaded or woke.
+            settled = cards if now() - attachment.up_since > 3 else ()
+            found += cpu_fallback(attachment.fallback_line, settled)
+        return replace(
+            sample,
+            generated_tokens=self._meter.generated_tokens,
+            tokens_per_joule=tokens_per_joule(sample.generation_tps, *used),
+            requests=self._recent_requests(),
+            cards=cards,
+            findings=worst_first([*sample.findings, *found]),
+        )
+
+    def _cards_used(self, cards: tuple[GpuReading, ...]) -> list[GpuReading]:
+        maybe = [card for card in cards if card.memory_server != 0]
+        named = [card for card in maybe if card.uuid in self.target.gpus or card.lost]
+        return named if any(card.uuid for card in named) else maybe
+
+    def _recent_requests(self) -> tuple[Request, ...]:
+        """Those before a crash stay in view after it."""
+        for request in reversed(self._meter.requests()):
+            self._requests[request.task, request.ended] = request
+        self._requests = dict(list(self._requests.items())[-REQUESTS_SHOWN:])
+        return tuple(reversed(self._requests.values()))
+
+
+def _down(sample: Sample, *findings: Finding) -> Sample:
+    return Sample(time=sample.time, state="down", findings=findings)
+
+
+def send_prompt(
+    watch: Watch,
+    latest: Sample,
+    prompt: str,
+    on_text: Callable[[str], None] | None = None,
+    cancel: threading.Event | None = None,
+) -> Answer:
+    target = watch.target
+    if latest.state == "down":
+        if errors_in(latest.findings):
+            raise Refused.of(latest.findings)
+        raise Refused("server-stopped", f"{target.name} is not running.", "Start it first.")
+    model = (latest.model or target.model) if watch.models else None
+    if watch.models and model is None:
+        raise Refused(
+            "router-idle", "No model is loaded in this router.", "Choose one of its models."
+        )
+    with Client(target.url, target.api_key, verify=target.process is None, model=model) as client:
+        return client.chat(prompt, max_tokens=_MOST_TOKENS, on_text=on_text, cancel=cancel)
+
+
+def describe_answer(answer: Answer) -> str:
+    first, timings = answer.first_token_seconds, answer.timings
+    return (
+        f"first token after {number(first and first * 1000, ' ms')} · "
+        f"{number(timings.predicted_n)} tokens at {rate(timings.predicted_per_second)} tok/s · "
+        f"prompt {rate(timings.prompt_per_second)} tok/s"
+    )

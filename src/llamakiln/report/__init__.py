@@ -1,0 +1,1 @@
+"""The bug report that a llama.cpp maintainer would ask for. Nothing is sent anywhere."""

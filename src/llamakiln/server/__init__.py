@@ -1,0 +1,1 @@
+"""Starting a llama-server under a supervisor, and talking to it."""

@@ -1,0 +1,89 @@
+"""How a run ended, in words and as findings."""
+
+import json
+import sys
+from pathlib import Path
+
+from llamakiln import diagnose
+from llamakiln.findings import Finding, KilnError, Refused, error, errors_in, note
+from llamakiln.machine.xids import describe_xids
+from llamakiln.server.history import last_good_build
+from llamakiln.server.supervisor.logs import Tail
+from llamakiln.server.supervisor.records import Run, Server
+from llamakiln.toolbox.text import counted, describe_exit, duration
+
+
+def describe_ending(run: Run) -> str:
+    """For a table: "crashed (killed by SIGABRT)"."""
+    words = {
+        None: "running",
+        "exited": "stopped from outside",
+        "failed-to-start": "did not start",
+        "lost": "lost with its supervisor or the machine",
+    }.get(run.ending, str(run.ending))
+    details = describe_exit(run.status or 0).removeprefix("was ")
+    return f"{words} ({details})" if run.failed else words
+
+
+def failure_of(server: Server) -> KilnError | None:
+    """Why a server failed, from its first crash. None for one that has not."""
+    if server.state not in ("failed", "restarting") or not server.crashes:
+        return None
+    first = server.crashes[0]
+    try:
+        found = list(diagnose.explain_file(server.failure_log, status=first.status))
+    except KilnError:
+        found = []
+    if not errors_in(found):
+        found.insert(0, _unexplained(server, first))
+    return Refused.of([*found, summary_of_crashes(server), *_way_back(server)], server.failure_log)
+
+
+def _unexplained(server: Server, run: Run) -> Finding:
+    if run.error:
+        return error(run.error.cause, run.error.message, evidence=run.error.evidence)
+    tail = Tail(server.failure_log, backlog=4096)
+    last_words = "\n".join([line for line in tail.read() if line.strip()][-6:])
+    tail.close()
+    return error(
+        "server-failed",
+        f"The server of {run.profile} ended, and its log names no cause that llamakiln knows.",
+        f"Read the log with: llamakiln logs {run.profile}",
+        last_words,
+    )
+
+
+def summary_of_crashes(server: Server) -> Finding:
+    first, last = server.crashes[0], server.crashes[-1]
+    how = "ended" if first.status is None else describe_exit(first.status)
+    when = f"after {counted(first.requests, 'request')}" if first.ready else "before it was ready"
+    xids = [xid for run in server.crashes for xid in run.xids or ()] or first.xids
+    facts = f"{how} {when}, on build {first.build}. Xids: {describe_xids(xids)}."
+    if len(server.crashes) == 1:
+        again = " It will not be restarted: the card needs a reset." if server.gave_up else ""
+        return note("server-ended", f"{server.profile} {facts}{again}")
+    span = duration((last.ended or last.started) - first.started)
+    outcome = ", so it will not be restarted again" if server.gave_up else ""
+    return note(
+        "crash-loop",
+        f"{server.profile} crashed {len(server.crashes)} times in {span}{outcome}. "
+        f"The first time it {facts}",
+    )
+
+
+def _way_back(server: Server) -> list[Finding]:
+    build = last_good_build(server.profile, other_than=server.build)
+    if build is None:
+        return []
+    fix = f"Go back to it with: llamakiln run {server.profile} --build {build}"
+    return [note("last-good-build", f"{server.profile} last worked on build {build}.", fix)]
+
+
+def main(log: Path, status: int) -> None:
+    errors = errors_in(diagnose.explain_file(log, status=status))
+    first = errors[0].model_dump(include={"cause", "message", "evidence"}) if errors else None
+    json.dump(first, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,138 @@
+"""Reading what supervisors record: each profile's latest server, and its past runs."""
+
+import contextlib
+import fcntl
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from llamakiln import paths
+from llamakiln.findings import BadInput
+from llamakiln.server.supervisor.identity import kill_all, processes_of_run
+from llamakiln.server.supervisor.records import (
+    FORMAT,
+    LOCK,
+    RECORD,
+    Run,
+    Server,
+    file_run,
+    save_server,
+)
+from llamakiln.store.builds import build_names
+from llamakiln.toolbox.documents import check_format
+from llamakiln.toolbox.files import checked_name
+
+R = TypeVar("R", Run, Server)
+
+
+def servers_dir() -> Path:
+    return paths.state_dir() / "servers"
+
+
+def server_folder(profile: str) -> Path:
+    return servers_dir() / checked_name(profile, "profile")
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def read_record(path: Path, kind: type[R]) -> R | None:
+    """None for a record that is missing or damaged; BadInput for one from a later release."""
+    try:
+        data = json.loads(path.read_bytes())
+        if isinstance(data, dict):
+            check_format(data.get("format"), FORMAT, path, f"{kind.__name__.lower()} record")
+        record: R = _adapter(kind).validate_python(data)
+    except (OSError, ValueError, ValidationError, RecursionError):
+        return None
+    return record
+
+
+def read_server(folder: Path) -> Server | None:
+    """The record in a folder, corrected if its supervisor died without a last word."""
+    server = read_record(folder / RECORD, Server)
+    if server is None or not server.alive or server.supervisor.alive:
+        return server
+    try:
+        with (folder / LOCK).open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _settle(folder)
+    except OSError:  # a new supervisor has the lock, or the home is read-only
+        latest = read_record(folder / RECORD, Server)
+        return _as_lost(server, server.run.started) if latest == server else latest
+
+
+def _settle(folder: Path) -> Server | None:
+    # Read again: the supervisor may have written its last word just before it left.
+    server = read_record(folder / RECORD, Server)
+    if server is None or not server.alive:
+        return server
+    kill_all(processes_of_run(server.run.id, server.process))
+    last_signs = [path.stat().st_mtime for path in (folder / RECORD, server.log) if path.exists()]
+    server = _as_lost(server, max(last_signs))
+    with contextlib.suppress(OSError):
+        if server.history and not (server.history / f"{server.run.id}.json").exists():
+            file_run(server.run, server.history)
+        save_server(server)
+    return server
+
+
+def _as_lost(server: Server, last_seen: float) -> Server:
+    run = server.run if server.run.ending else replace(server.run, ending="lost", ended=last_seen)
+    return replace(server, state="stopped", process=None, run=run)
+
+
+def read_servers() -> list[Server]:
+    """Every profile's latest server, by name. Records from a later release are left alone."""
+    found = []
+    for record in sorted(servers_dir().glob(f"*/{RECORD}")):
+        with contextlib.suppress(BadInput):
+            found.append(read_server(record.parent))
+    return [server for server in found if server]
+
+
+def history_folder(profile: str) -> Path:
+    return paths.data_dir() / "runs" / checked_name(profile, "profile")
+
+
+def runs(profile: str | None = None, limit: int | None = None) -> list[Run]:
+    """The runs of one profile or of all, newest first, those still going included."""
+    going = [server.run for server in read_servers() if server.run.ending is None]
+    found = {run.id: run for run in going if profile in (None, run.profile)}
+    if profile is None:
+        files = (paths.data_dir() / "runs").glob("*/*.json")
+    else:
+        files = history_folder(profile).glob("*.json")
+    for path in sorted(files, key=lambda file: file.name, reverse=True)[:limit]:
+        with contextlib.suppress(BadInput):
+            if run := read_record(path, Run):
+                found[run.id] = run
+    return sorted(found.values(), key=lambda run: run.started, reverse=True)[:limit]
+
+
+def last_good_build(profile: str, other_than: str | None = None) -> str | None:
+    """The build, still in the store, on which this profile last worked."""
+    kept = set(build_names()) - {other_than}
+    return last_good_among([run for run in runs(profile) if run.build in kept])
+
+
+def last_good_among(newest_first: list[Run]) -> str | None:
+    """A build that answered requests and has not crashed since; else one that at least started.
+
+    Starting proves little: a broken build can load, warm up, and die on its first request.
+    """
+    crashed_since: set[str] = set()
+    started = []
+    for run in newest_first:
+        if run.ending == "crashed":
+            crashed_since.add(run.build)
+        elif run.ready and run.build not in crashed_since:
+            if run.requests:
+                return run.build
+            started.append(run.build)
+    return next((build for build in started if build not in crashed_since), None)

@@ -1,0 +1,297 @@
+"""The process that runs a server, records how each run ends, and restarts it if asked to."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from llamakiln.machine.nvml import ask, nvml_session
+from llamakiln.machine.telemetry import card_handles, memory_held
+from llamakiln.machine.xids import Xid, XidWatch
+from llamakiln.server.supervisor.child import Child
+from llamakiln.server.supervisor.health import is_ready
+from llamakiln.server.supervisor.identity import ProcessId
+from llamakiln.server.supervisor.logs import RotatingLog
+from llamakiln.server.supervisor.records import (
+    FIRST_CRASH_LOG,
+    LOCK,
+    Ending,
+    Fault,
+    Orders,
+    RestartPolicy,
+    Run,
+    Server,
+    file_run,
+    save_server,
+)
+from llamakiln.toolbox.text import describe_exit
+
+_PATIENCE_SECONDS = 5
+_EVERY_SECONDS = 1
+
+_TICK_SECONDS = 0.2
+_WEIGH_SECONDS = 5
+_SAVE_SECONDS = 10
+_XID_LAG_SECONDS = 0.2
+_ASKED_TO_LEAVE = (0, -signal.SIGTERM, -signal.SIGINT)
+_CANNOT_RUN = 127  # as a shell reports it
+
+
+class CardWatch:
+    """On a thread of its own, because a wedged driver blocks its callers for good."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self.pids: set[int] = set()
+        self._uuids = uuids
+        self._peaks: dict[str, int] = {}
+        self._xids: tuple[Xid, ...] | None = None
+        self._listening, self._over = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._thread.start()
+        self._listening.wait(_PATIENCE_SECONDS)  # only Xids after registration arrive
+
+    @property
+    def peaks(self) -> dict[str, int]:
+        return self._peaks.copy()
+
+    def finish(self) -> tuple[Xid, ...] | None:
+        self._over.set()
+        self._thread.join(_PATIENCE_SECONDS)
+        return self._xids
+
+    def _watch(self) -> None:
+        with contextlib.ExitStack() as stack:
+            cards: dict[str, Any] = {}
+            with contextlib.suppress(pynvml.NVMLError):
+                stack.enter_context(nvml_session())
+                cards = self._cards()
+            xids = XidWatch(cards.values())
+            self._listening.set()
+            while not self._over.wait(_EVERY_SECONDS):
+                xids.collect()
+                self._weigh(cards)
+            self._xids = xids.finish()
+
+    def _cards(self) -> dict[str, Any]:
+        """The server's cards, or all of them where those are not known."""
+        handles = (card for card in card_handles() if card is not None)
+        every = {ask(pynvml.nvmlDeviceGetUUID, card) or "": card for card in handles}
+        return {uuid: card for uuid, card in every.items() if uuid in self._uuids} or every
+
+    def _weigh(self, cards: dict[str, Any]) -> None:
+        for uuid, card in cards.items():
+            if held := memory_held(card, self.pids):
+                self._peaks[uuid] = max(held, self._peaks.get(uuid, 0))
+
+
+class Supervisor:
+    def __init__(self, orders: Orders) -> None:
+        """Raises OSError where the record or the log cannot be written."""
+        self._orders = orders
+        self._stop_asked = False
+        myself = ProcessId.of(os.getpid())
+        assert myself
+        self._log = RotatingLog(orders.log)
+        self._server = Server(
+            folder=orders.folder,
+            log=orders.log,
+            url=orders.url,
+            launch=orders.launch,
+            state="loading",
+            supervisor=myself,
+            run=self._new_run(),
+            history=orders.history,
+        )
+        for ending in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(ending, self._ask_to_stop)
+        # A handler, not SIG_IGN, which the server would inherit.
+        signal.signal(signal.SIGHUP, lambda *_: None)
+        save_server(self._server)
+
+    def supervise(self, announce: Callable[[], None]) -> None:
+        """Returns when the server has ended for good. `announce` follows its first start."""
+        policy = self._orders.restarts or RestartPolicy(delays=())
+        while True:
+            run = self._run_once(announce)
+            if self._orders.history:
+                with contextlib.suppress(OSError):
+                    file_run(run, self._orders.history)
+            if not run.failed:
+                self._update(state="stopped", run=run, process=None)
+                return
+            crashes = policy.streak(self._server.crashes, run)
+            delay = policy.delay(crashes)
+            if delay is None:
+                gave_up = bool(self._orders.restarts and crashes[0].ready)
+                self._update(
+                    state="failed", run=run, process=None, crashes=crashes, gave_up=gave_up
+                )
+                return
+            if len(crashes) == 1:
+                with contextlib.suppress(OSError):
+                    shutil.copy(self._orders.log, self._orders.folder / FIRST_CRASH_LOG)
+            self._update(state="restarting", run=run, process=None, crashes=crashes)
+            if not self._wait(delay):
+                self._update(state="stopped")
+                return
+            with contextlib.suppress(OSError):
+                earlier, self._log = self._log, RotatingLog(self._orders.log)
+                earlier.close()
+            self._update(state="loading", run=self._new_run())
+
+    def _new_run(self) -> Run:
+        now, launch = time.time(), self._orders.launch
+        stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(now))
+        name = f"{stamp}-{int(now % 1 * 1000):03}-{os.urandom(4).hex()}"
+        return Run(id=name, profile=launch["profile"], build=launch["build"], started=now)
+
+    def _run_once(self, announce: Callable[[], None]) -> Run:
+        cards = CardWatch(self._orders.launch["gpus"])
+        try:
+            child = Child(self._orders, self._server.run, self._log)
+        except (OSError, ValueError) as failure:
+            self._note(f"cannot start {self._orders.launch['program']}: {failure}")
+            return self._conclude(replace(self._server.run, status=_CANNOT_RUN), cards, False)
+        self._update(process=child.process)
+        announce()
+        self._attend(child, cards)
+        stopped = child.status is None
+        if stopped:
+            child.weigh()
+            self._update(state="stopping")
+        child.end(self._orders.grace if stopped else 1)
+        return self._conclude(replace(child.run, status=child.status), cards, stopped)
+
+    def _attend(self, child: Child, cards: CardWatch) -> None:
+        """Keep the log and the record up to date until the server ends or must stop."""
+        next_probe = next_weighing = next_saving = 0.0
+        while child.status is None and not self._must_stop():
+            child.copy_output(_TICK_SECONDS if child.run.ready else _TICK_SECONDS / 4)
+            now = time.monotonic()
+            if now >= next_weighing:
+                cards.pids, next_weighing = child.weigh(), now + _WEIGH_SECONDS
+            if child.run.ready is None and now >= next_probe:
+                if is_ready(self._orders.url) and child.status is None:
+                    child.run = replace(child.run, ready=time.time())
+                    cards.pids = child.weigh()
+                    self._update(state="ready", run=child.run)
+                next_probe = time.monotonic() + _TICK_SECONDS / 2
+            run = replace(child.run, peak_gpu_bytes=cards.peaks)
+            first_answer = run.requests and not self._server.run.requests
+            if run != self._server.run and (now >= next_saving or first_answer):
+                self._update(run=run)
+                next_saving = now + _SAVE_SECONDS
+
+    def _conclude(self, run: Run, cards: CardWatch, stopped: bool) -> Run:
+        ended, ending = time.time(), _ending(run, stopped)
+        run = replace(run, ended=ended, ending=ending, peak_gpu_bytes=cards.peaks)
+        if run.failed:
+            time.sleep(_XID_LAG_SECONDS)
+        run = replace(run, xids=cards.finish())
+        for xid in dict.fromkeys(run.xids or ()):
+            self._note(xid.kernel_line)
+        if not run.failed:
+            self._note("llama-server was stopped")
+            return run
+        self._note(f"llama-server {describe_exit(run.status or 0)}")
+        return replace(run, error=self._first_error(run.status or 0))
+
+    def _first_error(self, status: int) -> Fault | None:
+        """Another process reads the log, so that this one stays small."""
+        if self._orders.history is None:
+            return None  # whoever runs a trial reads its log
+        argv = [
+            sys.executable,
+            "-P",
+            "-m",
+            "llamakiln.server.endings",
+            str(self._orders.log),
+            str(status),
+        ]
+        try:
+            found = json.loads(subprocess.run(argv, capture_output=True, timeout=30).stdout)
+        except (OSError, ValueError, subprocess.TimeoutExpired):
+            return None
+        return Fault(**found) if found else None
+
+    def _note(self, text: str) -> None:
+        self._log.write(os.fsencode(f"llamakiln: {text}\n"))
+
+    def _update(self, **changes: Any) -> None:
+        self._server = replace(self._server, **changes)
+        with contextlib.suppress(OSError):  # a full disk must not take the server down
+            save_server(self._server)
+
+    def _ask_to_stop(self, *_: object) -> None:
+        self._stop_asked = True
+
+    def _must_stop(self) -> bool:
+        owner = self._orders.owner
+        return self._stop_asked or (owner is not None and not owner.alive)
+
+    def _wait(self, seconds: float) -> bool:
+        """Whether the time passed with no order to stop."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not self._must_stop():
+            time.sleep(_TICK_SECONDS / 4)
+        return not self._must_stop()
+
+
+def _ending(run: Run, stopped: bool) -> Ending:
+    if stopped:
+        return "stopped"
+    if run.ready is None:
+        return "failed-to-start"
+    return "exited" if run.status in _ASKED_TO_LEAVE else "crashed"
+
+
+def _hold_lock(orders: Orders) -> None:
+    """The descriptor stays open, and so the lock held, for as long as this process lives."""
+    descriptor = os.open(orders.folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    for _ in range(40):  # a supervisor on its way out, or a reader tidying up, holds it briefly
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.05)
+    raise OSError(errno.EWOULDBLOCK, "Another supervisor holds the lock")
+
+
+def _let_go() -> None:
+    """Closing the pipes tells the starter that the record is there."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere, descriptor)
+    os.close(nowhere)
+
+
+def main() -> None:
+    orders = Orders.from_json(sys.stdin.read())
+    if os.fork():  # so that the starter is left no child to reap
+        os._exit(0)
+    os.chdir("/")
+    try:
+        orders.folder.mkdir(parents=True, exist_ok=True)
+        _hold_lock(orders)
+        supervisor = Supervisor(orders)
+    except OSError as failure:
+        sys.stdout.write(json.dumps([failure.errno, failure.strerror, str(orders.folder)]))
+        return
+    supervisor.supervise(announce=_let_go)
+    if orders.owner and not orders.owner.alive:
+        shutil.rmtree(orders.folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

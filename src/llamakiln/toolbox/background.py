@@ -1,0 +1,44 @@
+"""Work that may block for good, kept away from whoever needs its answer."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class BackgroundCall(Generic[T]):
+    """At most one call is ever outstanding, so a hung server or driver collects no pile of them."""
+
+    def __init__(self) -> None:
+        self._outstanding: Future[T] | None = None
+        self._sent = 0.0
+
+    @property
+    def age(self) -> float:
+        """For how long a call has been outstanding; 0 when none is."""
+        return time.monotonic() - self._sent if self._outstanding else 0
+
+    def send(self, call: Callable[[], T]) -> None:
+        """Start the call, unless an earlier one has not been collected."""
+        if self._outstanding:
+            return
+        answer: Future[T] = Future()
+        self._outstanding, self._sent = answer, time.monotonic()
+
+        def run() -> None:
+            try:
+                answer.set_result(call())
+            except BaseException as failure:
+                answer.set_exception(failure)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def collect(self, patience: float = 0) -> T | None:
+        answer = self._outstanding
+        if answer is None or not wait([answer], patience).done:
+            return None
+        self._outstanding = None
+        return answer.result()

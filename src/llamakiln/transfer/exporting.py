@@ -1,0 +1,241 @@
+"""A profile for use without llamakiln. No export holds a secret."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from llamakiln.findings import BadInput, Finding, KilnError, Refused, note, warning, worst_first
+from llamakiln.llamacpp.settings import Argument
+from llamakiln.profiles.profile import BY_FLAG, Profile, env_of, options_of
+from llamakiln.profiles.secrets import read_secret_env, split_secrets
+from llamakiln.server.launch import options_for
+from llamakiln.store.builds import CURRENT, current_link, current_name
+from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import write_atomically
+from llamakiln.toolbox.text import listed, suggestion
+from llamakiln.values import Value
+
+_ROUTERS_OWN = ("--host", "--port", "--api-key-file")
+_PATH_KEYS = ("model", "mmproj", "draft_model", "api_key_file")
+_ADD_UP = ("-ot", "--override-tensor", "--lora", "--override-kv", "--control-vector", "--spec-type")
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str
+    program: str
+    options: list[Argument]
+    env: dict[str, str]
+    libraries: str
+    """Folders to put before whatever LD_LIBRARY_PATH already holds."""
+    cwd: Path | None
+    restart: bool
+
+    @property
+    def whole_env(self) -> dict[str, str]:
+        """For the forms that cannot add to an inherited variable."""
+        return self.env | {"LD_LIBRARY_PATH": self.libraries} if self.libraries else self.env
+
+
+def cannot_hold(form: str, what: str) -> Refused:
+    fix = "Change that setting, or export a script."
+    return Refused("export-unsupported", f"{form} cannot hold {what}.", fix)
+
+
+def script(start: Start) -> tuple[str, list[Finding]]:
+    lines = ["#!/bin/sh", f"# The llamakiln profile {start.name}.", "set -e"]
+    lines += [f"cd {shlex.quote(str(start.cwd))}"] if start.cwd else []
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in start.env.items()]
+    if start.libraries:
+        rest = '"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
+        lines.append(f"export LD_LIBRARY_PATH={shlex.quote(start.libraries)}{rest}")
+    parts = [shlex.join(option.written or option.words) for option in start.options]
+    lines.append(" \\\n    ".join([f"exec {shlex.quote(start.program)}", *parts, '"$@"']))
+    return "\n".join(lines) + "\n", []
+
+
+def unit(start: Start) -> tuple[str, list[Finding]]:
+    folder = str(start.cwd or "")
+    if re.search(r"[\x00-\x1f]|[\\ ]$", folder):
+        raise cannot_hold("A systemd unit", "that working folder")
+    program = (
+        start.program if "/" in start.program else shutil.which(start.program) or start.program
+    )
+    parts = [
+        " ".join(_quoted(word.replace("$", "$$")) for word in option.written or option.words)
+        for option in start.options
+    ]
+    # systemd allows no quote or backslash in the program's own path, but env has no such limit.
+    awkward = re.search(r"""["'\\$\x00-\x1f]""", program)
+    head = f"/usr/bin/env {_quoted(program.replace('$', '$$'))}" if awkward else _quoted(program)
+    service = [f"WorkingDirectory={folder.replace('%', '%%')}"] if folder else []
+    service += [f"Environment={_quoted(f'{k}={v}')}" for k, v in start.whole_env.items()]
+    service.append(" \\\n    ".join([f"ExecStart={head}", *parts]))
+    service += ["Restart=on-failure", "RestartSec=5"] if start.restart else []
+    lines = [
+        "# Save in ~/.config/systemd/user/, then: systemctl --user enable --now FILE",
+        "[Unit]",
+        f"Description=llama-server for the llamakiln profile {start.name}",
+        *(["StartLimitIntervalSec=600", "StartLimitBurst=3"] if start.restart else []),
+        "",
+        "[Service]",
+        *service,
+        "",
+        "[Install]",
+        "WantedBy=default.target",
+    ]
+    return "\n".join(lines) + "\n", []
+
+
+def _quoted(word: str) -> str:
+    """One word by systemd's rules, in which % starts a specifier and backslashes are C's."""
+    word = word.replace("%", "%%")
+    if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
+        return word
+    escaped = re.sub(r'(["\\])', r"\\\1", word)
+    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda sign: f"\\x{ord(sign[0]):02x}", escaped) + '"'
+
+
+def _entry_options(start: Start) -> tuple[list[Argument], list[Finding]]:
+    """A router chooses the address and guards it, and starts every server in its own folder."""
+    kept = [_anchored(option, start) for option in start.options if option.flag not in _ROUTERS_OWN]
+    keyed = any(option.flag == "--api-key-file" for option in start.options)
+    message = "The API key is left out: it is the router that clients talk to."
+    return kept, [warning("secret-left-out", message, "Give the router a key.")] if keyed else []
+
+
+def _anchored(option: Argument, start: Start) -> Argument:
+    if not start.cwd or not option.value:
+        return option
+    path = os.path.normpath(start.cwd / option.value)
+    known = option.flag in BY_FLAG and BY_FLAG[option.flag].key in _PATH_KEYS
+    is_path = known or (re.search(r"[./]", option.value) and os.path.exists(path))  # noqa: PTH110
+    return Argument(option.flag, (path, *option.values[1:])) if is_path else option
+
+
+def _scalar(text: str) -> str:
+    return yaml.safe_dump(text, default_style='"', width=float("inf"), allow_unicode=True).strip()
+
+
+def swap_entry(start: Start) -> tuple[str, list[Finding]]:
+    options, findings = _entry_options(start)
+    lines = [shlex.quote(start.program), *(shlex.join(option.words) for option in options)]
+    settings = [f"{name}={value}" for name, value in start.whole_env.items()]
+    if any("${" in text or not text.isprintable() for text in (*lines, *settings)):
+        raise cannot_hold("A llama-swap entry", "a value with ${ or a control character in it")
+    text = f"models:\n  {_scalar(start.name)}:\n    cmd: |\n"
+    text += "".join(f"      {line}\n" for line in (*lines, "--host 127.0.0.1 --port ${PORT}"))
+    if settings:
+        text += "    env:\n" + "".join(f"      - {_scalar(setting)}\n" for setting in settings)
+    return text, findings
+
+
+def preset(start: Start) -> tuple[str, list[Finding]]:
+    options, findings = _entry_options(start)
+    settings = {name: value for name, value in start.env.items() if name.startswith("LLAMA_ARG_")}
+    for option in options:
+        known = BY_FLAG.get(option.flag)
+        key = next(f for f in known.flags if f.startswith("--")) if known else option.flag
+        key = "ot" if option.flag in ("-ot", "--override-tensor") else key.lstrip("-")
+        value = option.value if option.values else "on" if key == "flash-attn" else "true"
+        if len(option.values) > 1 or not key:
+            raise cannot_hold("A router preset", f"{option.flag or option.value} with its values")
+        joins = key in settings and option.flag in _ADD_UP
+        settings[key] = f"{settings[key]},{value}" if joins else value
+    for key, value in settings.items():
+        if re.search(r"[;#\r\n]|^\s|\s$|^$", value):
+            raise cannot_hold("A router preset", f"the value of {key}: its format has no quoting")
+    if others := [name for name in start.env if name not in settings]:
+        message = f"A preset cannot set {listed(others)}."
+        findings.append(warning("export-dropped", message, "Set that for the router itself."))
+    findings.append(note("export-usage", "Serve it with: llama-server --models-preset FILE"))
+    lines = ["version = 1", "", f"[{start.name}]", *(f"{k} = {v}" for k, v in settings.items())]
+    return "\n".join(lines) + "\n", findings
+
+
+_WRITERS: dict[str, Callable[[Start], tuple[str, list[Finding]]]] = {
+    "script": script,
+    "systemd": unit,
+    "llama-swap": swap_entry,
+    "preset": preset,
+}
+FORMS = tuple(_WRITERS)
+_FORM_BY_SUFFIX = {
+    ".service": "systemd",
+    ".yaml": "llama-swap",
+    ".yml": "llama-swap",
+    ".ini": "preset",
+}
+
+
+class Export(Value):
+    text: str
+    findings: tuple[Finding, ...] = ()
+
+
+def export_profile(name: str, profile: Profile, form: str, build: Build | None) -> Export:
+    """In the build's own words. Without a build, as written, for a llama-server on PATH."""
+    if form not in _WRITERS:
+        fix = suggestion(form, FORMS) or f"Use {listed(FORMS, 'or')}."
+        raise BadInput("export-unsupported", f"There is no export named {form}.", fix)
+    start, findings = _start(name, profile, build)
+    text, remarks = _WRITERS[form](start)
+    return Export(text=text, findings=worst_first([*findings, *remarks, *_secrets(profile)]))
+
+
+def form_for(file: Path | None) -> str:
+    """The kind of export that a file's name suggests."""
+    return _FORM_BY_SUFFIX.get(file.suffix if file else "", "script")
+
+
+def write_export(export: Export, form: str, file: Path, *, replace: bool) -> None:
+    if file.exists() and not (replace and file.is_file()):
+        raise Refused("name-taken", f"{file} already exists.", "Replace it with --force.")
+    write_atomically(file, export.text)
+    if form == "script":
+        file.chmod(file.stat().st_mode | stat.S_IXUSR)
+
+
+def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:
+    cwd, env = profile.path(".") if profile.cwd else None, env_of(profile)
+    if build is None:
+        remark = note("build-missing", "There is no build, so it starts the llama-server on PATH.")
+        start = Start(name, "llama-server", options_of(profile), env, "", cwd, profile.restart)
+        return start, [remark]
+    options, findings = options_for(profile, build)
+    program, libraries = build.server, build.library_path()
+    stable = current_link() / "bin" / "llama-server"
+    if profile.build == CURRENT and current_name() == build.name and stable.exists():
+        program = stable
+        libraries = _moved(libraries, build.bin, stable.parent)
+        if findings:
+            message = f"It follows the current build, but its flags are spelled for {build.name}."
+            findings.append(note("flag-translated", message, "Export again after an upgrade."))
+    if "LD_LIBRARY_PATH" in env:
+        own = filter(None, [*libraries.split(":"), *env["LD_LIBRARY_PATH"].split(":")])
+        env, libraries = env | {"LD_LIBRARY_PATH": ":".join(dict.fromkeys(own))}, ""
+    findings = [finding.as_warning() for finding in findings]
+    return Start(name, str(program), options, env, libraries, cwd, profile.restart), findings
+
+
+def _moved(libraries: str, old: Path, new: Path) -> str:
+    return ":".join(str(new) if folder == str(old) else folder for folder in libraries.split(":"))
+
+
+def _secrets(profile: Profile) -> list[Finding]:
+    _, keys, hidden = split_secrets(profile)
+    with contextlib.suppress(KilnError):
+        if profile.secret_env_file:
+            hidden |= read_secret_env(profile.path(profile.secret_env_file))
+    names = [*(["LLAMA_API_KEY"] if keys else []), *hidden]
+    message = f"The export leaves out the secret {listed(names)}."
+    fix = "Set that in the environment where the server starts."
+    return [warning("secret-left-out", message, fix)] if names else []

@@ -1,0 +1,207 @@
+"""Files that list several servers: router presets, llama-swap's configuration and Compose."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llamakiln.findings import BadInput, note
+from llamakiln.profiles.profile import BY_FLAG
+from llamakiln.transfer import containers
+from llamakiln.transfer.command import Command, Container, read_beside, settings_in, unsupported
+from llamakiln.transfer.shell.scope import check_length
+from llamakiln.transfer.shell.script import commands_in_words
+
+SHORT_FLAGS = frozenset(
+    """a b c e j l m n r s t v C Cb Cr Crb bs cb cd cmoe cmoed cpent cram ctk ctkd ctv ctvd ctxcp
+    dev devd dio dr dt fa fitc fitt hf hfd hff hfr hfrd hft jf kvo kvu lm lv md mg mm mmdev mmu mu
+    ncffn ncmoe ncmoed ndio ngl ngld nkvo no-kvu nocb np nr ot otd rea sm sp sps tb tbd td to ts
+    ub""".split()  # noqa: SIM905
+)
+"""A preset's keys have no dashes, and these are the ones that take a single dash."""
+
+_ROUTER_ONLY = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
+_ON_OR_OFF = ("fa", "flash-attn", "fit", "reasoning", "rea", "log-colors")
+_OFF_BY_DEFAULT = ("mlock", "metrics", "swa-full", "cpu-moe", "embedding", "embeddings", "props")
+
+_FIRST_SWAP_PORT = 5800
+_DEEPEST_MACRO = 10
+_MACRO = re.compile(r"\$\{([\w.-]+)\}")
+_INTERPOLATION = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?])([^}]*))?\})")
+
+
+def commands_in_preset(text: str) -> list[Command]:
+    sections: dict[str, dict[str, str]] = {}
+    section = "default"
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[([^\]]*)\]", line):
+            section = header[1].strip()
+            sections[section] = {}
+        elif setting := re.match(r"\s*([A-Za-z_][\w.-]*)\s*=([^;#]*)", line):
+            if setting[1] not in _ROUTER_ONLY:
+                sections.setdefault(section, {})[setting[1]] = setting[2].strip()
+        elif line.strip()[:1] not in ("", ";", "#"):
+            message = f"Line {number} of this router preset is not a section or a setting."
+            raise unsupported(message, "Correct that line.")
+    shared = sections.pop("*", {})
+    if not sections:
+        raise unsupported("This router preset has no section for a model.", "Add one.")
+    return [_command(name, shared | own) for name, own in sections.items()]
+
+
+def _command(name: str, settings: dict[str, str]) -> Command:
+    argv, env = list[str](), {}
+    for key, value in settings.items():
+        if key.isupper() and "_" in key:
+            env[key] = value
+        else:
+            argv += _words(key, value)
+    keys = {BY_FLAG[word].key for word in argv if word in BY_FLAG}
+    if "/" in name and not keys & {"model", "hf"} and "LLAMA_ARG_MODEL" not in env:
+        argv += ["-hf", name]
+    return Command("", tuple(argv), env, label=name)
+
+
+def _words(key: str, value: str) -> list[str]:
+    flag = f"-{key}" if key in SHORT_FLAGS else f"--{key}"
+    is_switch = key in _OFF_BY_DEFAULT or key.startswith("no-") or key in ("jinja", "mmap")
+    if key in _ON_OR_OFF or not (is_switch or value in ("true", "false", "on", "off", "")):
+        return [flag, value]
+    if value not in ("false", "off", "0", "disabled"):
+        return [flag]
+    if key in _OFF_BY_DEFAULT or key.startswith("no-"):
+        return []
+    return [{"kvu": "-no-kvu", "cb": "-nocb", "kvo": "-nkvo"}.get(key, f"--no-{key}")]
+
+
+def commands_in_yaml(text: str, path: Path | None, inherited: Mapping[str, str]) -> list[Command]:
+    try:
+        document = _table(yaml.safe_load(text))
+    except yaml.YAMLError as failure:
+        mark = getattr(failure, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise unsupported(f"This is not valid YAML{where}.", "Correct it.") from None
+    if "services" in document:
+        beside = str(path or Path("compose.yaml").absolute())
+        outer = {
+            **settings_in(read_beside(".env", str(Path(beside).parent), None) or ""),
+            **inherited,
+        }
+        services = _table(document["services"]).items()
+        found = [_service(name, _table(service), beside, outer) for name, service in services]
+    else:
+        found = _swap_entries(document, inherited)
+    if not any(found):
+        raise unsupported("This YAML has no llama-swap model or Compose service of llama.cpp.")
+    return [command for command in found if command]
+
+
+def _table(value: Any) -> dict[str, Any]:
+    return {str(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _text(value: Any) -> str:
+    """Anything but a scalar is dropped unread, because aliases can make it enormous."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _swap_entries(document: dict[str, Any], inherited: Mapping[str, str]) -> list[Command | None]:
+    bare = {"model": document} if "cmd" in document else document  # an entry pasted alone
+    models = _table(document.get("models", bare))
+    entries = {name: _table(entry) for name, entry in models.items() if "cmd" in _table(entry)}
+    port, found = int(document.get("startPort", _FIRST_SWAP_PORT)), list[Command | None]()
+    for name in sorted(entries):  # the order in which llama-swap hands out ports
+        macros = {f"env.{variable}": value for variable, value in inherited.items()}
+        for owner in (document, entries[name]):
+            macros |= {key: _text(value) for key, value in _table(owner.get("macros")).items()}
+        try:
+            line = _with_macros(_text(entries[name]["cmd"]), macros | {"MODEL_ID": name})
+            taken, port = port, port + ("${PORT}" in line)
+            settings = [_text(entry) for entry in _list(entries[name].get("env"))]
+            env = containers.variables_of((_with_macros(each, macros) for each in settings), {})
+            words = shlex.split(line.replace("${PORT}", str(taken)))
+            command = commands_in_words(words, env, None, inherited)[0]
+        except BadInput as failure:
+            command, line = Command("", (), refusal=failure), ""
+        if "${PORT}" in line:
+            chosen = note("import-assumed", f"${{PORT}} became {taken}, as it would in llama-swap.")
+            command = replace(command, findings=(*command.findings, chosen))
+        found.append(replace(command, label=name))
+    return found
+
+
+def _with_macros(text: str, macros: Mapping[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        if found[1] not in macros and found[1] != "PORT":
+            raise unsupported(f"The llama-swap macro {found[0]} is not defined.", "Define it.")
+        return macros.get(found[1], found[0])
+
+    for _ in range(_DEEPEST_MACRO):
+        text = re.sub(r"(?m)^[ \t]*#.*$", "", text)
+        check_length(len(text) + sum(len(value(found)) for found in _MACRO.finditer(text)))
+        text = _MACRO.sub(value, text)
+    return re.sub(r"\\[ \t]*(\n|\Z)", " ", text)
+
+
+def _service(
+    name: str, service: dict[str, Any], beside: str, outer: Mapping[str, str]
+) -> Command | None:
+    def texts(key: str, *long_form: str) -> list[str]:
+        entries = (
+            ":".join(filter(None, (_text(entry.get(part)) for part in long_form)))
+            if isinstance(entry, dict)
+            else _text(entry)
+            for entry in _list(service.get(key))
+        )
+        return [_interpolated(entry, outer) for entry in entries]
+
+    def words(key: str) -> list[str]:
+        whole = isinstance(service.get(key), str)
+        return shlex.split(texts(key)[0].replace("\\\n", " ")) if whole else texts(key)
+
+    if "llama" not in " ".join([name, *texts("image"), *texts("entrypoint"), *texts("command")]):
+        return None
+    argv = containers.arguments_of(
+        "".join(texts("image")) or "llama.cpp", words("entrypoint") + words("command")
+    )
+    if argv is None:
+        return None
+    env: dict[str, str] = {}
+    for path in texts("env_file", "path"):
+        env |= containers.env_file(path, beside)
+    for variable, value in _table(service.get("environment")).items():
+        env[variable] = _interpolated(_text(value), outer)
+    if isinstance(service.get("environment"), list):
+        env |= containers.variables_of(texts("environment"), outer)
+    resources = _table(_table(_table(service.get("deploy")).get("resources")).get("reservations"))
+    cards = [_list(_table(each).get("device_ids")) for each in _list(resources.get("devices"))]
+    container = Container(
+        containers.mounts_of(texts("volumes", "source", "target"), str(Path(beside).parent)),
+        containers.ports_of(texts("ports", "host_ip", "published", "target")),
+        host_network=texts("network_mode") == ["host"],
+        cards=",".join(_text(card) for listing in cards for card in listing),
+    )
+    restart = texts("restart") not in ([], ["no"], ["false"])
+    return Command("", argv, env, label=name, restart=restart, container=container)
+
+
+def _interpolated(text: str, outer: Mapping[str, str]) -> str:
+    def value(found: re.Match[str]) -> str:
+        dollar, name, operator = found[1], found[2] or found[3], found[4] or ""
+        if dollar or outer.get(name) or (name in outer and not operator.startswith(":")):
+            return dollar or outer[name]
+        if not operator.endswith("-"):
+            raise unsupported(f"The Compose file needs ${name}, which is not set.", "Set it.")
+        return found[5]
+
+    return _INTERPOLATION.sub(value, text)

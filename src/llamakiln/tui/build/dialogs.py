@@ -1,0 +1,156 @@
+"""Choosing the arch list and the patches."""
+
+import contextlib
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Static
+
+from llamakiln.builder.patches import BUILTIN_PATCHES, patch_id
+from llamakiln.cuda import releases
+from llamakiln.cuda.architectures import (
+    Architecture,
+    Target,
+    as_llama_cpp_builds,
+    cmake_list,
+    parse_architectures,
+)
+from llamakiln.cuda.compatibility import native_target
+from llamakiln.findings import KilnError, errors_in
+from llamakiln.tui.build.recipe import EditedRecipe, card_entries
+from llamakiln.tui.dialogs import Ask, Dialog
+from llamakiln.tui.text import shortened
+from llamakiln.tui.widgets.findings import FindingsView
+from llamakiln.tui.widgets.line import Line
+from llamakiln.tui.widgets.lists import TickList
+
+_EXAMPLE_CARDS = {
+    "61": "GTX 10",
+    "70": "V100",
+    "75": "RTX 20, T4",
+    "80": "A100",
+    "86": "RTX 30",
+    "89": "RTX 40, L40",
+    "90": "H100",
+    "100": "B200",
+    "103": "B300",
+    "120a": "RTX 50",
+    "121a": "GB10",
+}
+
+_FORMS = "A diff file, pick:COMMIT, revert:COMMIT, or a pull request as pr:NUMBER."
+
+
+class ArchitecturesDialog(Dialog[str]):
+    HELP = """
+    Type a list in any usual spelling, such as 120;86 or 12.0 8.6+PTX or native, or press Tab
+    and tick with Space. 86-real is SASS alone, 86-virtual is PTX alone, and 86 is both.
+    An empty list is left to llamakiln.
+    """
+
+    def __init__(self, draft: EditedRecipe) -> None:
+        super().__init__("Architectures")
+        self._draft = draft
+        recipe = draft.plan.recipe
+        proposed = cmake_list(recipe.architectures) if recipe else ""
+        self._input = Line(draft.choices.architectures or proposed)
+        toolkit = recipe.toolkit if recipe else None
+        able = (toolkit and toolkit.known_targets) or releases.NEWEST.targets
+        usual = {Target.parse(target): cards for target, cards in _EXAMPLE_CARDS.items()}
+        ours = {native_target(card.compute_capability): card.name for card in draft.plan.cards}
+        named = {target: cards for target, cards in usual.items() if target in able} | ours
+        self._offered = sorted(named.items(), reverse=True)
+
+    def body(self) -> ComposeResult:
+        yield self._input
+        yield Static("Type a list, or Tab and tick with Space. Enter accepts.", classes="hint")
+        with Horizontal():
+            yield TickList()
+            with VerticalScroll(can_focus=False):
+                yield FindingsView()
+
+    def on_mount(self) -> None:
+        self.on_input_changed()
+
+    def on_input_changed(self) -> None:
+        plan = self._draft.changed(architectures=self._input.value.strip() or None, cpu=False).plan
+        self.query_one(FindingsView).show([*card_entries(plan), *errors_in(plan.findings)])
+        chosen = {entry.target for entry in self._typed()}
+        self.query_one(TickList).show(
+            [f"{target!s:<5}{cards}" for target, cards in self._offered],
+            [place for place, (target, _) in enumerate(self._offered) if target in chosen],
+        )
+
+    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
+        target, typed = self._offered[toggled.place][0], self._typed()
+        others = [entry for entry in typed if entry.target != target]
+        wanted = others if len(others) < len(typed) else [*typed, Architecture(target)]
+        self._input.value = cmake_list(wanted)
+
+    @on(Line.Submitted)
+    @on(TickList.Accepted)
+    def _accept(self) -> None:
+        typed = self._input.value.strip()
+        if not typed or self._typed():
+            self.dismiss(typed)
+
+    def _typed(self) -> tuple[Architecture, ...]:
+        native = [card.compute_capability for card in self._draft.plan.cards]
+        with contextlib.suppress(KilnError):
+            return as_llama_cpp_builds(parse_architectures(self._input.value, native))
+        return ()
+
+
+class PatchesDialog(Dialog[tuple[str, ...]]):
+    HELP = "Ticked patches apply from the top down, to llamakiln's own copy of the source."
+    BINDINGS = [
+        Binding("a", "add", "Add your own"),
+        Binding("left,K,shift+up", "move(-1)", "Earlier"),
+        Binding("right,J,shift+down", "move(1)", "Later"),
+    ]
+
+    def __init__(self, chosen: tuple[str, ...]) -> None:
+        super().__init__("Patches")
+        self._order = list(dict.fromkeys((*chosen, *BUILTIN_PATCHES)))
+        self._ticked = set(chosen)
+
+    def body(self) -> ComposeResult:
+        yield Static("Once accepted, they are tried on the source.", classes="hint")
+        yield TickList()
+
+    def on_mount(self) -> None:
+        self._show()
+
+    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
+        self._ticked ^= {self._order[toggled.place]}
+        self._show()
+
+    def on_tick_list_accepted(self) -> None:
+        self.dismiss(tuple(patch for patch in self._order if patch in self._ticked))
+
+    def action_add(self) -> None:
+        def add(typed: str | None) -> None:
+            if typed:
+                patch = patch_id(typed)
+                self._order = list(dict.fromkeys((*self._order, patch)))
+                self._ticked.add(patch)
+                self._show(self._order.index(patch))
+
+        self.app.push_screen(Ask("Add a patch", hint=_FORMS, check=patch_id, path=True), add)
+
+    def action_move(self, step: int) -> None:
+        place = self.query_one(TickList).highlighted or 0
+        if 0 <= place + step < len(self._order):
+            self._order.insert(place + step, self._order.pop(place))
+            self._show(place + step)
+
+    def _show(self, place: int | None = None) -> None:
+        ticked = [self._order.index(patch) for patch in self._ticked]
+        self.query_one(TickList).show([_label(patch) for patch in self._order], ticked, place)
+
+
+def _label(patch: str) -> str:
+    builtin = BUILTIN_PATCHES.get(patch)
+    return f"{patch:<20}{builtin.summary}" if builtin else shortened(patch, 66)

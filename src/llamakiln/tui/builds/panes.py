@@ -1,0 +1,200 @@
+"""The list of builds, and what is known about the one under the cursor."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.table import Table
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Container, VerticalScroll
+from textual.content import Content
+from textual.widgets import DataTable, Static
+
+from llamakiln.findings.finding import MARKS
+from llamakiln.machine.model import Machine
+from llamakiln.store.inspection import Inspection
+from llamakiln.store.results import Step
+from llamakiln.store.verdicts import GpuVerdict, judge_build
+from llamakiln.toolbox.text import plain
+from llamakiln.tui.dialogs import Dialog
+from llamakiln.tui.text import MUTED, cell, lines, literal, with_tilde
+from llamakiln.tui.widgets.findings import Entry, FindingsView
+from llamakiln.tui.widgets.log import LogView
+from llamakiln.verify.verification import CHECKS
+from llamakiln.views.builds import BuildRow, RecipeDifference, all_facts
+
+_HEADERS = ("  Build", "Here", "Source", "Code", "Size", "Made")
+_SHRINKABLE = {0: 18, 1: 18, 2: 9, 3: 8}
+"""The least that each of these columns is cut to, before the last column is given up."""
+_FRAME = 3
+
+_TITLE_WIDTH = max(len(title) for *_, title in CHECKS) + 2
+
+
+class BuildTable(DataTable[Text]):
+    def __init__(self) -> None:
+        super().__init__(cursor_type="row", cursor_foreground_priority="css", classes="pane")
+        self.entries: Sequence[BuildRow] = ()
+        self._drawn_width = 0
+
+    @property
+    def chosen(self) -> BuildRow | None:
+        return self.entries[self.cursor_row] if 0 <= self.cursor_row < len(self.entries) else None
+
+    def show(self, entries: Sequence[BuildRow], select: str | None = None) -> None:
+        """The cursor goes to `select`, or stays with its build, or else starts on the current."""
+        wanted = select or (self.chosen.name if self.chosen else None)
+        rows = [
+            n for n, one in enumerate(entries) if (one.name == wanted if wanted else one.current)
+        ]
+        self.entries = entries
+        self.styles.height = (
+            len(entries) + _FRAME
+        )  # "auto" is nil until the rows have been measured
+        self._draw(rows[0] if rows else self.cursor_row)
+
+    def on_resize(self) -> None:
+        if self.size.width != self._drawn_width:
+            self._draw(self.cursor_row)
+
+    def _draw(self, cursor: int) -> None:
+        self._drawn_width = self.size.width
+        rows = [self._cells(entry) for entry in self.entries]
+        widths = _widths([[cell(header) for header in _HEADERS], *rows], self.size.width - 1)
+        self.clear(columns=True)
+        for header, width in zip(_HEADERS, widths, strict=False):
+            self.add_column(header, width=width)
+        self.add_rows(row[: len(widths)] for row in rows)
+        self.move_cursor(row=max(min(cursor, len(rows) - 1), 0))
+
+    def _cells(self, entry: BuildRow) -> list[Text]:
+        theme = self.app.theme_variables
+        tone = {"ok": "success"}.get(entry.severity, entry.severity)
+        return [
+            cell(f"{'●' if entry.current else ' '} {entry.name}", "bold" if entry.current else ""),
+            cell(f"{MARKS[entry.severity]} {entry.standing}", theme.get(f"text-{tone}", "")),
+            *map(cell, (entry.revision, entry.code, entry.size, entry.made)),
+        ]
+
+
+def _widths(rows: Sequence[Sequence[Text]], room: int) -> list[int]:
+    widths = [max(text.cell_len for text in column) for column in zip(*rows, strict=True)]
+
+    def excess() -> int:
+        return sum(widths) + 2 * len(widths) - room
+
+    if excess() > 0:
+        widths.pop()
+    while excess() > 0:
+        widest = max(_SHRINKABLE, key=lambda column: widths[column] - _SHRINKABLE[column])
+        if widths[widest] <= _SHRINKABLE[widest]:
+            break
+        widths[widest] -= 1
+    return widths
+
+
+class Details(VerticalScroll):
+    def compose(self) -> ComposeResult:
+        with Container():
+            yield FindingsView(id="evidence")
+            yield Static(id="facts")
+
+    def show(self, entry: BuildRow, machine: Machine, climbing: Sequence[Step] | None) -> None:
+        """`climbing` holds the rungs settled so far, while this build is being verified."""
+        self.border_title = literal(entry.name + (" (current)" if entry.current else ""))
+        facts = all_facts(entry.build) if entry.build else {}
+        rows = ((Text(name, "dim"), with_tilde(value)) for name, value in facts.items())
+        self.query_one("#facts", Static).update(wrapping_table((), rows))
+        self.query_one(FindingsView).show(_evidence(entry, machine, climbing))
+
+
+def wrapping_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """Columns that wrap rather than lose their ends."""
+    table = Table(box=None, pad_edge=False, show_header=bool(headers), header_style="dim")
+    rows = [[one if isinstance(one, Text) else Text(plain(one)) for one in row] for row in rows]
+    for header in headers or [""] * (len(rows[0]) if rows else 0):
+        table.add_column(Text(plain(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def card_entry(card: GpuVerdict) -> Entry:
+    said = [literal(f"{card.label}: {card.headline}")]
+    if card.verdict != "native":
+        said += [literal(card.reason, MUTED), literal(card.fix)]
+    return card.mark, lines(line for line in said if line)
+
+
+def _evidence(
+    entry: BuildRow, machine: Machine, climbing: Sequence[Step] | None
+) -> Iterator[Entry]:
+    if entry.build is None:
+        yield from filter(None, [entry.problem])
+        return
+    if climbing is not None:
+        yield from _ladder(climbing)
+        for _, _, title in CHECKS[len(climbing) :][:1]:
+            yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x cancels)", "bold")
+        return
+    for card in judge_build(entry.build, machine):
+        yield card_entry(card)
+    if machine.visible_gpus and not entry.build.has_cuda:
+        yield "warning", "It holds no CUDA code, so it runs on the CPU."
+    here = next((result for result in entry.results if result.key == machine.identity), None)
+    if here and here.steps:
+        yield from _ladder(here.steps)
+    elif not machine.from_file:
+        yield "note", "Not verified on this machine. Press v."
+    yield from ((result.mark, result.summary) for result in entry.results)
+
+
+def _ladder(steps: Sequence[Step]) -> Iterator[Entry]:
+    """The reason for a failure comes first, where a small screen shows it."""
+    yield from (step.findings[0] for step in steps if step.status == "failed" and step.findings)
+    for step in steps:
+        yield step.mark, Content(f"{step.title:{_TITLE_WIDTH}}") + literal(step.remark, MUTED)
+        if step.status == "failed":
+            return
+
+
+class InspectionScreen(Dialog[None]):
+    DEFAULT_CLASSES = "wide"
+
+    def __init__(self, inspection: Inspection) -> None:
+        super().__init__("Will it run?")
+        self._inspection = inspection
+
+    def body(self) -> ComposeResult:
+        found = self._inspection
+        with VerticalScroll(classes="reading"):
+            yield Static(literal(found.path), classes="hint")
+            if found.binaries:
+                yield Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph")
+            cards = map(card_entry, found.gpus)
+            yield FindingsView([*cards, *found.findings])
+
+
+class DifferencesScreen(Dialog[None]):
+    DEFAULT_CLASSES = "wide"
+
+    def __init__(self, first: str, second: str, differences: Sequence[RecipeDifference]) -> None:
+        super().__init__("How their recipes differ")
+        self._table = wrapping_table(("", first, second), (one.row for one in differences))
+
+    def body(self) -> ComposeResult:
+        with VerticalScroll(classes="reading"):
+            yield Static(self._table)
+
+
+class LogScreen(Dialog[None]):
+    DEFAULT_CLASSES = "large"
+
+    def __init__(self, title: str, window: tuple[int, list[str]]) -> None:
+        super().__init__(title)
+        self._window = window
+
+    def body(self) -> ComposeResult:
+        yield LogView("The log is empty.")
+
+    def on_mount(self) -> None:
+        self.query_one(LogView).show_window(self._window)

@@ -1,0 +1,220 @@
+"""The few questions before an experiment, on one screen, all answered already."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, VerticalScroll
+from textual.widgets import Button, Label, Static
+
+from llamakiln.builder.git import checked_ref
+from llamakiln.builder.source import source_from
+from llamakiln.experiments.bisect.commits import bisect_choices
+from llamakiln.experiments.bisect.judging import BisectOrders
+from llamakiln.experiments.compare import CompareOrders
+from llamakiln.experiments.tune.procedure import Goal, TuneOrders
+from llamakiln.experiments.upgrade import UpgradeOrders, upgrade_choices
+from llamakiln.findings import BadInput
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import list_profiles
+from llamakiln.store import builds
+from llamakiln.toolbox.files import user_path
+from llamakiln.tui.background import failures_to
+from llamakiln.tui.dialogs import Dialog
+from llamakiln.tui.text import literal
+from llamakiln.tui.widgets.line import Line
+from llamakiln.tui.widgets.lists import TickList
+from llamakiln.verify.requests import TrialPlan, judge_from, read_requests, seconds_from
+
+T = TypeVar("T")
+
+_GOALS: dict[str, Goal] = {
+    "The quickest whole request": "balanced",
+    "The fastest generation": "generation",
+    "The fastest reading of prompts": "prompt",
+}
+_LOSSY = "Try quantised caches, which cost some quality"
+
+
+class Picks(TickList):
+    """`one` makes a tick move, where it would otherwise be added."""
+
+    def __init__(self, names: Sequence[str], ticked: Iterable[str] = (), *, one: bool = False):
+        super().__init__()
+        self._names, self._one = names, one
+        self.ticked = [name for name in ticked if name in names]
+        """In the order of ticking."""
+
+    def on_mount(self) -> None:
+        self._show(self._names.index(self.ticked[0]) if self.ticked else 0)
+
+    def _show(self, place: int) -> None:
+        self.show(self._names, [self._names.index(name) for name in self.ticked], place)
+
+    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
+        name = self._names[toggled.place]
+        others = [] if self._one else [one for one in self.ticked if one != name]
+        self.ticked = others if name in self.ticked and not self._one else [*others, name]
+        self._show(toggled.place)
+
+
+Fields = dict[str, Line | Picks]
+
+
+class TrialFields:
+    """The user's own request, and their own judge."""
+
+    def __init__(self) -> None:
+        self._request = Line(usual="ours; or a file with a prompt or chat JSON", path=True)
+        self._judge = Line(usual="none; or a command, told LLAMAKILN_URL")
+        self.fields: Fields = {"Request": self._request, "Judge": self._judge}
+
+    def plan(self) -> TrialPlan:
+        request, judge = self._request.typed, self._judge.typed
+        return TrialPlan(
+            requests=read_requests(user_path(request)) if request else (),
+            judge=judge_from(judge) if judge else (),
+        )
+
+
+class Form(Dialog[T], Generic[T]):
+    """`read` makes the answer from the fields. A KilnError that it raises is shown under them."""
+
+    HELP = "Tab moves between the fields, Space ticks, and Enter starts."
+    AUTO_FOCUS = "Line, Picks"
+    BINDINGS = [Binding("tab", "app.focus_next", "Next field")]
+
+    def __init__(self, title: str, hint: str, fields: Fields, read: Callable[[], T], verb: str):
+        super().__init__(title)
+        self._hint, self._fields, self._read, self._verb = hint, fields, read, verb
+
+    def body(self) -> ComposeResult:
+        yield Static(literal(self._hint), classes="hint")
+        with VerticalScroll(classes="fields", can_focus=False):
+            for label, field in self._fields.items():
+                yield Horizontal(Label(label), field, classes="field")
+        yield Static(id="complaint")
+        with Horizontal(classes="buttons"):
+            yield Button(f"Enter  {self._verb}", compact=True)
+
+    def _submit(self) -> None:
+        with failures_to(self.complain):
+            self.dismiss(self._read())
+
+    def on_input_submitted(self) -> None:
+        self._submit()
+
+    def on_tick_list_accepted(self) -> None:
+        self._submit()
+
+    def on_button_pressed(self) -> None:
+        self._submit()
+
+
+@dataclass(frozen=True)
+class Choosable:
+    """What there is to choose from, read away from the app's thread."""
+
+    builds: list[str]
+    current: str | None
+    previous: str | None
+    profiles: dict[str, Profile]
+
+    @classmethod
+    def read(cls) -> "Choosable":
+        names = [build.name for build in builds.list_builds()[0]]
+        return cls(names, builds.current_name(), builds.previous_name(), list_profiles()[0])
+
+    def pair(self, chosen: str | None) -> list[str]:
+        """The chosen build and its likeliest rival, the older first."""
+        rivals = dict.fromkeys(filter(None, [chosen, self.current, self.previous, *self.builds]))
+        two = [name for name in rivals if name in self.builds][:2]
+        return sorted(two, key=self.builds.index, reverse=True)
+
+
+def _some(picks: Picks, what: str) -> tuple[str, ...]:
+    if not picks.ticked:
+        raise BadInput("option-invalid", f"No {what} is ticked.", "Space ticks one.")
+    return tuple(picks.ticked)
+
+
+def upgrade_form(stock: Choosable) -> Form[UpgradeOrders]:
+    following = [name for name, one in stock.profiles.items() if one.build == builds.CURRENT]
+    profiles, trial = Picks(list(stock.profiles), following), TrialFields()
+    ref, source = Line(usual="the newest"), Line(usual="the current build's", path=True)
+    model = Line(usual="none; or a file, to see if the newer source knows it", path=True)
+
+    def read() -> UpgradeOrders:
+        named = source_from(source.typed) if source.typed else None
+        return UpgradeOrders(
+            choices=upgrade_choices().replace(source=named),
+            ref=checked_ref(ref.typed) if ref.typed else None,
+            profiles=() if profiles.ticked == following else _some(profiles, "profile"),
+            models=(user_path(model.typed),) if model.typed else (),
+            plan=trial.plan(),
+        )
+
+    fields: Fields = {"Ref": ref, "Source": source, "Model": model}
+    fields |= ({"Try on": profiles} if stock.profiles else {}) | trial.fields
+    hint = f"First see what is new. {stock.current} stays current unless the new build passes."
+    return Form("Upgrade", hint, fields, read, "See what is new")
+
+
+def bisect_form(stock: Choosable, chosen: str | None) -> Form[BisectOrders]:
+    older, newer = [*stock.pair(chosen), "", ""][:2]
+    good, bad = (Line(name, "a build, a tag or a commit") for name in (older, newer))
+    source, trial = (
+        Line(usual="that of those builds, or of the current one", path=True),
+        TrialFields(),
+    )
+    profile = Picks(list(stock.profiles), list(stock.profiles)[:1], one=True)
+
+    def read() -> BisectOrders:
+        if not good.typed or not bad.typed:
+            raise BadInput("ref-invalid", "A bisect needs both ends.", "Name a good and a bad one.")
+        choices = bisect_choices(good.typed, bad.typed)
+        return BisectOrders(
+            good=good.typed,
+            bad=bad.typed,
+            profile=_some(profile, "profile")[0],
+            choices=choices.replace(source=source_from(source.typed)) if source.typed else choices,
+            plan=trial.plan(),
+        )
+
+    fields: Fields = {"Good": good, "Bad": bad, "Source": source, "Profile": profile}
+    hint = "Finds the first commit that crashes, hangs, answers with garbage or is slower."
+    return Form("Bisect", hint, fields | trial.fields, read, "Start")
+
+
+def compare_form(stock: Choosable, chosen: str | None) -> Form[CompareOrders]:
+    among, trial = Picks(stock.builds, stock.pair(chosen)), TrialFields()
+    profiles = Picks(list(stock.profiles), list(stock.profiles)[:1])
+
+    def read() -> CompareOrders:
+        names = _some(among, "build")
+        return CompareOrders(builds=names, profiles=_some(profiles, "profile"), plan=trial.plan())
+
+    fields: Fields = {"Builds": among, "Profiles": profiles}
+    hint = "Launches each profile on each build three times, turn by turn."
+    return Form("Compare", hint, fields | trial.fields, read, "Start")
+
+
+def tune_form(name: str, edited: Profile | None) -> Form[TuneOrders]:
+    budget, lossy, trial = Line("10m"), Picks([_LOSSY]), TrialFields()
+    goal = Picks(list(_GOALS), list(_GOALS)[:1], one=True)
+
+    def read() -> TuneOrders:
+        return TuneOrders(
+            profile=name,
+            edited=edited,
+            seconds=seconds_from(budget.typed),
+            goal=_GOALS[goal.ticked[0]],
+            lossy=bool(lossy.ticked),
+            plan=trial.plan(),
+        )
+
+    fields: Fields = {"Time": budget, "Goal": goal, "Quality": lossy}
+    hint = "Tries the split, micro-batch, flash attention, threads and experts. The profile stays."
+    return Form(f"Tune {name}", hint, fields | trial.fields, read, "Start")

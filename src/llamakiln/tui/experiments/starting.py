@@ -1,0 +1,235 @@
+"""From a key on a tab to a campaign, and from its outcome to the next step."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from llamakiln.experiments import compare as comparing
+from llamakiln.experiments import records
+from llamakiln.experiments import upgrade as upgrading
+from llamakiln.experiments.bisect import procedure as bisecting
+from llamakiln.experiments.bisect.commits import bisect_choices
+from llamakiln.experiments.bisect.judging import Bisection, BisectOrders
+from llamakiln.experiments.bisect.procedure import revert_culprit
+from llamakiln.experiments.compare import stored_cells
+from llamakiln.experiments.experiment import Watcher, discard
+from llamakiln.experiments.records import Kind, Orders
+from llamakiln.experiments.tune import procedure as tuning
+from llamakiln.experiments.tune.procedure import TuneOrders, Tuning
+from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders
+from llamakiln.findings import KilnError
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import free_name
+from llamakiln.server.servers import list_servers
+from llamakiln.server.supervisor.records import Server
+from llamakiln.toolbox.text import listed
+from llamakiln.tui.experiments import KEYS
+from llamakiln.tui.experiments.forms import (
+    Choosable,
+    Form,
+    bisect_form,
+    compare_form,
+    tune_form,
+    upgrade_form,
+)
+from llamakiln.tui.experiments.screen import (
+    NextStep,
+    Run,
+    RunScreen,
+    Shown,
+    begin,
+    first_failure,
+    pending,
+)
+from llamakiln.tui.tab import KilnTab
+from llamakiln.views.experiments import matrix_page, run_page
+
+T = TypeVar("T")
+AnyOrders = TypeVar("AnyOrders", bound=Orders)
+
+_COMMITS_SHOWN = 500
+
+
+def upgrade(tab: KilnTab) -> None:
+    _open(tab, UpgradeOrders, upgrade_form, partial(_look_for_news, tab))
+
+
+def bisect(tab: KilnTab, chosen: str | None) -> None:
+    _open(tab, BisectOrders, partial(bisect_form, chosen=chosen), partial(_bisect, tab))
+
+
+def compare(tab: KilnTab, chosen: str | None) -> None:
+    def start(orders: comparing.CompareOrders) -> None:
+        _start(tab, orders, comparing.compare, _compared)
+
+    _open(tab, comparing.CompareOrders, partial(compare_form, chosen=chosen), start)
+
+
+def tune(tab: KilnTab, name: str, edited: Profile | None) -> None:
+    def start(orders: TuneOrders) -> None:
+        _start(tab, orders, tuning.tune, partial(_tuned, tab))
+
+    _open(tab, TuneOrders, lambda _: tune_form(name, edited), start)
+
+
+def results(tab: KilnTab) -> None:
+    """What is under way, or else a choice of what has been kept."""
+
+    def kept() -> list[tuple[str, Shown]]:
+        found = [("Every comparison so far", Shown(matrix_page(stored_cells())))]
+        with contextlib.suppress(KilnError):
+            found.append(
+                ("The last upgrade", _upgraded(tab, records.last_outcome("upgrade", Upgrade)))
+            )
+        with contextlib.suppress(KilnError):
+            found.append(
+                ("The last bisect", _bisected(tab, records.last_outcome("bisect", Bisection)))
+            )
+        with contextlib.suppress(KilnError):
+            found.append(("The last tuning", _tuned(tab, records.last_outcome("tune", Tuning))))
+        return found
+
+    def offer(found: list[tuple[str, Shown]]) -> None:
+        runs = [(title, Run(title, shown=shown)) for title, shown in found]
+        tab.choose("Results", runs, partial(_show, tab))
+
+    if run := pending(tab):
+        _show(tab, run)
+    else:
+        tab.work(kept, offer, latest="trials")
+
+
+def _show(tab: KilnTab, run: Run) -> None:
+    tab.app.push_screen(RunScreen(tab, run))
+
+
+def _open(
+    tab: KilnTab,
+    model: type[AnyOrders],
+    form: Callable[[Choosable], Form[AnyOrders]],
+    start: Callable[[AnyOrders], None],
+) -> None:
+    def ask(stock: Choosable) -> None:
+        if model.kind != "upgrade" and not stock.profiles:
+            tab.kiln.tell("There is no profile to try. Press 4, then n, to make one.", "warning")
+        else:
+            tab.app.push_screen(form(stock), lambda orders: start(orders) if orders else None)
+
+    def resume() -> None:
+        tab.work(lambda: records.orders_to_resume(model), start)
+
+    def proceed(found: tuple[Choosable, str | None]) -> None:
+        stock, unfinished = found
+        afresh = partial(tab.work, partial(discard, model.kind), lambda _: ask(stock))
+        ways: list[tuple[str, Callable[[], None]]] = [
+            ("Go on with it", resume),
+            ("Drop what it has measured, and start afresh", afresh),
+        ]
+        if unfinished:
+            tab.choose(f"Unfinished: {unfinished}", ways, lambda way: way())
+        else:
+            ask(stock)
+
+    if tab.machine.from_file:
+        tab.kiln.tell("This machine is on paper, so nothing can be tried on it.", "warning")
+    elif run := pending(tab):
+        _show(tab, run)
+    else:
+        tab.work(
+            lambda: (Choosable.read(), records.unfinished().get(model.kind)),
+            proceed,
+            latest="trials",
+        )
+
+
+def _run(
+    tab: KilnTab, kind: Kind, work: Callable[[Watcher], T], show: Callable[[T], Shown]
+) -> None:
+    _show(tab, begin(tab, kind.title(), KEYS[kind], work, show))
+
+
+def _asking_to_stop(tab: KilnTab, then: Callable[[bool], None]) -> None:
+    def ask(running: list[Server]) -> None:
+        names, them = listed(one.profile for one in running), "it" if len(running) == 1 else "them"
+        ways = [
+            (f"Stop {them} for the trials, and bring {them} back after", True),
+            (f"Leave {them} running, at the risk of too little memory", False),
+        ]
+        if running:
+            tab.choose(f"Running now: {names}", ways, then)
+        else:
+            then(False)
+
+    tab.work(list_servers, ask)
+
+
+def _start(
+    tab: KilnTab, orders: Orders, procedure: Callable[..., T], show: Callable[[T], Shown]
+) -> None:
+    def go(stop: bool) -> None:
+        work = partial(procedure, orders.replace(stop_running=stop), tab.machine)
+        _run(tab, orders.kind, work, show)
+
+    _asking_to_stop(tab, go)
+
+
+def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
+    def show(checked: Upgrade) -> Shown:
+        procedure = partial(upgrading.upgrade, checked=checked)
+        label = f"Build {checked.news.label}, try it, and switch if it passes"
+        offer = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
+        return Shown(
+            checked.page(most_commits=_COMMITS_SHOWN),
+            offer if checked.verdict == "available" else None,
+        )
+
+    _run(tab, "upgrade", partial(upgrading.check_for_upgrade, orders, tab.machine), show)
+
+
+def _upgraded(tab: KilnTab, outcome: Upgrade) -> Shown:
+    good, bad, profile = outcome.old, outcome.new, outcome.profile_to_bisect
+    failure = first_failure(hearing.new for hearing in outcome.hearings)
+    if not (good and bad and profile):
+        return Shown(outcome.page(), failure=failure)
+
+    def orders() -> BisectOrders:
+        choices = bisect_choices(good, bad)
+        return BisectOrders(good=good, bad=bad, profile=profile, choices=choices, plan=outcome.plan)
+
+    offer = NextStep("Bisect, to find the commit", lambda: tab.work(orders, partial(_bisect, tab)))
+    return Shown(outcome.page(), offer, failure)
+
+
+def _bisect(tab: KilnTab, orders: BisectOrders) -> None:
+    _start(tab, orders, bisecting.bisect, partial(_bisected, tab))
+
+
+def _bisected(tab: KilnTab, found: Bisection) -> Shown:
+    def revert(stop: bool) -> None:
+        work = partial(revert_culprit, found, tab.machine, stop_running=stop)
+        _run(tab, "upgrade", work, partial(_upgraded, tab))
+
+    label = "Upgrade to the newest source with that commit reverted"
+    offer = NextStep(label, lambda: _asking_to_stop(tab, revert))
+    return Shown(found.page(), offer if found.ok else None, first_failure([found.evidence.result]))
+
+
+def _compared(done: comparing.Comparison) -> Shown:
+    failure = first_failure(cell.result for cell in done.cells)
+    return Shown(run_page(done.cells), failure=failure)
+
+
+def _tuned(tab: KilnTab, outcome: Tuning) -> Shown:
+    def saved(name: str) -> None:
+        tab.kiln.tell(f"Saved {name}.")
+        if tab.display:
+            tab.shown()
+
+    def ask() -> None:
+        name = free_name(f"{outcome.profile}-tuned")
+        tab.ask("Save as a new profile", saved, value=name, check=outcome.save_as)
+
+    return Shown(
+        outcome.page(), NextStep("Save them as a new profile", ask) if outcome.improved else None
+    )

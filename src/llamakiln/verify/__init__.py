@@ -1,0 +1,1 @@
+"""Trying a build or a profile for real."""

@@ -1,0 +1,283 @@
+"""A trial: a profile is launched on a build, on a spare port, and sent real requests."""
+
+import contextlib
+import os
+import re
+import threading
+import time
+import unicodedata
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from llamakiln import diagnose, paths
+from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, error, errors_in, warning
+from llamakiln.fitting.fit import estimate_profile
+from llamakiln.launch.gpu_checks import CPU_FALLBACK
+from llamakiln.machine.detect import detect_gpus
+from llamakiln.machine.model import Machine
+from llamakiln.profiles.profile import Profile, lifted
+from llamakiln.server import servers
+from llamakiln.server.client import Answer, Client, RequestFailed
+from llamakiln.server.launch import Launch, api_key, prepare_launch, spare_port
+from llamakiln.server.supervisor.records import Server
+from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import new_log
+from llamakiln.toolbox.processes import run
+from llamakiln.toolbox.text import describe_exit, last_lines
+from llamakiln.values import Value
+from llamakiln.verify.requests import Request, TrialPlan, own_requests
+
+LACK_OF_MEMORY = ("gpu-out-of-memory", "host-out-of-memory")
+TrialVerdict = Literal["passed", "crash", "hang", "garbage", "failed", "not-tested"]
+"""failed: it refused its flags or a request, fell back to the CPU, or the judge said no."""
+
+_LOOP = re.compile(r"(.{1,12}?)\1{11,}", re.DOTALL)
+_LONGEST_JUDGED = 4000
+_ENOUGH_WORDS = 24
+_COMMON_WORD = re.compile(
+    r"\b(an?|and|are|as|at|be|but|by|for|from|has|have|i|in|is|its?|not|of|on|or|so|that|the"
+    r"|they|this|to|was|we|which|with|you)\b"
+)
+_ONE_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "MATHEMATICAL": "LATIN", "GREEK": "LATIN"}
+
+LOGS_KEPT = 200
+
+_NOT_THE_BUILDS_FAULT = (*LACK_OF_MEMORY, "port-in-use", "model-file-missing", "disk-full")
+_CANNOT_TELL = 125  # as in git bisect run
+_DYING_SECONDS = 15
+_LONGEST_ANSWER = 1024
+_OURS_TO_SET = ("messages", "stream", "stream_options", "prompt", "cancel", "timeout", "on_text")
+
+
+class Trial(Value):
+    profile: str
+    build: str
+    verdict: TrialVerdict
+    load_seconds: float | None = None
+    answers: tuple[Answer, ...] = ()
+    """Each has its own rates: timings.prompt_per_second and timings.predicted_per_second."""
+    peak_gpu_bytes: dict[str, int] = {}
+    peak_host_bytes: int | None = None
+    findings: tuple[Finding, ...] = ()
+    """For any verdict but passed, the first says why."""
+    log: Path | None = None
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the server got as far as being ready."""
+        return self.load_seconds is not None
+
+    @property
+    def is_bad(self) -> bool:
+        return self.verdict not in ("passed", "not-tested")
+
+    @property
+    def prompt_tps(self) -> float | None:
+        return _rate((one.timings.prompt_n, one.timings.prompt_per_second) for one in self.answers)
+
+    @property
+    def generation_tps(self) -> float | None:
+        timings = (answer.timings for answer in self.answers)
+        return _rate((one.predicted_n, one.predicted_per_second) for one in timings)
+
+
+def _rate(requests: Iterable[tuple[int | None, float | None]]) -> float | None:
+    """All the tokens over all the time, so that a short request counts for little."""
+    known = [(tokens, tokens / rate) for tokens, rate in requests if tokens and rate]
+    return sum(tokens for tokens, _ in known) / sum(time for _, time in known) if known else None
+
+
+def garbage_in(text: str, *, english_prose: bool) -> str | None:
+    """What is wrong with an answer, as the end of "The answer…", or None.
+
+    A request of the user's own may rightly get a tool call, a table or any language, so the
+    stricter tests apply only where we asked for English prose.
+    """
+    text = text[:_LONGEST_JUDGED].strip()
+    if not text:
+        return "is empty" if english_prose else None
+    if text.count("\ufffd") > max(2, len(text) // 10):
+        return "is not valid text"
+    looping = sum(len(loop[0]) for loop in _LOOP.finditer(text) if loop[1].strip())
+    if looping > len(text) * (0.5 if english_prose else 0.9):
+        return "repeats one fragment"
+    return _unlike_prose(text) if english_prose else None
+
+
+def _unlike_prose(text: str) -> str | None:
+    letters = [character for character in text if character.isalpha()]
+    if len(text) >= 16 and len(letters) < len(text) / 4:
+        return "is mostly symbols"
+    scripts = {unicodedata.name(letter, "?").split()[0] for letter in letters}
+    if len({_ONE_SCRIPT.get(script, script) for script in scripts}) >= 3:
+        return "mixes unrelated scripts"
+    words = re.findall(r"[a-z]+", text.lower())
+    if len(words) >= _ENOUGH_WORDS and not _COMMON_WORD.search(text.lower()):
+        return "is a jumble of word pieces"
+    return None
+
+
+class _Ended(Exception):
+    """The trial has reached a verdict other than passed."""
+
+    def __init__(self, verdict: TrialVerdict, findings: Iterable[Finding]) -> None:
+        self.findings = tuple(findings)
+        blameless = self.findings[0].cause in _NOT_THE_BUILDS_FAULT
+        self.verdict: TrialVerdict = "not-tested" if blameless else verdict
+
+
+def run_trial(
+    name: str,
+    profile: Profile,
+    build: Build,
+    machine: Machine | None = None,
+    plan: TrialPlan | None = None,
+    *,
+    on_progress: Callable[[str], object] = lambda _: None,
+    cancel: threading.Event | None = None,
+) -> Trial:
+    """Whatever the server does becomes a verdict. Raises only for bad input, and on cancel.
+
+    Without a machine the cards are probed afresh, which is right when free memory has changed.
+    """
+    machine = machine or detect_gpus()
+    launch = prepare_launch(name, _private(profile), build)
+    trial = Trial(profile=name, build=build.name, verdict="passed")
+    if rejected := errors_in(launch.findings):
+        return trial.replace(verdict="failed", findings=rejected)
+    if shortage := _shortage(profile, machine, build):
+        return trial.replace(verdict="not-tested", findings=shortage)
+    log = new_log(paths.state_dir() / "trials", LOGS_KEPT)
+    on_progress("Loading the model")
+    with servers.trial_server(launch, log) as server:
+        attempt = _Attempt(server, launch, plan or TrialPlan(), on_progress, cancel)
+        try:
+            attempt.load(needs_gpu=launch.expects_gpu and bool(machine.visible_gpus))
+            attempt.exercise()
+        except _Ended as ended:
+            trial = trial.replace(verdict=ended.verdict, findings=ended.findings)
+        record = servers.stop(server).run
+    return trial.replace(
+        load_seconds=attempt.load_seconds,
+        answers=attempt.answers,
+        peak_gpu_bytes=record.peak_gpu_bytes,
+        peak_host_bytes=record.peak_host_bytes,
+        log=log,
+    )
+
+
+def _private(profile: Profile) -> Profile:
+    """The profile on a spare port that only this machine can reach."""
+    env = {name: value for name, value in profile.env.items() if name != "LLAMA_ARG_HOST"}
+    moved = lifted(profile, ("host", "port"))
+    return moved.replace(host="127.0.0.1", port=spare_port(), restart=False, env=env)
+
+
+def _shortage(profile: Profile, machine: Machine, build: Build) -> list[Finding]:
+    try:
+        findings = estimate_profile(profile, machine, build).findings
+    except KilnError as failure:
+        if failure.finding.cause == "model-file-missing":
+            raise BadInput.of(failure.findings) from None
+        return []  # a model that we cannot size may still load: the server decides
+    return [finding for finding in errors_in(findings) if finding.cause in LACK_OF_MEMORY]
+
+
+@dataclass
+class _Attempt:
+    server: Server
+    launch: Launch
+    plan: TrialPlan
+    on_progress: Callable[[str], object]
+    cancel: threading.Event | None
+    load_seconds: float | None = None
+    answers: list[Answer] = field(default_factory=list)
+
+    def load(self, *, needs_gpu: bool) -> None:
+        began = time.monotonic()
+        try:
+            servers.wait_ready(self.server, timeout=self.plan.load_seconds, cancel=self.cancel)
+        except Cancelled:
+            raise Cancelled from None
+        except KilnError as failure:
+            timed_out = failure.finding.cause == "server-timeout"
+            raise _Ended("hang" if timed_out else "crash", failure.findings) from None
+        logged = diagnose.explain_file(self.server.log) if needs_gpu else ()
+        if fallback := [finding for finding in logged if finding.cause in CPU_FALLBACK]:
+            raise _Ended("failed", [fallback[0].replace(severity="error")])
+        self.load_seconds = time.monotonic() - began
+
+    def exercise(self) -> None:
+        plan = self.plan
+        with servers.client_for(self.server) as client:
+            requests = plan.requests or (() if plan.judge else own_requests(_slot_context(client)))
+            for number, request in enumerate(requests * plan.rounds, 1):
+                self.on_progress(f"Request {number} of {len(requests) * plan.rounds}")
+                self._ask(client, request, number)
+            for _ in range(plan.rounds if plan.judge else 0):
+                self._judge()
+            try:
+                client.get("/health", timeout=plan.silence_seconds)
+            except KilnError as failure:
+                raise self._lost(failure, "After its last request") from None
+
+    def _ask(self, client: Client, request: Request, number: int) -> None:
+        ours = not self.plan.requests
+        options: Request = {"max_tokens": self.plan.max_tokens if ours else _LONGEST_ANSWER}
+        options |= {key: value for key, value in request.items() if key not in _OURS_TO_SET}
+        try:
+            answer = client.chat(
+                request["messages"],
+                cancel=self.cancel,
+                timeout=self.plan.silence_seconds,
+                **options,
+            )
+        except Cancelled:
+            raise
+        except RequestFailed as failure:
+            # An embedding server or a router turns a chat away, and is none the worse for it.
+            unsuited = ours and (failure.status < 500 or failure.status == 501)
+            raise _Ended("not-tested" if unsuited else "failed", failure.findings) from None
+        except KilnError as failure:
+            raise self._lost(failure, f"On request {number}") from None
+        self.answers.append(answer)
+        if flaw := garbage_in(answer.text, english_prose=ours):
+            message = f"The answer to request {number} {flaw}."
+            fix = "Try this profile on another build. If that is sound, suspect this one's kernels."
+            raise _Ended("garbage", [error("output-garbage", message, fix, answer.text[:200])])
+
+    def _lost(self, failure: KilnError, when: str) -> _Ended:
+        if failure.finding.cause == "server-timeout":
+            message = f"{when}, the server was silent for {self.plan.silence_seconds:g} s."
+            return _Ended("hang", [error("server-hang", message, "See how far its log got.")])
+        crash = servers.failure_of(servers.wait_ended(self.server, _DYING_SECONDS))
+        return _Ended("crash", (crash or failure).findings)
+
+    def _judge(self) -> None:
+        self.on_progress("Running your judge")
+        told = {"URL": self.server.url, "BUILD": self.launch.build, "LOG": str(self.server.log)}
+        told |= {"PORT": str(self.launch.port), "API_KEY": api_key(self.launch) or ""}
+        env = {**os.environ, **{f"LLAMAKILN_{key}": value for key, value in told.items()}}
+        outcome = run(self.plan.judge, timeout=self.plan.judge_seconds, env=env, cancel=self.cancel)
+        last_words = last_lines(outcome.output)
+        if outcome.timed_out:
+            raise _Ended("hang", [error("server-hang", "The judge did not end.", "", last_words)])
+        if outcome.status is None:
+            message = f"The judge {self.plan.judge[0]} cannot be started."
+            raise BadInput("judge-failed", message, "Check its path and its mode.", last_words)
+        if outcome.ok:
+            return
+        if crash := servers.failure_of(servers.wait_ended(self.server, 1)):
+            raise _Ended("crash", crash.findings)
+        message = f"The judge {describe_exit(outcome.status)}."
+        if outcome.status == _CANNOT_TELL:
+            raise _Ended("not-tested", [warning("judge-failed", message, "", last_words)])
+        raise _Ended("failed", [error("judge-failed", message, "", last_words)])
+
+
+def _slot_context(client: Client) -> int:
+    with contextlib.suppress(KilnError, LookupError, TypeError, ValueError):
+        return int(client.get("/props")["default_generation_settings"]["n_ctx"])
+    return 512

@@ -1,0 +1,362 @@
+"""Checking a build, from its checksums to real answers, up to the first check that fails."""
+
+import re
+import signal
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from llamakiln import diagnose
+from llamakiln.cuda import elf, loader
+from llamakiln.cuda.binaries import head_of, is_nvidia_library, read_binary
+from llamakiln.findings import BadInput, Finding, KilnError, error, errors_in, warning
+from llamakiln.machine.model import Gpu, Machine
+from llamakiln.models.library import downloaded
+from llamakiln.models.model import read_model
+from llamakiln.profiles.profile import Profile, effective, keeps_to_cpu
+from llamakiln.store import results
+from llamakiln.store.abilities import knows_architecture
+from llamakiln.store.evidence import alterations
+from llamakiln.store.inspection import inspect_build
+from llamakiln.store.manifest import Build
+from llamakiln.store.results import Boundary, Status, Step
+from llamakiln.store.verdicts import missing_instructions
+from llamakiln.toolbox.processes import Outcome, raise_if_cancelled, run
+from llamakiln.toolbox.text import counted, describe_exit, last_lines, listed
+from llamakiln.values import Value
+from llamakiln.verify.trial import Trial, run_trial
+
+_START_SECONDS = 120
+_CUDA_DEVICE = re.compile(r"^\s+CUDA\d+: (.*?)(?: \(\d+ MiB.*)?$", re.MULTILINE)
+_REBUILD_FOR_HERE = (
+    "Build it on this machine, or for it: llamakiln detect --json > here.json, "
+    "then llamakiln build --target here.json over there."
+)
+
+CHECKS: tuple[tuple[str, Boundary, str], ...] = (
+    ("checksums", "store", "Checksums match"),
+    ("libraries", "host", "Libraries resolve"),
+    ("cpu", "host", "The CPU has the instructions"),
+    ("starts", "host", "--help starts"),
+    ("devices", "device", "It sees the cards"),
+    ("kernels", "device", "Each card has code"),
+    ("architecture", "model", "It knows the model"),
+    ("loads", "model", "The model loads"),
+    ("requests", "model", "Answers are sane"),
+)
+_BOUNDARIES: dict[Boundary, str] = {
+    "store": "its files are not the ones that were built",
+    "host": "its host code does not start on this machine",
+    "device": "it starts, but cannot use the cards",
+    "model": "it starts, but does not serve this model",
+}
+_ABOUT_THE_PROFILE = ("model-", "mmproj-", "draft-", "kv-type-", "flag-")
+
+
+class Result(NamedTuple):
+    status: Literal["passed", "failed", "not-tested"]
+    detail: str
+    findings: tuple[Finding, ...] = ()
+
+
+def failed(findings: Iterable[Finding]) -> Result:
+    findings = tuple(findings)
+    return Result("failed", findings[0].message, findings)
+
+
+@dataclass
+class BuildChecks:
+    build: Build
+    machine: Machine
+    cards: Sequence[Gpu]
+    """Those that need code: the profile's, or else all that are visible."""
+    cancel: threading.Event | None = None
+
+    @cached_property
+    def _help(self) -> Outcome:
+        return self._run("--help")
+
+    @property
+    def _foreign(self) -> bool:
+        cpu = self.build.manifest.cpu
+        return cpu is not None and cpu.arch != self.machine.system.arch
+
+    def _run(self, flag: str) -> Outcome:
+        env = self.build.environment()
+        return run([self.build.server, flag], timeout=_START_SECONDS, env=env, cancel=self.cancel)
+
+    def checksums(self) -> Result:
+        manifest, name = self.build.manifest, self.build.name
+        if not manifest.files:
+            return Result("not-tested", "its manifest lists no files")
+        altered = alterations(self.build)
+        if not altered:
+            return Result("passed", counted(len(manifest.files), "file"))
+        fix = "Build or import it again."
+        if manifest.referenced_server:
+            fix = f"Its package has changed. Remove {name}, then adopt {self.build.server} again."
+        message = f"{name} is no longer what its manifest says."
+        return failed([error("build-altered", message, fix, "\n".join(altered))])
+
+    def libraries(self) -> Result:
+        server = self.build.server
+        if self._foreign or not head_of(server).startswith(elf.MAGIC):
+            return Result("not-tested", "it is not a binary for this kind of CPU")
+        folders = loader.split_path(self.build.environment()["LD_LIBRARY_PATH"])
+        linked = loader.load([read_binary(server.resolve())], folders)
+        # The real loader has the last word: it may know folders that we do not.
+        missing = dict(linked.missing) if linked.missing and not self._help.ok else {}
+        if self.cards:
+            # Without its libraries, a CUDA plug-in is skipped in silence.
+            with_plug_ins = loader.load_program(server, folders).missing
+            missing |= {
+                name: asker
+                for name, asker in with_plug_ins.items()
+                if "ggml-cuda" in asker.name and name not in linked.missing
+            }
+        if missing:
+            return failed(_missing_library(name, asker.name) for name, asker in missing.items())
+        return Result("passed", f"{len(linked.binaries) - 1} found")
+
+    def cpu(self) -> Result:
+        cpu, arch = self.build.manifest.cpu, self.machine.system.arch
+        if cpu and self._foreign:
+            message = f"It was built for {cpu.arch}, and this machine is {arch}."
+            return failed([error("cpu-wrong-architecture", message, "Build it on this machine.")])
+        lacking = missing_instructions(self.build, self.machine)
+        if cpu is None or lacking is None:
+            return Result("not-tested", "its needs are unknown")
+        if lacking:
+            message = f"It needs {listed(lacking)}, which this CPU lacks."
+            evidence = "It was built with GGML_NATIVE on another CPU." if cpu.native else ""
+            return failed([error("cpu-illegal-instruction", message, _REBUILD_FOR_HERE, evidence)])
+        return Result("passed", " ".join(cpu.flags or ()) or f"any {arch} will do")
+
+    def starts(self) -> Result:
+        return Result("passed", "") if self._help.ok else failed(_why("--help", self._help))
+
+    def devices(self) -> Result:
+        if not self.build.has_cuda:
+            return Result("not-tested", "it is a CPU build")
+        expected = self.machine.visible_gpus
+        if not expected:
+            broken = errors_in(self.machine.problems)
+            of_driver = [one for one in broken if one.cause.startswith(("driver-", "gpu-"))]
+            return failed(of_driver) if of_driver else Result("not-tested", "there is no card here")
+        outcome = self._run("--list-devices")
+        if "invalid argument: --list-devices" in outcome.output:
+            return Result("not-tested", "this build has no --list-devices")
+        if not outcome.ok:
+            return failed(_why("--list-devices", outcome))
+        seen = _CUDA_DEVICE.findall(outcome.stdout)
+        if len(seen) >= len(expected):
+            return Result("passed", ", ".join(seen))
+        message = f"It sees {len(seen)} of this machine's {counted(len(expected), 'card')}."
+        fix = "Compare with nvidia-smi, and check CUDA_VISIBLE_DEVICES."
+        unseen = error("no-gpu-visible", message, fix, last_lines(outcome.output))
+        return failed([*errors_in(diagnose.explain_text(outcome.output)), unseen])
+
+    def kernels(self) -> Result:
+        if not self.build.has_cuda:
+            return Result("not-tested", "it is a CPU build")
+        chosen = {gpu.uuid for gpu in self.cards}
+        verdicts = [
+            one for one in inspect_build(self.build, self.machine).gpus if one.uuid in chosen
+        ]
+        findings = [finding for verdict in verdicts if (finding := verdict.finding)]
+        if errors_in(findings):
+            return failed(errors_in(findings))
+        if not verdicts or len(verdicts) < len(chosen):
+            return Result(
+                "not-tested", "a capability is unknown" if chosen else "there is no card here"
+            )
+        detail = ", ".join(f"GPU {one.index} {one.headline}" for one in verdicts)
+        return Result("passed", detail, tuple(findings))
+
+
+def _missing_library(name: str, asker: str) -> Finding:
+    fix = "Install the package that provides it."
+    if name == loader.DRIVER_LIBRARY:
+        fix = "It comes with the NVIDIA driver. Install that, or use a build for the CPU."
+    elif is_nvidia_library(name):
+        fix = "Install that CUDA version's runtime and cuBLAS, or put them on LD_LIBRARY_PATH."
+    return error("library-missing", f"{asker} needs {name}, which is not on this machine.", fix)
+
+
+def _why(flag: str, outcome: Outcome) -> list[Finding]:
+    if outcome.status == -signal.SIGILL:
+        message = f"llama-server {flag} ran into an instruction that this CPU lacks."
+        return [error("cpu-illegal-instruction", message, _REBUILD_FOR_HERE)]
+    if known := errors_in(diagnose.explain_text(outcome.output)):
+        return [finding.replace(line=None) for finding in known]
+    ending = "did not finish" if outcome.status is None else describe_exit(outcome.status)
+    message = f"llama-server {flag} {ending}."
+    return [error("server-failed", message, "Build it again here.", last_lines(outcome.output))]
+
+
+_NO_MODEL = Result("not-tested", "no model was given")
+
+
+class Verification(Value):
+    build: str
+    profile: str | None
+    ok: bool
+    """No rung failed. Some may not have been tested."""
+    boundary: Boundary | None
+    status: Status
+    steps: tuple[Step, ...]
+    findings: tuple[Finding, ...]
+    log: Path | None
+
+    @property
+    def summary(self) -> tuple[str, str]:
+        """A mark and a sentence."""
+        if self.boundary:
+            where = _BOUNDARIES[self.boundary]
+            return "error", f"{self.build} fails at the {self.boundary} boundary: {where}."
+        if self.steps[-1].status == "passed":
+            return "ok", f"{self.build} served real requests on this machine."
+        return "note", f"Nothing failed, but {self.build} answered no request this time."
+
+
+def profile_for_model(model: Path) -> Profile:
+    """Enough to try a model that has no profile yet."""
+    return Profile(model=str(model), context=2048)
+
+
+def verify(
+    build: Build,
+    machine: Machine,
+    name: str | None = None,
+    profile: Profile | None = None,
+    *,
+    on_step: Callable[[Step], object] = lambda _: None,
+    cancel: threading.Event | None = None,
+) -> Verification:
+    """Climb the ladder on this machine, and keep the result. The last rungs need a profile."""
+    if machine.from_file:
+        message = "A build can be verified only on the machine itself, not on paper."
+        raise BadInput("machine-on-paper", message, "Export it, and import it over there.")
+    lower = BuildChecks(build, machine, _cards_of(profile, machine), cancel)
+    upper = _ModelChecks(build, machine, name or "verify", profile, cancel)
+    upper.check_model_exists()
+    steps: list[Step] = []
+    failure: Step | None = None
+    for rung, boundary, title in CHECKS:
+        raise_if_cancelled(cancel)
+        climb = getattr(upper if boundary == "model" else lower, rung)
+        result = Result("not-tested", "not reached") if failure else climb()
+        steps.append(Step(name=rung, title=title, boundary=boundary, **result._asdict()))
+        failure = failure or (steps[-1] if result.status == "failed" else None)
+        on_step(steps[-1])
+    status, unsaved = _keep(build, machine, name, steps)
+    return Verification(
+        build=build.name,
+        profile=name,
+        ok=failure is None,
+        boundary=failure.boundary if failure else None,
+        status=status,
+        steps=tuple(steps),
+        findings=(*(finding for step in steps for finding in step.findings), *unsaved),
+        log=upper.log,
+    )
+
+
+def _cards_of(profile: Profile | None, machine: Machine) -> list[Gpu]:
+    if profile and keeps_to_cpu(profile):
+        return []
+    return list(machine.gpus_named(profile.gpus if profile else ()))
+
+
+def _keep(
+    build: Build, machine: Machine, profile: str | None, steps: list[Step]
+) -> tuple[Status, list[Finding]]:
+    """Tested takes real answers. A model that will not load says nothing about the machine."""
+    failure = next((step for step in steps if step.status == "failed"), None)
+    status: Status = "tested" if steps[-1].status == "passed" else "planned"
+    if failure and not failure.findings[0].cause.startswith(_ABOUT_THE_PROFILE):
+        status = "excluded"
+    result = results.new_result(machine, status, failure.detail if failure else "")
+    try:
+        earlier = results.result_for(build, machine)
+        answered = earlier and earlier.steps and earlier.steps[-1].status != "not-tested"
+        if earlier and answered and status == "planned" and earlier.driver == result.driver:
+            return earlier.status, []  # a shorter climb does not undo what real requests showed
+        results.save_result(build, result.replace(profile=profile, steps=steps))
+    except (KilnError, OSError) as reason:
+        return status, [
+            warning("result-not-kept", "This result could not be kept.", "", str(reason))
+        ]
+    return status, []
+
+
+@dataclass
+class _ModelChecks:
+    build: Build
+    machine: Machine
+    name: str
+    profile: Profile | None
+    cancel: threading.Event | None
+    log: Path | None = None
+
+    @cached_property
+    def _model(self) -> Path | None:
+        settled = effective(self.profile) if self.profile else None
+        if settled and settled.model:
+            return settled.path(settled.model)
+        return downloaded(settled.hf) if settled and settled.hf else None
+
+    @cached_property
+    def _trial(self) -> Trial | None:
+        if not self.profile:
+            return None
+        trial = run_trial(self.name, self.profile, self.build, cancel=self.cancel)
+        self.log = trial.log
+        return trial
+
+    def check_model_exists(self) -> None:
+        if self._model and not self._model.exists():
+            message = f"There is no model at {self._model}."
+            raise BadInput("model-file-missing", message, "Correct the path.")
+
+    def architecture(self) -> Result:
+        if not self._model:
+            return Result("not-tested", "its file is not here yet") if self.profile else _NO_MODEL
+        try:
+            architecture = read_model(self._model).architecture
+        except KilnError:
+            return Result("not-tested", "the model is unreadable")
+        known = knows_architecture(self.build, architecture)
+        if known is None:
+            return Result("not-tested", "its list cannot be read")
+        if known:
+            return Result("passed", architecture)
+        message = f"{self.build.name} does not know the architecture {architecture}."
+        return failed(
+            [error("model-arch-unknown", message, "Build a newer llama.cpp: llamakiln upgrade")]
+        )
+
+    def loads(self) -> Result:
+        trial = self._trial
+        if trial and trial.loaded:
+            return Result("passed", f"in {trial.load_seconds:.1f} s")
+        return _short_of_passing(trial) if trial else _NO_MODEL
+
+    def requests(self) -> Result:
+        trial = self._trial
+        if not trial or not trial.loaded:
+            return Result("not-tested", "not reached") if trial else _NO_MODEL
+        if trial.verdict != "passed":
+            return _short_of_passing(trial)
+        rate = f", {trial.generation_tps:.1f} tok/s" if trial.generation_tps else ""
+        return Result("passed", counted(len(trial.answers), "request") + rate)
+
+
+def _short_of_passing(trial: Trial) -> Result:
+    if trial.is_bad:
+        return failed(trial.findings)
+    reasons = tuple(finding.as_warning() for finding in trial.findings[:1])
+    return Result("not-tested", reasons[0].message, reasons)

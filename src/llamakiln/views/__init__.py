@@ -1,0 +1,1 @@
+"""The tables and sentences that the app, the commands and the report all draw."""

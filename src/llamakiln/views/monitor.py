@@ -1,0 +1,130 @@
+"""Samples and runs in words, the same in the app and on a plain terminal."""
+
+import functools
+import time
+
+from llamakiln.machine.telemetry import GpuReading
+from llamakiln.machine.xids import describe_xids
+from llamakiln.monitor.sample import Request, Sample, Slot
+from llamakiln.server.endings import describe_ending
+from llamakiln.server.supervisor.records import Run
+from llamakiln.toolbox.text import GIB, duration, size
+
+UNKNOWN = "?"
+_LEVELS = "▁▂▃▄▅▆▇█"
+
+RUN_HEADERS = (
+    "Started",
+    "Profile",
+    "Build",
+    "Ran",
+    "Requests",
+    "Gen/s",
+    "Prompt/s",
+    "Peak",
+    "Xids",
+    "Ended",
+)
+REQUEST_HEADERS = ("Ended", "Slot", "Prompt", "Cached", "tok/s", "Output", "tok/s", "Draft")
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.1f}" if 0 < value < 100 else f"{value:,.0f}"
+
+
+def number(value: float | None, unit: str = "") -> str:
+    return f"{UNKNOWN if value is None else format(value, ',.0f')}{unit}"
+
+
+def percent(share: float | None) -> str:
+    return number(None if share is None else share * 100, "%")
+
+
+def gib(count: int | None) -> str:
+    return UNKNOWN if count is None else f"{count / GIB:.1f}"
+
+
+def per_joule(value: float | None) -> str:
+    return UNKNOWN if value is None else format(value, ".2f" if value >= 0.1 else ".3f")
+
+
+def chart(values: list[float | None], top: float, height: int = 1) -> list[str]:
+    """Rows of bars from zero to `top`, the highest first. Zero is a line, and unknown is blank."""
+    eighths = len(_LEVELS) * height
+    columns = [
+        " " * height
+        if value is None
+        else _column(max(round(min(value / (top or 1), 1) * eighths), value > 0), height)
+        for value in values
+    ]
+    return ["".join(row) for row in zip(*columns, strict=True)]
+
+
+@functools.cache
+def _column(eighths: int, height: int) -> str:
+    full, part = divmod(eighths, len(_LEVELS))
+    bar = (_LEVELS[part - 1] if part else "") + _LEVELS[-1] * full
+    return (bar or "_").rjust(height)
+
+
+def state_words(sample: Sample) -> str:
+    if sample.loading_progress is not None:
+        return f"loading {percent(sample.loading_progress)}"
+    return sample.state
+
+
+def slot_phase(slot: Slot) -> str:
+    reading = slot.phase != "idle" and slot.prompt_progress is not None
+    return f"{slot.phase} {percent(slot.prompt_progress)}" if reading else slot.phase
+
+
+def slot_rate(slot: Slot) -> str:
+    if slot.phase == "idle":
+        return ""
+    return f"{rate(slot.generation_tps if slot.phase == 'generating' else slot.prompt_tps)} tok/s"
+
+
+def slot_context(slot: Slot) -> str:
+    return f"{number(slot.context_used)} / {number(slot.context)}"
+
+
+def card_memory(card: GpuReading) -> str:
+    return f"{gib(card.memory_used)} of {gib(card.memory_total)} GiB"
+
+
+def card_power(card: GpuReading) -> str:
+    limit = f"/{card.watts_limit:.0f}" if card.watts_limit else ""
+    return f"{number(card.watts)}{limit} W"
+
+
+def request_row(request: Request) -> tuple[str, ...]:
+    ended = time.strftime("%H:%M:%S", time.localtime(request.ended)) if request.ended else "earlier"
+    return (
+        ended,
+        str(request.slot),
+        number(request.prompt_tokens),
+        number(request.cached_tokens),
+        rate(request.prompt_tps),
+        number(request.generated_tokens) + (" cut" if request.complete is False else ""),
+        rate(request.generation_tps),
+        "" if request.draft_acceptance is None else percent(request.draft_acceptance),
+    )
+
+
+def run_row(run: Run) -> tuple[str, ...]:
+    on_cards = sum(run.peak_gpu_bytes.values())
+    in_ram = f"{size(run.peak_host_bytes)} RAM" if run.peak_host_bytes else UNKNOWN
+    return (
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started)),
+        run.profile,
+        run.build,
+        duration(max((run.ended or time.time()) - run.started, 0)),
+        number(run.requests),
+        rate(run.generation_tps),
+        rate(run.prompt_tps),
+        size(on_cards) if on_cards else in_ram,
+        describe_xids(run.xids) if run.ending else "",
+        describe_ending(run),
+    )

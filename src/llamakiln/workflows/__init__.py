@@ -1,1 +1,0 @@
-"""Whatever joins building and serving."""

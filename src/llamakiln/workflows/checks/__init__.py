@@ -1,1 +1,0 @@
-"""The checks before a launch, by subject. `workflows.preflight` runs them all."""

@@ -1,1 +1,0 @@
-"""Builds against profiles, in one table that grows across driver changes."""

@@ -1,0 +1,120 @@
+"""The planner against a brute-force judge that shares none of its code or tables."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llamakiln.builder.choices import Choices
+from llamakiln.builder.planner import plan
+from llamakiln.machine.model import Machine
+
+OLD, NEW = {52, 61, 70, 75, 80, 86, 89, 90}, {75, 80, 86, 89, 90, 100, 103, 120, 121}
+TOOLKITS = {
+    (12, 0, 140): (OLD, 12),
+    (12, 4, 131): (OLD, 13),
+    (12, 6, 85): (OLD, 13),
+    (12, 8, 93): (OLD | {100, 120}, 14),
+    (12, 9, 86): (OLD | NEW, 14),
+    (13, 0, 88): (NEW, 15),
+    (13, 1, 115): (NEW, 15),
+    (13, 2, 51): (NEW, 15),
+    (13, 2, 86): (NEW, 15),
+    (13, 4, 92): (NEW, 16),
+}
+DRIVERS = [(12, 0), (12, 2), (12, 4), (12, 8), (12, 9), (13, 0), (13, 2), (13, 4)]
+
+worlds = st.fixed_dictionaries(
+    {
+        "cards": st.lists(st.sampled_from(sorted(OLD | NEW)), min_size=1, max_size=3),
+        "driver": st.sampled_from(DRIVERS),
+        "glibc": st.sampled_from([36, 41, 43]),
+        "complete": st.dictionaries(
+            st.sampled_from(list(TOOLKITS)), st.integers(0, 5).map(bool), max_size=5
+        ),
+        "gccs": st.lists(st.integers(11, 16), unique=True, max_size=3),
+    }
+)
+
+
+def dotted(parts):
+    return ".".join(map(str, parts))
+
+
+def machine_of(world):
+    return Machine(
+        system={"arch": "x86_64", "glibc": f"2.{world['glibc']}", "cores": 8, "memory_mib": 32768},
+        driver={"version": "1", "cuda": dotted(world["driver"])},
+        gpus=[
+            {"index": n, "uuid": f"GPU-{n}", "name": "Card", "compute_capability": str(card / 10)}
+            for n, card in enumerate(world["cards"])
+        ],
+        toolkits=[
+            {
+                "version": dotted(one),
+                "nvcc": f"/{dotted(one)}/bin/nvcc",
+                "missing": ["cublas"][whole:],
+            }
+            for one, whole in world["complete"].items()
+        ],
+        compilers=[
+            {
+                "family": "gcc",
+                "version": f"{n}.1",
+                "cc": f"/gcc-{n}",
+                "cxx": f"/g++-{n}",
+                "default": not place,
+            }
+            for place, n in enumerate(world["gccs"])
+        ],
+    )
+
+
+def serves(built, card):
+    """llama.cpp builds 12X for that chip alone."""
+    return built == card or (built // 10 == card // 10 != 12 and built < card)
+
+
+def works(world, toolkit, gcc):
+    numbers, ceiling = TOOLKITS[toolkit]
+    return (
+        world["complete"][toolkit]
+        and gcc <= ceiling
+        and toolkit[0] <= world["driver"][0]
+        and all(any(serves(built, card) for built in numbers) for card in world["cards"])
+    )
+
+
+def needs_patch(world, toolkit):
+    return toolkit < {36: (0,), 41: (13, 0), 43: (13, 2)}[world["glibc"]]
+
+
+def must_not_compress(world, toolkit):
+    return toolkit >= (12, 8) and world["driver"] < (12, 4)
+
+
+def preference(world, toolkit, gcc):
+    miscompiles = toolkit == (13, 2, 51) and max(world["cards"]) >= 120
+    inexact = not set(world["cards"]) <= TOOLKITS[toolkit][0]
+    workarounds = needs_patch(world, toolkit) + must_not_compress(world, toolkit) + inexact
+    is_default = gcc == world["gccs"][0]
+    return not miscompiles, -workarounds, toolkit[:2] <= world["driver"], toolkit, is_default, gcc
+
+
+@settings(max_examples=600)
+@given(worlds)
+def test_it_finds_the_best_working_recipe_and_refuses_when_there_is_none(world):
+    answer = plan(machine_of(world), Choices())
+    pairs = [(toolkit, gcc) for toolkit in world["complete"] for gcc in world["gccs"]]
+    working = [pair for pair in pairs if works(world, *pair)]
+    assert (answer.ok, answer.backend) == (bool(working), "cuda")
+    if not working:
+        assert answer.recipe is None
+        assert answer.findings[0].fix
+        return
+    recipe = answer.recipe
+    toolkit, gcc = max(working, key=lambda pair: preference(world, *pair))
+    assert (recipe.toolkit.version.parts, recipe.host_compiler.version.major) == (toolkit, gcc)
+    built = {entry.target.capability.number for entry in recipe.architectures if entry.sass}
+    assert built <= TOOLKITS[toolkit][0]
+    assert all(any(serves(number, card) for number in built) for card in world["cards"])
+    assert bool(recipe.patches) == needs_patch(world, toolkit)
+    assert recipe.compress != must_not_compress(world, toolkit)

@@ -1,0 +1,219 @@
+"""The formulas against the newest llama.cpp itself, with RPC workers standing in for cards."""
+
+import random
+import re
+import socket
+import subprocess
+
+import pytest
+
+from llamakiln.fitting.evidence import ask_oracle
+from llamakiln.fitting.fit import estimate_profile, fit_profile
+from llamakiln.fitting.workload import workload_of
+from llamakiln.machine.detect import detect_gpus
+from llamakiln.models import shape as families
+from llamakiln.profiles.profile import Profile
+from llamakiln.server.launch import spare_port
+from llamakiln.server.servers import log_path
+from llamakiln.store.adopt import adopt
+from llamakiln.toolbox.text import MIB
+from support.lab import model_file
+from support.models import (
+    SAMPLES,
+    launched_once,
+    sample_model,
+    transformer,
+    write_gguf,
+    write_model,
+    write_shards,
+)
+from support.serving import eventually
+
+pytestmark = pytest.mark.slow
+
+QK = ("attn_q_norm", "attn_k_norm")
+POST = ("post_attention_norm", "post_ffw_norm")
+WINDOW = "{arch}.attention.sliding_window"
+OTHER_SHAPES = {
+    "llama": {"layers": 21, "width": 2048, "heads": 32, "kv_heads": 8, "tied": True},
+    "mistral3": {"layers": 13, "width": 1024, "heads": 16, "experts": 8},
+    "qwen2": {"layers": 28, "width": 1536, "heads": 12, "head": 128, "tied": True},
+    "qwen3moe": {
+        "layers": 11,
+        "experts": 32,
+        "norms": QK,
+        "extra": {"{arch}.expert_feed_forward_length": 1024},
+    },
+    "gemma2": {"layers": 26, "head": 256, "tied": True, "norms": POST},
+    "gemma3": {"layers": 17, "head": 256, "tied": True, "norms": QK + POST, "extra": {WINDOW: 512}},
+}
+
+
+def listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture
+def workers(lab):
+    program, ports = lab("server-dec") / "bin/ggml-rpc-server", [spare_port() for _ in range(3)]
+    started = [
+        subprocess.Popen([program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"]) for port in ports
+    ]
+    try:
+        eventually(lambda: all(map(listening, ports)))
+        yield [f"127.0.0.1:{port}" for port in ports]
+    finally:
+        for worker in started:
+            worker.kill()
+            worker.wait()
+
+
+@pytest.fixture
+def build(lab):
+    return adopt(lab("server-dec") / "bin/llama-server")
+
+
+@pytest.mark.parametrize(("split", "slots"), [((3, 1), 2), ((5, 3, 2), None)])
+def test_a_split_server_allocates_what_was_predicted(workers, build, split, slots):
+    profile = Profile(
+        model=str(model_file()),
+        rpc=workers[: len(split)],
+        tensor_split=split,
+        gpu_layers="all",
+        context=8192,
+        parallel=slots,
+        cache_type_k="q8_0",
+    )
+    measurement = launched_once(profile, build)
+    assert len(measurement.actual) == len(split) + 1
+    for predicted, actual in zip(measurement.predicted, measurement.actual, strict=True):
+        assert actual.weights == pytest.approx(predicted.weights, abs=0.05 * MIB)
+        assert actual.context == pytest.approx(predicted.context, abs=0.05 * MIB)
+        assert actual.compute < predicted.compute + 32 * MIB
+    again = estimate_profile(profile, detect_gpus(), build)
+    assert (again.basis, again.devices[0].compute) == ("measured", measurement.actual[0].compute)
+
+
+def random_profiles(model, workers, count):
+    draw = random.Random(model.name)
+    for _ in range(count):
+        devices, cache = draw.randint(1, 3), draw.choice(["f16", "q8_0", "q5_1", "q4_0"])
+        flags = ["-ot token_embd=CPU", r"-ot 'blk\.\d*[13]\.ffn_up=CPU'", "--swa-full", "-nkvo"]
+        flags += ["-ncffn 3", "-ub 2048", f"-ot 'attn_q=RPC0[{workers[devices - 1]}]'"]
+        yield Profile(
+            model=str(model),
+            rpc=workers[:devices],
+            tensor_split=[draw.choice([0.3, 1, 2, 7]) for _ in range(devices)],
+            context=draw.choice([300, 10000, 32768, 100001]),
+            parallel=draw.choice([1, 3, 8]),
+            gpu_layers=draw.choice(["all", "all", 0, 1, 9]),
+            flash_attention="off" if cache == "f16" and draw.random() < 0.5 else "on",
+            cache_type_k=cache,
+            cache_type_v=cache,
+            cpu_moe_layers=draw.choice([0, 5]),
+            args=" ".join(draw.sample(flags, draw.randint(0, 2))),
+        )
+
+
+def agrees_with_the_oracle(model, workers, build):
+    for profile in random_profiles(model, workers, 6):
+        workload = workload_of(profile, detect_gpus(), build, probe=False)
+        predicted = workload.estimate()
+        assert predicted.exact
+        assert [
+            (use.weights // MIB, use.context // MIB) for use in ask_oracle(workload, predicted)
+        ] == [
+            (use.weights // MIB, use.context // MIB) for use in (*predicted.devices, predicted.host)
+        ], profile
+
+
+@pytest.mark.parametrize("architecture", SAMPLES)
+def test_other_settings_agree_with_llama_fit_params(tmp_path, workers, build, architecture):
+    agrees_with_the_oracle(sample_model(tmp_path, architecture), workers, build)
+
+
+@pytest.mark.parametrize("architecture", OTHER_SHAPES)
+def test_other_shapes_agree_with_llama_fit_params(tmp_path, workers, build, architecture):
+    shape = {"vocabulary": 64000, **OTHER_SHAPES[architecture]}
+    model = write_model(tmp_path / f"{architecture}.gguf", architecture, **shape)
+    agrees_with_the_oracle(model, workers, build)
+
+
+def with_per_layer_embeddings(architecture, layers=30, width=2048, narrow=256):
+    """Gemma 3n and Gemma 4, whose last layers also share the caches of earlier ones."""
+    norms = (*QK, *POST, "post_norm")
+    metadata, tensors = transformer(layers, width, head=256, tied=True, norms=norms)
+    metadata |= {WINDOW: 512, "{arch}.embedding_length_per_layer_input": narrow}
+    shared = {
+        "per_layer_token_embd": (narrow * layers, 4096),
+        "per_layer_model_proj": (width, narrow * layers),
+        "per_layer_proj_norm": (narrow,),
+    }
+    block = {"inp_gate": (width, narrow), "proj": (narrow, width)}
+    if architecture == "gemma4":
+        shared["rope_freqs"] = (128,)
+        metadata |= {
+            f"{WINDOW}_pattern": [layer % 6 < 5 for layer in range(layers)],
+            "{arch}.attention.shared_kv_layers": 12,
+            "{arch}.attention.key_length_swa": 256,
+            "{arch}.attention.value_length_swa": 256,
+        }
+    else:
+        shared |= dict.fromkeys(("altup_proj", "altup_unembd_proj"), (width, width, 3))
+        vectors = ("altup_correct_scale", "altup_router_norm", "laurel_post_norm")
+        block |= dict.fromkeys(vectors, (width,)) | {
+            "altup_correct_coef": (4, 4),
+            "altup_predict_coef": (4, 16),
+            "altup_router": (width, 4),
+            "laurel_l": (width, 64),
+            "laurel_r": (64, width),
+        }
+    shared |= {f"blk.{i}.{name}": shape for i in range(layers) for name, shape in block.items()}
+    return metadata, tensors | {f"{name}.weight": (shape, "F32") for name, shape in shared.items()}
+
+
+@pytest.mark.parametrize("architecture", ["gemma3n", "gemma4"])
+def test_shared_caches_agree_with_llama_fit_params(tmp_path, workers, build, architecture):
+    model = write_gguf(tmp_path / "m.gguf", architecture, *with_per_layer_embeddings(architecture))
+    agrees_with_the_oracle(model, workers, build)
+
+
+def test_a_draft_model_allocates_what_was_predicted(workers, build):
+    settings = {"rpc": workers[:2], "tensor_split": (3, 1), "context": 3000, "parallel": 2}
+    profile = Profile(model=str(model_file()), gpu_layers="all", cache_type_k="q8_0", **settings)
+    profile = profile.replace(draft_model=profile.model, args=("-lv", "4"))
+    predicted = estimate_profile(profile, detect_gpus(), build).devices
+    launched_once(profile, build, "drafting")
+    log = log_path("drafting").read_text()
+    for use in predicted:
+        for part, kinds in (("weights", "model"), ("context", "KV|rotation")):
+            sizes = re.findall(rf"{use.label}\] (?:{kinds}) buffer size = +([\d.]+)", log)
+            assert sum(map(float, sizes)) == pytest.approx(getattr(use, part) / MIB, abs=0.1)
+
+
+def test_shards_agree_with_llama_fit_params(tmp_path, workers, build):
+    agrees_with_the_oracle(write_shards(tmp_path, "big", layers=19)[0], workers, build)
+
+
+def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, build, monkeypatch):
+    settings = {"rpc": workers[:2], "tensor_split": (3, 2), "gpu_layers": "all", "parallel": 1}
+    listed = Profile(model=str(sample_model(tmp_path, "gemma3")), context=65536, **settings)
+    known = estimate_profile(listed, detect_gpus(), build)
+    monkeypatch.delitem(families.FAMILIES, "gemma3")
+    unlisted = listed.replace(model=str(sample_model(tmp_path, "gemma3", "unlisted.gguf")))
+
+    guessed = estimate_profile(unlisted, detect_gpus(), build, probe=False)
+    asked = estimate_profile(unlisted, detect_gpus(), build)
+    assert (guessed.exact, asked.exact, asked.basis) == (False, True, "llama-fit-params")
+    assert guessed.devices[0].context > 2 * known.devices[0].context
+    assert [use.context // MIB for use in asked.devices] == [
+        u.context // MIB for u in known.devices
+    ]
+
+    machine = detect_gpus()
+    machine = machine.replace(system=machine.system.replace(free_mib=22_000))
+    on_the_host = Profile(model=unlisted.model, parallel=1, cache_type_k="f16")
+    fitted = fit_profile(on_the_host, machine, build, keep=["cache_type"]).estimate
+    assert (fitted.fits, fitted.exact) == (True, True)
+    assert fitted.host.total > 0.95 * fitted.host.free
