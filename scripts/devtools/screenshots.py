@@ -37,7 +37,7 @@ from llamakiln.toolbox.preferences import save_preferences
 from llamakiln.verify.verification import verify
 from support import miniature
 from support.builds import WITHOUT_BLACKWELL
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import sample_model
 from support.nvml import Driver
 from support.serving import generate
@@ -149,7 +149,7 @@ async def _walk(machine: Machine, cards: Driver, folder: Path) -> None:
         await _take(pilot, folder / "machine.svg")
 
         await pilot.press("2", "down", "down")
-        await until(pilot, lambda: pilot.app.tabs["build"].draft.checked)
+        await until(pilot, lambda: pilot.app.tabs["build"].recipe.checked)
         await _take(pilot, folder / "build.svg")
 
         await pilot.press("3")
@@ -183,8 +183,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         home, cards = Path(scratch), Driver(Path(scratch))
         _move_into(home, cards)
-        here = {"name": "workstation", "ccache": "/usr/bin/ccache", "on_paper": False}
-        machine = paper_machine("two-cards").replace(**here)
+        here = {"name": "workstation", "ccache": "/usr/bin/ccache", "from_file": False}
+        machine = described_machine("two-cards").replace(**here)
         _furnish(home, machine)
         asyncio.run(_walk(machine, cards, folder))
 

@@ -2,14 +2,18 @@
 
 import re
 import textwrap
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
+from llamakiln.cli.fixes import command_for
+from llamakiln.findings import Fix
 from llamakiln.findings.catalogue import Cause, causes
 
 PAGE = Path(__file__).parents[2] / "docs" / "troubleshooting.md"
+OWN_CAUSES = Path(__file__).parents[2] / "src/llamakiln/findings/causes/own.toml"
 
-_BOUNDARIES = {
+_STAGES = {
     "toolchain": "the CUDA toolkit and the host compiler",
     "build": "configuring, compiling and linking",
     "host": "starting the program on this computer",
@@ -64,13 +68,14 @@ then paste it yourself.
 ## Adding a cause
 
 Add one entry, with its `sample`, to a file in `src/llamakiln/findings/causes/`; `catalogue.py`
-beside it describes the keys. Then run `scripts/troubleshooting`. The tests check that every sample
-is explained as its own cause and that this page is current.
+beside it describes the keys. A cause that no log shows is one line in `own.toml`. Add its id to
+`findings/ids.py`, where mypy checks every use, and run `scripts/troubleshooting`. The tests check
+that every sample is explained as its own cause and that this page is current.
 """
 # Flags, variables and commands in the catalogue's plain sentences.
 _ARGUMENTS = r"""(?: (?:--?[A-Za-z][\w=/*-]*|[A-Z][A-Z_=-]+(?:\.json)?\b|\d+|"[^"]+"))*"""
 _CODE = re.compile(
-    r"(?<![\w-])(?:llamakiln (?:builds )?[a-z]+|journalctl|ss(?= )|--?[A-Za-z][\w=/*-]*)"
+    r"(?<![\w-])(?:journalctl|ss(?= )|--?[A-Za-z][\w=/*-]*)"
     rf"{_ARGUMENTS}"
     r"|\b[A-Z]+_[A-Z_=*]{2,}(?!\w)|\bnvidia-\*"
 )
@@ -78,11 +83,12 @@ _CODE = re.compile(
 
 def page() -> str:
     parts = [_OPENING.rstrip()]
-    for boundary, scope in _BOUNDARIES.items():
-        parts.append(f"## {boundary.title()}: {scope}")
+    for stage, scope in _STAGES.items():
+        parts.append(f"## {stage.title()}: {scope}")
         for cause in causes().values():
-            if cause.boundary == boundary:
+            if cause.stage == stage:
                 parts += _entry(cause)
+    parts += _own_causes()
     return "\n\n".join(parts) + "\n"
 
 
@@ -92,7 +98,23 @@ def _entry(cause: Cause) -> Iterator[str]:
     yield _paragraph(f"**{cause.message}** {_marked(cause.why)}{reported}")
     if cause.sample:
         yield f"```text\n{cause.sample}\n```"
-    yield _paragraph(f"Fix: {_marked(cause.fix)}")
+    yield _paragraph(f"Fix: {_fix(cause.fix)}")
+
+
+def _own_causes() -> Iterator[str]:
+    yield "## llamakiln's own causes"
+    yield "These come from llamakiln's own work, not from a log. Scripts can match on them too."
+    for subject, meanings in tomllib.loads(OWN_CAUSES.read_text()).items():
+        rows = (f"| `{cause}` | {meaning} |" for cause, meaning in meanings.items())
+        yield "\n".join([f"| {subject.title()} | Means |", "|---|---|", *rows])
+
+
+def _fix(fix: Fix) -> str:
+    sentences = []
+    for choice in fix.choices:
+        text, command = _marked(choice.text), command_for(choice)
+        sentences.append(f"{text.removesuffix('.')}: `{command}`." if command else text)
+    return " ".join(sentences)
 
 
 def _marked(sentence: str) -> str:

@@ -7,10 +7,11 @@ from llamakiln.advice.builds import advise_build
 from llamakiln.advice.servers import advise_server, latest_failure
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
+from llamakiln.cli.fixes import command_for
 from llamakiln.findings import Refused
 from llamakiln.findings.catalogue import causes
 from llamakiln.fitting.fit import estimate_profile
-from llamakiln.profiles.saved import load_profile, save_profile
+from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import current_name, use_build
 from support.failing import (
     build_for,
@@ -19,10 +20,11 @@ from support.failing import (
     saved_profile,
     serve_requests,
 )
-from support.machines import machine_file, paper_machine
+from support.launches import save_profile
+from support.machines import described_machine, machine_file
 from support.models import sample_model
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 
 
 def failure(folder, cause):
@@ -34,30 +36,32 @@ def recipe(machine=TWO_CARDS, **choices):
 
 
 def titles(advised):
-    return [remedy.title for remedy in advised.remedies]
+    return [fix.text for fix in advised.fixes]
 
 
 def test_a_compiler_that_failed_is_replaced_by_one_that_is_installed(tmp_path, kiln):
     advised = advise_build(failure(tmp_path, "host-compiler-incompatible"), recipe(), TWO_CARDS)
-    (offer,) = advised.offers
-    assert offer.title == "Build with GCC 12.4"
-    assert offer.changes == ("compiler: GCC 13.3 (/usr/bin/g++-13) → GCC 12.4 (/usr/bin/g++-12)",)
-    same_choices = shlex.split(offer.command)[2:]
+    (fix,) = advised.fixes
+    assert fix.text == "Build with GCC 12.4"
+    assert tuple(map(str, fix.changes)) == (
+        "compiler: GCC 13.3 (/usr/bin/g++-13) → GCC 12.4 (/usr/bin/g++-12)",
+    )
+    same_choices = shlex.split(command_for(fix))[2:]
     assert "g++-12" in kiln("plan", "--machine", machine_file("two-cards"), *same_choices).stdout
 
 
 def test_an_unknown_architecture_gets_the_toolkit_that_knows_it(tmp_path):
     old = recipe(toolkit="12.0", host_compiler="12", architectures="120;86")
     advised = advise_build(failure(tmp_path, "arch-unsupported-by-toolkit"), old, TWO_CARDS)
-    assert str(advised.remedies[0].recipe.toolkit.version) == "13.3.73"
-    assert advised.remedies[0].recipe.architectures == old.architectures
+    assert str(advised.fixes[0].recipe.toolkit.version) == "13.3.73"
+    assert advised.fixes[0].recipe.architectures == old.architectures
 
 
 def test_with_no_other_tools_it_says_what_to_install(tmp_path):
     alone = TWO_CARDS.replace(compilers=TWO_CARDS.compilers[:1])
     advised = advise_build(failure(tmp_path, "host-compiler-too-new"), recipe(alone), alone)
-    assert not advised.remedies
-    assert advised.finding.fix.startswith("Nothing else that is installed would work.")
+    assert not advised.fixes
+    assert advised.finding.fix.text.startswith("Nothing else that is installed would work.")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +76,7 @@ def test_with_no_other_tools_it_says_what_to_install(tmp_path):
 def test_other_build_failures_change_one_thing(cause, change, tmp_path):
     failed = recipe(options={"LLAMA_CUBLAS": "ON"})
     advised = advise_build(failure(tmp_path, cause), failed, TWO_CARDS, jobs=8)
-    assert advised.offers[0].changes == (change,)
+    assert tuple(map(str, advised.fixes[0].changes)) == (change,)
 
 
 def test_a_crash_in_the_pdl_check_looks_at_the_cards_code_first(tmp_path):
@@ -83,7 +87,7 @@ def test_a_crash_in_the_pdl_check_looks_at_the_cards_code_first(tmp_path):
     assert "SASS for sm_86 and sm_89 only" in advised.finding.message
     assert (advised.finding.cause, advised.finding.line) == ("ptx-too-new", 1)
     assert titles(advised) == ["Rebuild for 86-real;120a-real", "Disable PDL", "Use only RTX 3060"]
-    assert "only moves the crash" in advised.remedies[1].caveat
+    assert "only moves the crash" in advised.fixes[1].caveat
 
 
 def test_with_code_for_every_card_disabling_pdl_is_the_fix(tmp_path):
@@ -94,7 +98,7 @@ def test_with_code_for_every_card_disabling_pdl_is_the_fix(tmp_path):
     )
     advised = advise_server("chat", TWO_CARDS, logged_failure(tmp_path, crash))
     assert titles(advised) == ["Disable PDL"]
-    advised.remedies[0].apply()
+    advised.fixes[0].apply()
     assert load_profile("chat").env == {"GGML_CUDA_PDL": "0"}
 
 
@@ -102,7 +106,7 @@ def test_the_context_offered_is_the_most_that_fits(tmp_path):
     build = build_for(tmp_path, "right", TWO_CARDS, "120-real;86-real")
     model = sample_model(tmp_path, "llama")
     saved_profile(tmp_path, model=model, gpu_layers="all", args=["-c", "1000000", "-t", "3"])
-    advise_server("chat", TWO_CARDS, failure(tmp_path, "gpu-out-of-memory")).remedies[0].apply()
+    advise_server("chat", TWO_CARDS, failure(tmp_path, "gpu-out-of-memory")).fixes[0].apply()
     fixed = load_profile("chat")
     assert fixed.args == ("-t", "3")
     assert estimate_profile(fixed, TWO_CARDS, build).fits
@@ -123,7 +127,7 @@ def test_the_context_offered_is_the_most_that_fits(tmp_path):
 def test_a_fix_changes_only_the_setting_at_fault(cause, before, after, tmp_path):
     build_for(tmp_path, "right", TWO_CARDS, "120-real;86-real")
     profile = saved_profile(tmp_path, **before)
-    advise_server("chat", TWO_CARDS, failure(tmp_path, cause)).remedies[0].apply()
+    advise_server("chat", TWO_CARDS, failure(tmp_path, cause)).fixes[0].apply()
     assert load_profile("chat") == profile.replace(**after)
 
 
@@ -133,7 +137,7 @@ def test_a_missing_library_is_found_in_an_installed_toolkit(tmp_path):
     miniature_build(tmp_path, "moved")
     saved_profile(tmp_path)
     machine = TWO_CARDS.replace(toolkits=[toolkit])
-    advise_server("chat", machine, failure(tmp_path, "library-missing")).remedies[0].apply()
+    advise_server("chat", machine, failure(tmp_path, "library-missing")).fixes[0].apply()
     assert load_profile("chat").env == {"LD_LIBRARY_PATH": str(tmp_path)}
 
 
@@ -143,7 +147,7 @@ def test_the_port_offered_is_free_and_no_other_profiles(tmp_path):
         saved_profile(tmp_path, port=busy)
         saved_profile(tmp_path, "other", port=busy + 1)
         advised = advise_server("chat", TWO_CARDS, failure(tmp_path, "port-in-use"))
-    assert advised.remedies[0].wanted.port > busy + 1
+    assert advised.fixes[0].edits["port"] > busy + 1
 
 
 def test_a_fix_never_overwrites_a_later_edit(tmp_path):
@@ -151,7 +155,7 @@ def test_a_fix_never_overwrites_a_later_edit(tmp_path):
     advised = advise_server("chat", TWO_CARDS, failure(tmp_path, "port-in-use"))
     save_profile("chat", profile.replace(context=2048))
     with pytest.raises(Refused, match="has been edited"):
-        advised.remedies[0].apply()
+        advised.fixes[0].apply()
     assert load_profile("chat") == profile.replace(context=2048)
 
 
@@ -165,10 +169,10 @@ def test_a_real_crash_offers_the_build_that_last_worked(tmp_path):
     serve_requests("chat", 2)
     advised = latest_failure("chat")
     assert advised.finding.cause == "gpu-kernel-fault"
-    assert advised.offers[0].changes == ("current build: b8685 → b8679",)
-    advised.remedies[0].apply()
+    assert tuple(map(str, advised.fixes[0].changes)) == ("current build: b8685 → b8679",)
+    advised.fixes[0].apply()
     assert current_name() == "b8679"
-    assert not latest_failure("chat").remedies
+    assert not latest_failure("chat").fixes
 
 
 def test_a_card_named_by_the_start_of_its_uuid_is_still_that_card(tmp_path):
@@ -177,7 +181,7 @@ def test_a_card_named_by_the_start_of_its_uuid_is_still_that_card(tmp_path):
     crash = advise_server("chat", TWO_CARDS, failure(tmp_path, "gpu-kernel-fault"))
     assert crash.finding.cause == "gpu-kernel-fault"  # the card without code is not in use
     unseen = Refused("no-gpu-visible", "CUDA found no card.")
-    assert not advise_server("chat", TWO_CARDS, unseen).remedies
+    assert not advise_server("chat", TWO_CARDS, unseen).fixes
 
 
 @pytest.mark.parametrize(
@@ -189,8 +193,8 @@ def test_a_card_named_by_the_start_of_its_uuid_is_still_that_card(tmp_path):
 )
 def test_a_rebuild_is_for_the_same_cards_and_machines(tmp_path, asked, words):
     failed, why = plan(TWO_CARDS, asked).recipe, failure(tmp_path, "host-compiler-incompatible")
-    (remedy,) = advise_build(why, failed, TWO_CARDS, asked=asked).remedies
-    assert words in remedy.command
-    again = plan(TWO_CARDS, remedy.choices)
+    (fix,) = advise_build(why, failed, TWO_CARDS, asked=asked).fixes
+    assert words in command_for(fix)
+    again = plan(TWO_CARDS, fix.choices_to_build)
     assert again.ok
     assert again.recipe.cpu_flags == failed.cpu_flags

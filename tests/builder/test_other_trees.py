@@ -11,7 +11,7 @@ from llamakiln.builder.tree import Tree
 from llamakiln.findings import BadInput, Refused
 from llamakiln.store.builds import build_names
 from support.building import build
-from support.machines import paper_machine
+from support.machines import described_machine
 
 FILES = {
     "library.c": "int answer(void) { return 7; }\n",
@@ -65,7 +65,7 @@ def test_a_home_that_cmake_cannot_quote_is_refused_by_name_until_its_cache_moves
 
 
 def test_a_toolkit_that_nvcc_cannot_quote_is_passed_over_by_name(tmp_path):
-    recipe = plan(paper_machine("rtx5090"), Choices()).recipe
+    recipe = plan(described_machine("rtx5090"), Choices()).recipe
     recipe = recipe.replace(toolkit=recipe.toolkit.replace(nvcc=tmp_path / "a,b/bin/nvcc"))
     failure, _ = try_toolchain(recipe, Tree(), tmp_path)
     assert "cannot handle the ','" in failure.message

@@ -9,7 +9,7 @@ from llamakiln.builder.source import lay_out, source_from
 from llamakiln.builder.tree import CUDA_SOURCES
 from llamakiln.findings import BadInput
 from support import miniature
-from support.machines import paper_machine
+from support.machines import described_machine
 
 LINES = [f"line {number}\n" for number in range(12)]
 
@@ -110,7 +110,7 @@ def test_a_conflict_changes_nothing_and_stops_the_plan(repository, patched):
     miniature.commit(repository, "Other", files={"notes.txt": text_with(n5="other\n")})
     assert patched(repository, "pick:feature") == (["conflicts"], text_with(n5="other\n"))
     choices = Choices(source=source_from(str(repository)), patches=["pick:feature"])
-    prepared = dry_run(paper_machine("rtx5090"), choices)
+    prepared = dry_run(described_machine("rtx5090"), choices)
     assert (prepared.plan.ok, prepared.plan.findings[0].cause) == (False, "patch-conflicts")
     assert "+five" in prepared.patches[0].diff
 

@@ -3,12 +3,13 @@ import pytest
 from llamakiln.builder.choices import Choices, parse_options
 from llamakiln.builder.planner import plan
 from llamakiln.builder.workspace import job_count
+from llamakiln.cli.fixes import in_words
 from llamakiln.findings import BadInput, error, errors_in
-from support.machines import paper_machine
+from support.machines import described_machine
 
 
 def planned(name, **choices):
-    return plan(paper_machine(name), Choices(**choices))
+    return plan(described_machine(name), Choices(**choices))
 
 
 def causes(findings):
@@ -17,7 +18,7 @@ def causes(findings):
 
 def with_toolkits(name, *versions, **more):
     toolkits = [{"version": one, "nvcc": f"/usr/local/cuda-{one}/bin/nvcc"} for one in versions]
-    return paper_machine(name).replace(toolkits=toolkits, **more)
+    return described_machine(name).replace(toolkits=toolkits, **more)
 
 
 @pytest.mark.parametrize(
@@ -115,13 +116,15 @@ def test_no_gpu_means_a_cpu_build_with_the_default_compiler():
 def test_a_dead_end_offers_the_smallest_fix_and_never_the_cpu():
     answer = planned("no-way")
     assert (answer.backend, answer.recipe) == ("cuda", None)
-    assert "sudo apt install libcublas-dev-12-9" in answer.findings[0].fix
+    assert "sudo apt install libcublas-dev-12-9" in in_words(answer.findings[0].fix)
 
 
 def test_the_fix_speaks_the_distributions_language():
-    machine = paper_machine("no-way")
+    machine = described_machine("no-way")
     fedora = machine.replace(system=machine.system.replace(distributions=["fedora"]))
-    assert "sudo dnf install libcublas-devel-12-9" in plan(fedora, Choices()).findings[0].fix
+    assert "sudo dnf install libcublas-devel-12-9" in in_words(
+        plan(fedora, Choices()).findings[0].fix
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,7 +136,7 @@ def test_the_fix_speaks_the_distributions_language():
         (with_toolkits("old-driver", "13.0"), "cuda-toolkit-12-2"),
         (with_toolkits("rtx5090", "13.0", compilers=[]), "g++-15"),
         (
-            with_toolkits("new-glibc", "12.4", compilers=paper_machine("new-glibc").compilers),
+            with_toolkits("new-glibc", "12.4", compilers=described_machine("new-glibc").compilers),
             "g++-13",
         ),
     ],
@@ -141,7 +144,7 @@ def test_the_fix_speaks_the_distributions_language():
 def test_what_to_install(machine, fix):
     answer = plan(machine, Choices())
     assert not answer.ok
-    assert fix in answer.findings[0].fix
+    assert fix in in_words(answer.findings[0].fix)
 
 
 def test_a_toolkit_newer_than_the_tables_is_unknown_not_broken():
@@ -152,7 +155,7 @@ def test_a_toolkit_newer_than_the_tables_is_unknown_not_broken():
 
 
 def test_a_pair_that_failed_its_trial_gives_way_and_keeps_its_reason():
-    machine = paper_machine("two-cards")
+    machine = described_machine("two-cards")
     failed = {(machine.toolkits[1].nvcc, machine.compilers[0].cxx): error("unknown", "It broke.")}
     answer = plan(machine, Choices(), failed=failed)
     assert answer.recipe.host_compiler == machine.compilers[1]
@@ -160,9 +163,9 @@ def test_a_pair_that_failed_its_trial_gives_way_and_keeps_its_reason():
 
 
 def test_targets_get_all_their_cards_the_oldest_driver_and_the_common_cpu():
-    old = paper_machine("old-driver")
+    old = described_machine("old-driver")
     old = old.replace(system=old.system.replace(cpu_flags=["sse4_2", "avx"]))
-    answer = planned("rtx5090", machines=[old, paper_machine("rtx5090")])
+    answer = planned("rtx5090", machines=[old, described_machine("rtx5090")])
     assert str(answer.recipe.toolkit.version.release) == "12.8"
     assert {
         "-DCMAKE_CUDA_ARCHITECTURES=86-real;120a-real",
@@ -174,7 +177,7 @@ def test_targets_get_all_their_cards_the_oldest_driver_and_the_common_cpu():
 
 
 def test_another_cpu_architecture_is_refused():
-    answer = planned("rtx5090", machines=[paper_machine("gb10")])
+    answer = planned("rtx5090", machines=[described_machine("gb10")])
     assert causes(answer.findings) == {"cpu-wrong-architecture"}
 
 
@@ -193,7 +196,7 @@ def test_what_is_no_option_is_refused(typed):
 
 
 def test_jobs_are_limited_by_memory():
-    system = paper_machine("two-cards").system
+    system = described_machine("two-cards").system
     assert [job_count(system.replace(free_mib=free), "cuda") for free in (None, 9000, 100)] == [
         16,
         4,
@@ -202,7 +205,7 @@ def test_jobs_are_limited_by_memory():
 
 
 def test_a_twin_on_path_is_called_a_copy():
-    machine = paper_machine("rtx5090")
+    machine = described_machine("rtx5090")
     own = machine.toolkits[0].replace(version="13.0.88", on_path=False)
     twins = machine.replace(toolkits=(own, own.replace(nvcc="/opt/bin/nvcc", on_path=True)))
     [shadow] = plan(twins, Choices(toolkit=str(own.nvcc))).findings

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
+from llamakiln.cli.fixes import in_words
 from llamakiln.machine.model import Machine
 
 OLD, NEW = {52, 61, 70, 75, 80, 86, 89, 90}, {75, 80, 86, 89, 90, 100, 103, 120, 121}
@@ -108,7 +109,7 @@ def test_it_finds_the_best_working_recipe_and_refuses_when_there_is_none(world):
     assert (answer.ok, answer.backend) == (bool(working), "cuda")
     if not working:
         assert answer.recipe is None
-        assert answer.findings[0].fix
+        assert in_words(answer.findings[0].fix)
         return
     recipe = answer.recipe
     toolkit, gcc = max(working, key=lambda pair: preference(world, *pair))

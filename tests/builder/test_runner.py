@@ -175,7 +175,7 @@ def test_a_pair_that_fails_its_trial_gives_way_to_the_next(tree, tmp_path):
         machine.replace(compilers=[bad, good], toolkits=on_path),
         Choices(source=source_from(str(tree)), architectures="86"),
     )
-    assert (prepared.plan.recipe.host_compiler, prepared.trial_passed) == (good, True)
+    assert (prepared.plan.recipe.host_compiler, prepared.test_compile_passed) == (good, True)
     (rejected,) = prepared.plan.rejected
     assert rejected.host_compiler == bad.cxx
     assert "this library is broken" in rejected.evidence

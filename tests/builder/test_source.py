@@ -100,7 +100,7 @@ def test_an_archive_cannot_write_outside_its_folder(laid_out, tmp_path, name):
 def test_an_unknown_ref_gets_the_nearest(repository, laid_out, as_url):
     with pytest.raises(BadInput, match="has no ref mastr") as refusal:
         laid_out(repository.as_uri() if as_url else repository, "mastr")
-    assert refusal.value.finding.fix == "Did you mean master?"
+    assert refusal.value.finding.fix.text == "Did you mean master?"
 
 
 @pytest.mark.parametrize("ref", ["--upload-pack=x", "a b", "a..b", "a:b"])

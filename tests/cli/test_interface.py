@@ -100,16 +100,16 @@ def sealed(monkeypatch):
     """No program can be started, no connection made and no card asked."""
 
     def forbidden(*arguments, **_):
-        pytest.fail(f"An answer on paper reached out: {arguments}")
+        pytest.fail(f"An answer from a machine file reached out: {arguments}")
 
     monkeypatch.setattr(subprocess.Popen, "__init__", forbidden)
     monkeypatch.setattr(socket.socket, "connect", forbidden)
-    for probe in ("probe_cards", "probe_system"):
+    for probe in ("probe_gpus", "probe_system"):
         monkeypatch.setattr(detect, probe, forbidden)
 
 
 @pytest.mark.parametrize(("name", "status"), [("two-cards", 0), ("no-gpu", 0), ("no-way", 1)])
-def test_plan_on_paper(sealed, name, status):
+def test_plan_from_a_file(sealed, name, status):
     keys = "ok backend toolkit host_compiler architectures cmake_args patches findings rejected"
     answer = holds(ask("plan", "--machine", machine_file(name), status=status), keys)
     machine = json.loads(machine_file(name).read_text())
@@ -140,14 +140,14 @@ def test_plan_takes_every_choice(sealed):
         (UNEVEN, 1, "partial", "no-kernel-image"),
     ],
 )
-def test_inspect_on_paper(sealed, binary, status, verdict, cause):
+def test_inspect_from_a_file(sealed, binary, status, verdict, cause):
     answer = holds(ask("inspect", binary, "--machine", TWO_CARDS, status=status), "sass ptx gpus")
     first = answer["gpus"][0]
     assert (first["index"], first["verdict"], first["cause"]) == (0, verdict, cause)
 
 
 @pytest.mark.parametrize(("context", "status"), [(4096, 0), (1 << 22, 1)])
-def test_fit_on_paper_keeps_what_is_given(sealed, tmp_path, context, status):
+def test_fit_from_a_file_keeps_what_is_given(sealed, tmp_path, context, status):
     given = ("--context", context, "--gpu-layers", "all", "--tensor-split", "3,2")
     answer = ask(
         "fit", sample_model(tmp_path, "llama"), "--machine", TWO_CARDS, *given, status=status

@@ -10,7 +10,7 @@ from llamakiln.toolbox.text import MIB
 from support.machines import machine_file
 from support.models import CASES, sample_model, without_usual_folders, write_model
 
-ON_PAPER = ("--machine", machine_file("two-cards"))
+FROM_FILE = ("--machine", machine_file("two-cards"))
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def answer(capsys, monkeypatch):
 def test_given_values_are_kept_and_figures_are_in_bytes(answer, tmp_path):
     case = CASES[1]
     flags = "--context 32k --parallel 2 --gpu-layers all --tensor-split 3/2 --cache-type Q8_0"
-    fit = answer("fit", sample_model(tmp_path, "llama"), *ON_PAPER, *flags.split())
+    fit = answer("fit", sample_model(tmp_path, "llama"), *FROM_FILE, *flags.split())
     kept = ("context", "gpu_layers", "tensor_split", "cache_type", "cpu_moe_layers")
     assert {key: fit[key] for key in kept} == {key: case["settings"][key] for key in kept}
     assert (fit["fits"], fit["exact"]) == (True, True)
@@ -40,15 +40,17 @@ def test_given_values_are_kept_and_figures_are_in_bytes(answer, tmp_path):
 
 def test_what_was_chosen_gives_the_same_answer_when_it_is_given(answer, tmp_path):
     model = sample_model(tmp_path, "qwen35")
-    chosen = answer("fit", model, *ON_PAPER)
+    chosen = answer("fit", model, *FROM_FILE)
     split = ",".join(map(str, chosen["tensor_split"]))
-    given = answer("fit", model, *ON_PAPER, "--context", chosen["context"], "--tensor-split", split)
+    given = answer(
+        "fit", model, *FROM_FILE, "--context", chosen["context"], "--tensor-split", split
+    )
     assert given["devices"] == chosen["devices"]
 
 
 def test_what_does_not_fit_is_a_no_with_its_figures(answer, tmp_path):
     flags = ("--gpu-layers", "all", "--tensor-split", "0,1")
-    fit = answer("fit", sample_model(tmp_path, "gemma3"), *ON_PAPER, *flags, status=1)
+    fit = answer("fit", sample_model(tmp_path, "gemma3"), *FROM_FILE, *flags, status=1)
     assert (fit["fits"], fit["findings"][0]["cause"]) == (False, "gpu-out-of-memory")
     assert fit["devices"][0]["weights"] == 0
 
@@ -66,7 +68,7 @@ def test_what_does_not_fit_is_a_no_with_its_figures(answer, tmp_path):
     ],
 )
 def test_a_wrong_value_is_wrong_usage(answer, tmp_path, flags, cause):
-    refusal = answer("fit", write_model(tmp_path / "m.gguf"), *ON_PAPER, *flags.split(), status=2)
+    refusal = answer("fit", write_model(tmp_path / "m.gguf"), *FROM_FILE, *flags.split(), status=2)
     assert refusal["findings"][0]["cause"] == cause
 
 
@@ -74,18 +76,20 @@ def test_a_profile_is_judged_as_it_is_or_fitted_afresh(answer, tmp_path):
     model = str(sample_model(tmp_path, "qwen3"))
     chat = Profile(model=model, context=8192, gpu_layers="all", tensor_split=(0, 1), port=9000)
     create_profile("chat", chat)
-    assert not answer("fit", "chat", *ON_PAPER, "--save", status=1)["fits"]
+    assert not answer("fit", "chat", *FROM_FILE, "--save", status=1)["fits"]
     assert load_profile("chat") == chat
-    answer("fit", "chat", *ON_PAPER, "--afresh", "--context", "16k", "--save")
+    answer("fit", "chat", *FROM_FILE, "--afresh", "--context", "16k", "--save")
     saved = load_profile("chat")
     assert (saved.context, saved.port, len(saved.gpus)) == (16384, 9000, 2)
-    assert answer("fit", "chat", *ON_PAPER)["fits"]
+    assert answer("fit", "chat", *FROM_FILE)["fits"]
 
 
 def test_an_older_build_lends_its_rules(answer, tmp_path, lab):
+    flags = (sample_model(tmp_path, "deepseek2"), *FROM_FILE, "--context", 32768)
+    new = answer("fit", *flags)
     adopt(lab("server-aug") / "bin/llama-server", "old")
-    flags = (sample_model(tmp_path, "deepseek2"), *ON_PAPER, "--context", 32768)
-    new, old = answer("fit", *flags), answer("fit", *flags, "--build", "old")
+    old = answer("fit", *flags, "--build", "old")
+    assert answer("fit", *flags) == old  # it is the current build
     assert old["devices"][0]["context"] * 576 == new["devices"][0]["context"] * (576 + 512)
 
 
@@ -109,6 +113,6 @@ def test_people_get_tables_and_warnings(kiln, tmp_path):
     listing = kiln("models", tmp_path)
     assert "[b]big.gguf  qwen3moe" in listing.stdout
     assert "Git LFS pointer" in listing.stderr
-    fit = kiln("fit", model, *ON_PAPER, "--context", "256k").stdout
+    fit = kiln("fit", model, *FROM_FILE, "--context", "256k").stdout
     assert "✓ It fits: context 262,144" in fit
     assert "stay on the CPU" in fit

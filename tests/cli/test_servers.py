@@ -9,12 +9,12 @@ import pexpect
 import pytest
 
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import save_profile
 from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from support import miniature
 from support.lab import model_file
+from support.launches import save_profile
 from support.serving import kept_busy, miniature_launch, running
 
 SHOW_CURSOR, LEAVE_ALTERNATE_SCREEN = "\x1b[?25h", "\x1b[?1049l"

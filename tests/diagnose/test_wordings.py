@@ -2,6 +2,7 @@
 
 import pytest
 
+from llamakiln.cli.fixes import in_words
 from llamakiln.diagnose import explain_text
 from llamakiln.findings import errors_in
 
@@ -124,7 +125,7 @@ def test_an_assertion_is_named_with_its_place_and_no_guess(line):
     first = explain_text(f"{READY}\n{line}\nAborted (core dumped)")[0]
     assert (first.cause, first.severity, first.line) == ("unknown", "error", 2)
     assert "in ggml.c:3101 failed: ggml_can_mul_mat(a, b)." in first.message
-    assert "bisect" in first.fix
+    assert "bisect" in in_words(first.fix)
 
 
 def test_an_assertion_after_an_earlier_error_is_still_shown():

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from llamakiln.experiments import experiment as running
-from llamakiln.experiments.tune import space
+from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Search
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.machine.detect import detect_gpus

@@ -1,11 +1,14 @@
 import ast
+import tomllib
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import llamakiln
 from devtools import troubleshooting
 from llamakiln.diagnose import explain_text
+from llamakiln.findings import CauseId
 from llamakiln.findings.catalogue import cause_of, causes
 
 PROMISED = """
@@ -20,20 +23,10 @@ PROMISED = """
 """
 RAISERS = ("error", "warning", "Refused", "Verdict")
 AT_A_BOUNDARY = (
-    "cuda/*",
-    "machine/*",
-    "models/*",
-    "build/*",
-    "store/evidence",
-    "store/verdicts",
-    "serve/address",
-    "serve/flag_check",
-    "workflows/checks/cards",
-    "workflows/checks/kernels",
-    "workflows/rungs",
-    "workflows/trial",
+    *("cuda/*", "machine/*", "models/*", "builder/*", "store/evidence", "store/verdicts"),
+    *("server/launch", "llamacpp/help", "launch/gpu_checks", "verify/verification", "verify/trial"),
 )
-OUR_OWN_AFFAIRS = {"judge-failed", "server-failed", "source-unreachable"}
+OUR_OWN_AFFAIRS = {"judge-failed", "server-failed", "source-unreachable", "result-not-kept"}
 READ_FROM_LOGS = [
     cause for cause in causes().values() if cause.signs or cause.unless_retried or cause.symptoms
 ]
@@ -75,3 +68,14 @@ def test_whatever_is_raised_at_a_boundary_is_in_the_catalogue(modules):
     assert found
     raised = {cause for module in found for cause in causes_raised_in(module)}
     assert raised - OUR_OWN_AFFAIRS <= causes().keys()
+
+
+def test_every_cause_id_is_in_the_manual_and_in_use():
+    own = tomllib.loads(troubleshooting.OWN_CAUSES.read_text())
+    own_ids = [cause for subject in own.values() for cause in subject]
+    from_logs = {cause.reported_as for cause in causes().values()}
+    assert sorted(get_args(CauseId)) == sorted([*own_ids, *from_logs])
+    files = [one for one in Path(llamakiln.__file__).parent.rglob("*.py") if one.name != "ids.py"]
+    source, manual = "".join(file.read_text() for file in files), troubleshooting.PAGE.read_text()
+    assert [cause for cause in own_ids if f'"{cause}"' not in source] == []
+    assert all(f"`{cause}`" in manual or f"### {cause}\n" in manual for cause in get_args(CauseId))

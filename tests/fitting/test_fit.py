@@ -12,18 +12,17 @@ from llamakiln.fitting.fit import (
     presets_for,
     record_measured,
 )
-from llamakiln.fitting.loads import rules_of
-from llamakiln.fitting.workload import workload_of
-from llamakiln.launch.fit import released
+from llamakiln.fitting.workload import released, workload_of
 from llamakiln.models.setup import APRIL_2026, AUGUST_2025
 from llamakiln.profiles.profile import Profile
+from llamakiln.store.abilities import rules_of
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import GIB, MIB
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import launched_once, sample_model, write_model, write_projector
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 FAST, SLOW = (gpu.uuid for gpu in TWO_CARDS.gpus)
 
 
@@ -176,7 +175,7 @@ def test_a_report_about_other_devices_is_not_kept(profile, here):
 
 
 def test_measurements_of_the_first_format_open_and_later_ones_are_left_alone(profile, here):
-    path = evidence._path(workload_of(chat := profile(), here, None, probe=False))
+    path = evidence._path(workload_of((chat := profile()).settings, here, None))
     path.parent.mkdir(parents=True)
     shutil.copy(FORMATS / "measured-1.json", path)
     assert last_measured(chat, here, None).actual[0].context == GIB
@@ -188,6 +187,8 @@ def test_measurements_of_the_first_format_open_and_later_ones_are_left_alone(pro
 
 def test_the_card_that_cuda_leaves_visible_outranks_a_guess_at_its_order(profile, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    gpus = [gpu.replace(visible=gpu.uuid == SLOW) for gpu in TWO_CARDS.gpus]
+    gpus = [
+        gpu.replace(visible=gpu.uuid == SLOW, cuda_index=1 - gpu.index) for gpu in TWO_CARDS.gpus
+    ]
     here = TWO_CARDS.replace(gpus=gpus, from_file=False)
     assert [use.uuid for use in estimate_profile(profile(gpus=()), here, None).devices] == [SLOW]

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from llamakiln.fitting.evidence import ask_oracle
+from llamakiln.fitting.evidence import _ask_fit_params
 from llamakiln.fitting.fit import estimate_profile, fit_profile
 from llamakiln.fitting.workload import workload_of
 from llamakiln.machine.detect import detect_gpus
@@ -122,7 +122,7 @@ def agrees_with_the_oracle(model, workers, build):
         predicted = workload.estimate()
         assert predicted.exact
         assert [
-            (use.weights // MIB, use.context // MIB) for use in ask_oracle(workload, predicted)
+            (use.weights // MIB, use.context // MIB) for use in _ask_fit_params(workload, predicted)
         ] == [
             (use.weights // MIB, use.context // MIB) for use in (*predicted.devices, predicted.host)
         ], profile

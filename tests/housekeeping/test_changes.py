@@ -6,10 +6,10 @@ from llamakiln.store.builds import MANIFEST, get_build
 from llamakiln.toolbox.documents import write_document
 from llamakiln.views.builds import standing
 from support.failing import build_for, miniature_build
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.tui import opened, until
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 BEFORE = TWO_CARDS.replace(gpus=TWO_CARDS.gpus[1:])
 
 
@@ -38,7 +38,7 @@ def test_a_build_is_marked_when_its_libraries_went_with_the_toolkit(tmp_path):
     for library in build.bin.glob("libggml*"):
         shutil.move(library, toolkit)
     write_document(build.path / MANIFEST, build.manifest.replace(library_dirs=[toolkit]))
-    here = paper_machine("no-gpu").replace(from_file=False)
+    here = described_machine("no-gpu").replace(from_file=False)
     assert builds_left_behind(here) is None
     shutil.rmtree(toolkit)
     assert "can no longer find libggml" in builds_left_behind(here).message

@@ -6,10 +6,11 @@ import pytest
 from llamakiln.findings import Refused
 from llamakiln.housekeeping.removing import plan_pruning, prune, remove
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import profile_path, save_profile
+from llamakiln.profiles.saved import profile_path
 from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
 from support.builds import compile_c, stored
+from support.launches import save_profile
 
 
 @pytest.fixture

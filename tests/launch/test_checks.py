@@ -3,17 +3,17 @@ import socket
 import pytest
 
 from llamakiln.findings import BadInput, Refused
-from llamakiln.launch.run import prepare
+from llamakiln.launch.run import check_launch
 from llamakiln.machine.model import Toolkit
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import get_build
 from llamakiln.store.manifest import Recipe
 from support.builds import WITH_BLACKWELL, WITHOUT_BLACKWELL, stored
 from support.launches import recording_build
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import sample_model, transformer, write_gguf, write_model, write_projector
 
-MACHINE = paper_machine("two-cards")
+MACHINE = described_machine("two-cards")
 NEW, OLD = (gpu.uuid for gpu in MACHINE.gpus)
 
 
@@ -32,7 +32,7 @@ def check(tmp_path):
             facts["architectures"] = cuda.manifest.architectures
         build = recording_build(tmp_path, generation, **facts)
         profile = Profile(model=str(model), gpu_layers="all", context=1024).changed(**settings)
-        run.prepared = prepare("p", profile, build=build, machine=machine)
+        run.prepared = check_launch("p", profile, build=build, machine=machine)
         findings = reversed(run.prepared.findings)
         return {found.cause: found.severity for found in findings if found.severity != "note"}
 
@@ -66,8 +66,8 @@ def test_a_sound_profile_has_nothing_to_answer_for(check):
         ({"generation": "aug", "gpu_layers": None}, "no-layers-offloaded", "warning"),
         ({"backend": None}, "no-cuda-code", "warning"),
         ({"backend": None, "gpus": NEW}, "no-cuda-code", "error"),
-        ({"machine": paper_machine("no-gpu")}, "no-gpu-visible", "error"),
-        ({"machine": paper_machine("no-gpu"), "gpu_layers": None}, "no-gpu-visible", "warning"),
+        ({"machine": described_machine("no-gpu")}, "no-gpu-visible", "error"),
+        ({"machine": described_machine("no-gpu"), "gpu_layers": None}, "no-gpu-visible", "warning"),
     ],
 )
 def test_each_fault_is_found(check, settings, cause, severity):
@@ -148,7 +148,7 @@ def test_stray_variables_and_settings_files(check, tmp_path, monkeypatch):
 def test_a_busy_port_and_a_silent_worker(check):
     with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
-        here = paper_machine("no-gpu").replace(from_file=False)
+        here = described_machine("no-gpu").replace(from_file=False)
         worker = f"127.0.0.1:{silent.getsockname()[1]}"
         found = check(backend=None, machine=here, port=busy.getsockname()[1], rpc=worker)
     assert (found["port-in-use"], found["rpc-worker-failed"]) == ("error", "error")

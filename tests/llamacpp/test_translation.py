@@ -3,12 +3,13 @@ import shlex
 
 import pytest
 
+from llamakiln.cli.fixes import in_words
 from llamakiln.llamacpp.help import check_flags
-from llamakiln.llamacpp.settings import arguments_in, as_written
+from llamakiln.llamacpp.settings import Settings, as_written
 from llamakiln.llamacpp.translation import translate
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import starters
-from llamakiln.server.launch import api_key, prepare_launch, process_environment
+from llamakiln.server.launch import prepare_launch, process_environment
 from llamakiln.store.manifest import Build
 from support.launches import GENERATIONS, flags, recording_build
 from support.models import write_model
@@ -61,7 +62,7 @@ NGRAM = "--spec-type ngram-mod"
 def test_one_command_in_each_generations_words(typed, aug, apr, dec):
     for generation, expected in zip(GENERATIONS, (aug, apr, dec), strict=True):
         if expected is not None:
-            options, _ = translate(arguments_in(typed.split()), flags(generation))
+            options, _ = translate(Settings.of(typed.split()), flags(generation))
             assert " ".join(as_written(options)) == expected
             assert check_flags(options, flags(generation), generation) == []
 
@@ -84,9 +85,9 @@ def test_one_command_in_each_generations_words(typed, aug, apr, dec):
     ],
 )
 def test_what_a_build_would_reject_is_caught_with_the_nearest_cure(generation, typed, told):
-    options, _ = translate(arguments_in(shlex.split(typed)), flags(generation))
+    options, _ = translate(Settings.of(shlex.split(typed)), flags(generation))
     (finding,) = check_flags(options, flags(generation), generation)
-    assert told in f"{finding.message} {finding.fix}"
+    assert told in f"{finding.message} {in_words(finding.fix)}"
 
 
 @pytest.mark.parametrize("generation", GENERATIONS)
@@ -127,5 +128,5 @@ def test_the_environment_has_our_libraries_first_the_secrets_and_no_strays(tmp_p
     assert environment["LD_LIBRARY_PATH"] == f"{build.bin}:{tmp_path}:/theirs"
     assert (environment["HF_TOKEN"], environment["PATH"]) == ("hush", os.environ["PATH"])
     assert "LLAMA_ARG_CTX_SIZE" not in environment
-    assert api_key(launch) == "shh"
+    assert launch.secrets.api_keys == ("shh",)
     assert not any(secret in launch.model_dump_json() for secret in ("hush", "shh"))

@@ -7,7 +7,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.machine import detect as detection
 from llamakiln.machine.detect import detect, detect_gpus
-from support.machines import paper_machine
+from support.machines import described_machine
 
 
 def causes(machine):
@@ -16,7 +16,7 @@ def causes(machine):
 
 def test_cards_and_driver_are_read_through_nvml(nvml):
     nvml("two-cards")
-    machine, paper = detect_gpus(), paper_machine("two-cards")
+    machine, paper = detect_gpus(), described_machine("two-cards")
     facts = {"index", "uuid", "name", "compute_capability", "memory_mib", "free_mib"}
     assert [gpu.model_dump(include=facts) for gpu in machine.gpus] == [
         gpu.model_dump(include=facts) for gpu in paper.gpus

@@ -9,11 +9,11 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.findings import BadInput
 from llamakiln.machine.model import read_machine
-from support.machines import machine_file, paper_machine
+from support.machines import described_machine, machine_file
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 CLEAN = machine_file("two-cards").read_text()
-TWO_CARDS = paper_machine("two-cards").model_dump()
+TWO_CARDS = described_machine("two-cards").model_dump()
 
 
 def read(folder, content):
@@ -84,7 +84,7 @@ def test_a_driver_that_names_no_cuda_version_is_known_by_its_branch(tmp_path):
 
 
 def test_cards_without_a_driver_are_planned_for_and_the_gap_is_said():
-    proposed = plan(paper_machine("two-cards").replace(driver=None), Choices())
+    proposed = plan(described_machine("two-cards").replace(driver=None), Choices())
     assert (proposed.ok, proposed.backend) == (True, "cuda")
     assert "driver-unknown" in {one.cause for one in proposed.findings}
 

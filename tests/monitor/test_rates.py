@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from llamakiln.machine.telemetry import GpuReading
+from llamakiln.monitor.poller import Counters, SlotReply, parse_metrics, parse_props, parse_slots
 from llamakiln.monitor.rates import Meter
-from llamakiln.monitor.replies import Counters, SlotReply, parse_metrics, parse_props, parse_slots
 from llamakiln.monitor.sample import GENERATION, Sample, Timeline
 from llamakiln.server.supervisor.logs import LogReader
 from support.recordings import GENERATIONS, SECRET_PROMPT, recording

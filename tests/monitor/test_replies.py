@@ -4,11 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamakiln.monitor import replies
+from llamakiln.monitor import poller
 from llamakiln.monitor.rates import Meter
 from llamakiln.monitor.sample import GENERATION, KEPT_SECONDS, Sample, Timeline
 from llamakiln.server.supervisor.logs import LogReader
 from llamakiln.views import monitor
+from llamakiln.views.charts import bar_rows
 from support.recordings import GENERATIONS, recording
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -22,10 +23,10 @@ LINES = [line for frame in FRAMES for line in frame["log"]]
 
 @given(anything)
 def test_no_reply_makes_a_parser_raise(reply):
-    for parse in (replies.parse_slots, replies.parse_props, replies.parse_router_models):
+    for parse in (poller.parse_slots, poller.parse_props, poller.parse_router_models):
         parse(reply)
-    assert replies.parse_metrics(str(reply)) is None
-    assert 0 <= (replies.parse_progress(reply) or 0) <= 1
+    assert poller.parse_metrics(str(reply)) is None
+    assert 0 <= (poller.parse_progress(reply) or 0) <= 1
 
 
 @settings(max_examples=40)
@@ -35,9 +36,9 @@ def test_damaged_replies_in_any_order_give_sane_rates(damages):
     for step, (frame, place, value) in enumerate(damages):
         slots, now = copy.deepcopy(frame["slots"]), step / 2
         slots[0][sorted(slots[0])[place % len(slots[0])]] = value
-        if parsed := replies.parse_slots(slots):
+        if parsed := poller.parse_slots(slots):
             meter.saw_slots(now, parsed)
-        if counters := replies.parse_metrics(frame["metrics"].replace(str(place), str(value))):
+        if counters := poller.parse_metrics(frame["metrics"].replace(str(place), str(value))):
             meter.saw_counters(now, counters)
         if event := reader.event(LINES[place % len(LINES)].replace(str(step), str(value))):
             meter.saw_event(now, event)
@@ -53,14 +54,14 @@ def test_damaged_replies_in_any_order_give_sane_rates(damages):
 )
 def test_each_generation_is_told_by_what_it_offers(generation, sleeping, lets_sleep):
     recorded = recording(generation)
-    props = replies.parse_props(recorded["props"])
-    assert props == replies.Props(False, sleeping, 4, 1024, "smollm2-135m-q8_0")
-    assert replies.parse_metrics(recorded["one"]["frames"][0]["metrics"]).lets_sleep is lets_sleep
+    props = poller.parse_props(recorded["props"])
+    assert props == poller.Props(False, sleeping, 4, 1024, "smollm2-135m-q8_0")
+    assert poller.parse_metrics(recorded["one"]["frames"][0]["metrics"]).lets_sleep is lets_sleep
 
 
 def test_a_chart_starts_at_zero_and_leaves_the_unknown_blank():
-    assert monitor.chart([None, 0, 0.01, 50, 100, 100], 100) == [" _▁▄██"]
-    assert monitor.chart([None, 0, 25, 75], 100, height=2) == ["   ▄", " _▄█"]
+    assert bar_rows([None, 0, 0.01, 50, 100, 100], 100) == [" _▁▄██"]
+    assert bar_rows([None, 0, 25, 75], 100, height=2) == ["   ▄", " _▄█"]
     assert (monitor.rate(None), monitor.rate(0)) == ("?", "0")
 
 

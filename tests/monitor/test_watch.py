@@ -14,7 +14,7 @@ import pytest
 
 from llamakiln.findings import BadInput, Cancelled, Refused
 from llamakiln.monitor import attachment as concerns
-from llamakiln.monitor.endpoints import find_target, other_targets, url_target
+from llamakiln.monitor.endpoints import _named_endpoint, endpoint_at, other_endpoints
 from llamakiln.monitor.local import WITHHELD
 from llamakiln.monitor.watch import Watch
 from llamakiln.server import servers
@@ -73,7 +73,7 @@ def by_hand(launch, **options):
 @pytest.mark.parametrize("metrics", [(), ("--metrics",)])
 def test_watching_lets_a_server_sleep_and_still_sees_its_work(lab, generation, metrics):
     launch = real(lab, generation, "--sleep-idle-seconds", 2, *metrics)
-    with by_hand(launch), Watch(find_target(launch.url)) as watch:
+    with by_hand(launch), Watch(_named_endpoint(launch.url)) as watch:
         in_state(watch, "sleeping")
         assert {sample.state for sample, _ in zip(watch.samples(), range(3), strict=False)} == {
             "sleeping"
@@ -91,8 +91,8 @@ def test_a_router_is_watched_without_loading_a_model(lab, generation, tmp_path):
     launch = launch.replace(
         argv=("--models-dir", str(tmp_path), *launch.argv[2:]), env={"LLAMA_CACHE": str(tmp_path)}
     )
-    with running(launch) as server, Watch(find_target("glimmer")) as watch:
-        with Watch(replace(watch.target, model="first")) as other:
+    with running(launch) as server, Watch(_named_endpoint("glimmer")) as watch:
+        with Watch(replace(watch.endpoint, model="first")) as other:
             with_cause(other, "router-idle")
         with_cause(watch, "router-idle")
         with kept_busy(Client(server.url, model="second")):
@@ -103,7 +103,7 @@ def test_a_router_is_watched_without_loading_a_model(lab, generation, tmp_path):
 
 
 def test_with_slots_off_it_uses_what_is_left_and_says_so(lab):
-    with running(real(lab, "aug")) as server, Watch(find_target("glimmer")) as watch:
+    with running(real(lab, "aug")) as server, Watch(_named_endpoint("glimmer")) as watch:
         assert "the log" in with_cause(watch, "slots-off").findings[0].message
         own = generate(servers.client_for(server), 5)
         seen = sample_where(watch, lambda sample: sample.generation_tps)
@@ -115,7 +115,7 @@ def test_a_verbose_logs_prompts_are_not_shown(lab):
     shown = []
     with (
         running(real(lab, "apr", "-v")) as server,
-        Watch(find_target("glimmer"), shown.extend) as watch,
+        Watch(_named_endpoint("glimmer"), shown.extend) as watch,
     ):
         generate(servers.client_for(server), 2, "The glaze is\nmy secret")
         sample = sample_where(watch, lambda sample: sample.requests)
@@ -128,34 +128,36 @@ def test_another_server_is_found_with_its_key_and_log_and_again_after_a_restart(
     launch = miniature_launch(tmp_path, "none", "--api-key", "sesame", "--host", "0.0.0.0")
     log = tmp_path / "own.log"
     with log.open("w") as output, by_hand(launch, stderr=output) as first:
-        [found] = [target for target in other_targets() if target.url == launch.url]
+        [found] = [endpoint for endpoint in other_endpoints() if endpoint.url == launch.url]
         assert (found.process.pid, found.api_key, found.log) == (first.pid, "sesame", log)
         assert "sesame" not in repr(found)
-        watch = Watch(find_target(f"localhost:{launch.port}"))
+        watch = Watch(_named_endpoint(f"localhost:{launch.port}"))
         in_state(watch, "idle")
     with watch:
         assert in_state(watch, "down").generation_tps is None
         with by_hand(launch) as second:
             sample_where(
                 watch,
-                lambda _: watch.target.process.pid == second.pid if watch.target.process else False,
+                lambda _: (
+                    watch.endpoint.process.pid == second.pid if watch.endpoint.process else False
+                ),
             )
 
 
 def test_an_address_is_followed_from_one_profile_to_the_next(tmp_path):
     launch = miniature_launch(tmp_path)
     with running(launch):
-        watch = Watch(find_target(launch.url))
+        watch = Watch(_named_endpoint(launch.url))
         in_state(watch, "idle")
     with watch:
         in_state(watch, "down")
         with running(launch.replace(profile="next")):
-            sample_where(watch, lambda s: s.state == "idle" and watch.target.name == "next")
+            sample_where(watch, lambda s: s.state == "idle" and watch.endpoint.name == "next")
 
 
 def test_loading_shows_how_far_the_dots_have_come(tmp_path):
     server = servers.start(script_launch(tmp_path, "printf 'loading\\n.....'; sleep 600"))
-    with Watch(find_target("glimmer")) as watch:
+    with Watch(_named_endpoint("glimmer")) as watch:
         sample = sample_where(watch, lambda sample: sample.loading_progress)
     servers.stop(server)
     assert (sample.state, sample.loading_progress, sample.generation_tps) == ("loading", 0.05, None)
@@ -163,9 +165,9 @@ def test_loading_shows_how_far_the_dots_have_come(tmp_path):
 
 def test_a_missing_key_is_named(tmp_path):
     with running(miniature_launch(tmp_path, "none", "--api-key", "sesame")) as server:
-        with Watch(url_target(server.url)) as watch:
+        with Watch(endpoint_at(server.url)) as watch:
             assert with_cause(watch, "key-needed").state == "down"
-        with Watch(url_target(server.url, "sesame")) as watch:
+        with Watch(endpoint_at(server.url, "sesame")) as watch:
             in_state(watch, "idle")
 
 
@@ -175,7 +177,7 @@ def test_busy_slots_without_progress_are_reported(tmp_path, monkeypatch):
     with running(miniature_launch(tmp_path, "hang")) as server:
         client = servers.client_for(server)
         generate(client, 4)
-        with kept_busy(client), Watch(find_target("glimmer")) as watch:
+        with kept_busy(client), Watch(_named_endpoint("glimmer")) as watch:
             stalled = with_cause(watch, "server-stalled")
     assert stalled.state == "busy"
     assert not stalled.generation_tps
@@ -184,7 +186,7 @@ def test_busy_slots_without_progress_are_reported(tmp_path, monkeypatch):
 def test_the_cards_are_shown_with_their_troubles(tmp_path, nvml):
     driver = nvml("two-cards")
     with running(miniature_launch(tmp_path, expects_gpu=True)) as server:
-        with Watch(find_target("glimmer")) as watch, kept_busy(servers.client_for(server)):
+        with Watch(_named_endpoint("glimmer")) as watch, kept_busy(servers.client_for(server)):
             with_cause(watch, "cpu-fallback")
             driver.set(
                 0, processes={server.pid: 15000}, free_mib=100, power_w=100, throttle_reasons=0x40
@@ -240,7 +242,7 @@ NONSENSE = {
 @pytest.mark.parametrize("kind", NONSENSE)
 def test_nonsense_is_down_with_a_reason(kind, monkeypatch):
     monkeypatch.setattr("llamakiln.server.client.REPLY_LIMIT", 200_000)
-    with answering(NONSENSE[kind]) as url, Watch(url_target(url)) as watch:
+    with answering(NONSENSE[kind]) as url, Watch(endpoint_at(url)) as watch:
         sample = in_state(watch, "down")
         with pytest.raises(Refused):
             Client(url).chat("Hello")
@@ -250,7 +252,7 @@ def test_nonsense_is_down_with_a_reason(kind, monkeypatch):
 
 
 def test_samples_keep_coming_from_a_paused_server_known_only_by_its_address(tmp_path):
-    with running(miniature_launch(tmp_path)) as server, Watch(url_target(server.url)) as watch:
+    with running(miniature_launch(tmp_path)) as server, Watch(endpoint_at(server.url)) as watch:
         in_state(watch, "idle")
         os.kill(server.pid, signal.SIGSTOP)
         in_state(watch, "down")
@@ -287,10 +289,10 @@ def test_proxy_variables_are_ignored(tmp_path, monkeypatch):
     ],
 )
 def test_addresses_are_read_as_people_type_them(typed, url):
-    assert url_target(typed).url == url
+    assert endpoint_at(typed).url == url
 
 
 @pytest.mark.parametrize("typed", ["", "ftp://box", "box:99999", "http://[", "a b", "http://"])
 def test_what_is_no_address_is_refused(typed):
     with pytest.raises(BadInput):
-        url_target(typed)
+        endpoint_at(typed)

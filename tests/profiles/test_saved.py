@@ -5,10 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llamakiln.cli.fixes import in_words
 from llamakiln.findings import BadInput, Refused
+from llamakiln.llamacpp import options
 from llamakiln.profiles import saved, secrets
 from llamakiln.profiles.file import parse_profile, render_profile
-from llamakiln.profiles.profile import Profile, argv_of, effective, env_of, lifted
+from llamakiln.profiles.profile import KEYS, Profile
+from support.launches import save_profile
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 SAMPLE = (FORMATS / "profile-1.toml").read_text()
@@ -25,12 +28,15 @@ def test_the_first_format_gives_this_command(monkeypatch):
     monkeypatch.setenv("HOME", "/home/user")
     written(SAMPLE)
     profile = saved.load_profile("p")
-    assert " ".join(argv_of(profile)) == (
+    assert " ".join(profile.settings.argv) == (
         "-m /home/user/models/glimmer-30b-Q4_K_M.gguf"
         " --mmproj /home/user/models/glimmer-mmproj.gguf"
         " -c 32768 -np 2 -ngl all -ts 3,2 --host 127.0.0.1 --port 8082 --temp 1.0 --jinja"
     )
-    assert env_of(profile) == {"GGML_CUDA_PDL": "0", "CUDA_VISIBLE_DEVICES": "GPU-5b1e,GPU-90c4"}
+    assert profile.settings.env == {
+        "GGML_CUDA_PDL": "0",
+        "CUDA_VISIBLE_DEVICES": "GPU-5b1e,GPU-90c4",
+    }
 
 
 @pytest.mark.parametrize(
@@ -50,7 +56,7 @@ def test_a_hand_edited_file_reads_as_meant_and_can_be_saved(text):
     written(text)
     expected = parse_profile(SAMPLE, Path("sample"))
     assert saved.load_profile("p") == expected
-    changed = saved.save_profile("p", expected.replace(gpu_layers=3, env={"A": "b"}))
+    changed = save_profile("p", expected.replace(gpu_layers=3, env={"A": "b"}))
     assert saved.load_profile("p") == changed
 
 
@@ -74,7 +80,7 @@ def test_a_mistake_gets_the_file_the_line_and_a_way_out(old, new, told):
     with pytest.raises(BadInput) as raised:
         saved.load_profile("p")
     assert str(path) in raised.value.finding.message
-    assert told in f"{raised.value.finding.message} {raised.value.finding.fix}"
+    assert told in f"{raised.value.finding.message} {in_words(raised.value.finding.fix)}"
 
 
 def test_one_broken_profile_hides_no_other():
@@ -89,17 +95,17 @@ def test_one_broken_profile_hides_no_other():
 def test_a_newer_or_broken_file_is_never_overwritten(text):
     path = written(text)
     with pytest.raises(BadInput):
-        saved.save_profile("p", Profile(model="m.gguf"))
+        save_profile("p", Profile(model="m.gguf"))
     assert path.read_text() == text
 
 
 def test_saving_touches_only_what_changed():
     path = written(SAMPLE.replace("32768", '"32k"'))
     before = path.read_text()
-    profile = saved.save_profile("p", saved.load_profile("p"))
+    profile = save_profile("p", saved.load_profile("p"))
     assert path.read_text() == before
     changes = {"gpus": ["GPU-1"], "mmproj": None, "threads": 4, "args": "--temp 0.7 --slots"}
-    changed = saved.save_profile("p", profile.changed(**changes))
+    changed = save_profile("p", profile.changed(**changes))
     assert saved.load_profile("p") == changed
     for kept in (
         '"32k"',
@@ -130,7 +136,7 @@ def test_secrets_go_to_private_files_that_a_copy_does_not_share(home):
     typed = {"args": "--api-key one,two -hft hf_three --jinja", "env": {"KEY": "one", "A": "b"}}
     saved.create_profile("p", Profile(model="m.gguf").changed(**typed))
     saved.duplicate_profile("p", "q")
-    saved.remove_profile("p")
+    saved.delete_profile("p")
     copy = saved.load_profile("q")
     assert (copy.args, copy.env) == (("--jinja",), {"A": "b"})
     assert secrets.read_keys(Path(copy.api_key_file)) == ["one", "two"]
@@ -152,8 +158,10 @@ def test_a_key_typed_into_the_file_never_comes_out(line):
     path = written(f'model = "m.gguf"\n{line}\n')
     profile = saved.load_profile("p")
     assert "hush" not in profile.model_dump_json()
+    assert "hush" not in repr(profile)
+    saved.keep_secrets("p", profile.secrets)  # as a launch does
     assert path.stat().st_mode & 0o777 == 0o600
-    saved.save_profile("p", profile)
+    saved.edit_profile("p", {})
     assert "hush" not in path.read_text()
     assert secrets.read_keys(Path(saved.load_profile("p").api_key_file)) == ["hush"]
 
@@ -172,15 +180,19 @@ def test_a_key_beats_args_and_args_beat_a_variable():
         args="--ctx_size 99 -np 1 --parallel=3 -fa --top-k 5",
         env={"LLAMA_ARG_N_PARALLEL": "8", "LLAMA_ARG_PORT": "9000"},
     )
-    settled = effective(profile)
-    assert (settled.context, settled.parallel, settled.port) == (1024, 3, 9000)
-    assert (settled.flash_attention, settled.args) == ("on", ("--top-k", "5"))
-    assert "99" not in argv_of(profile)
-    assert "--port" not in argv_of(profile)
+    assert [profile.value(key) for key in ("context", "parallel", "port")] == [1024, 3, 9000]
+    assert profile.value("flash_attention") == "on"
+    assert profile.with_keys(options.BY_KEY).args == ("--top-k", "5")
+    assert "99" not in profile.settings.argv
+    assert "--port" not in profile.settings.argv
 
 
 def test_a_value_that_no_key_can_hold_stays_in_args():
-    assert lifted(Profile(model="m").changed(args="-c lots -ngl")).args == ("-c", "lots", "-ngl")
+    assert Profile(model="m").changed(args="-c lots -ngl").with_keys(options.BY_KEY).args == (
+        "-c",
+        "lots",
+        "-ngl",
+    )
 
 
 def test_every_starter_becomes_a_profile_with_its_comments():
@@ -216,7 +228,7 @@ _VALUES = [
 ]
 
 
-@given(st.sampled_from(list(Profile.model_fields)), st.sampled_from(_VALUES) | st.text(max_size=9))
+@given(st.sampled_from(KEYS), st.sampled_from(_VALUES) | st.text(max_size=9))
 def test_any_value_is_read_or_refused(key, value):
     with contextlib.suppress(BadInput):
-        argv_of(parse_profile(f'hf = "a/b"\n{key} = {value}\n', Path("p")))
+        assert parse_profile(f'hf = "a/b"\n{key} = {value}\n', Path("p")).settings.argv

@@ -7,14 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from llamakiln.report.markdown import Code, MarkdownTable, Paragraph
 from llamakiln.report.privacy import Scrubber
-from llamakiln.report.sections import write_report
+from llamakiln.report.sections import Code, MarkdownTable, Paragraph, write_report
 from llamakiln.report.subject import gather
 from support.failing import build_for, miniature_build, saved_profile, serve_requests
-from support.machines import paper_machine
+from support.machines import described_machine
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 
 
 def test_it_holds_what_a_maintainer_asks_for(tmp_path):

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from llamakiln.findings import BadInput, Cancelled, KilnError, Refused
-from llamakiln.monitor.endpoints import other_targets
+from llamakiln.monitor.endpoints import other_endpoints
 from llamakiln.server import history, servers
 from llamakiln.server.history import server_folder
 from llamakiln.server.supervisor.identity import ProcessId
@@ -170,7 +170,7 @@ def test_a_trial_is_not_listed_and_leaves_only_its_log(tmp_path, home):
     with servers.trial_server(miniature_launch(tmp_path), log=tmp_path / "kept.log") as server:
         servers.wait_ready(server)
         assert servers.list_servers(ended=True) == []
-        assert server.url not in [target.url for target in other_targets()]
+        assert server.url not in [target.url for target in other_endpoints()]
     assert "listening" in (tmp_path / "kept.log").read_text()
     assert (history.runs(), server.folder.exists(), alive_in(home)) == ([], False, [])
 

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from llamakiln import paths
 from llamakiln.findings import Refused
-from llamakiln.store.abilities import Flags, flags_of, parse_help
+from llamakiln.llamacpp.help import Flags, parse_help
+from llamakiln.store.abilities import flags_of
 from llamakiln.toolbox.documents import read_document
 from support.launches import GENERATIONS, HELP, flags, recording_build
 

@@ -13,7 +13,7 @@ from llamakiln.store import builds, results
 from llamakiln.store.adopt import adopt
 from llamakiln.store.archive import export_build, import_build
 from support.builds import WITH_BLACKWELL, files_in, stored
-from support.machines import paper_machine
+from support.machines import described_machine
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def assert_refused_whole(archive, words=""):
 def test_a_build_travels_with_its_log_and_its_results(tmp_path):
     build = stored("b")
     build.log.write_text("[1/1] Linking\n")
-    results.plan_for(build, paper_machine("rtx5090"))
+    results.mark(build, described_machine("rtx5090"), "planned")
     before = files_in(build.path)
     archive = export_build(build, tmp_path)
     builds.remove_build("b")
@@ -71,7 +71,7 @@ def test_the_toolkit_here_stands_in_for_the_one_that_built_it(tmp_path):
         Toolkit(version=version, nvcc=tmp_path / "nvcc", library_dirs=[tmp_path / version])
         for version in ("12.9", "13.1")
     ]
-    build = import_build(archive, "c", paper_machine("rtx5090").replace(toolkits=toolkits))
+    build = import_build(archive, "c", described_machine("rtx5090").replace(toolkits=toolkits))
     assert build.manifest.library_dirs == (tmp_path / "13.1",)
 
 

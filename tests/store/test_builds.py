@@ -19,7 +19,7 @@ from llamakiln.store.verdicts import judge_build
 from llamakiln.views.builds import differences, overview
 from support import miniature
 from support.builds import WITH_BLACKWELL, WITHOUT_BLACKWELL, files_in, stored
-from support.machines import paper_machine
+from support.machines import described_machine
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
 
@@ -63,7 +63,7 @@ def test_a_newer_or_damaged_manifest_is_listed_and_left_alone():
     newer.write_text('{"format": 2}')
     damaged.write_text("{")
     stored("sound")
-    entries = {one.name: one.standing for one in overview(paper_machine("no-gpu"))}
+    entries = {one.name: one.standing for one in overview(described_machine("no-gpu"))}
     assert entries == {"sound": "not tested", "newer": "newer format", "damaged": "unreadable"}
     with pytest.raises(BadInput, match="format 2"):
         builds.use_build("newer")
@@ -78,17 +78,17 @@ def test_files_in_the_first_format_still_open():
     shutil.copy(FORMATS / "current-history-1.json", paths.data_dir() / "current-history.json")
     builds.current_link().symlink_to("builds/b1")
 
-    build, machine = builds.get_build(), paper_machine("two-cards")
+    build, machine = builds.get_build(), described_machine("two-cards")
     assert [one.verdict for one in judge_build(build, machine)] == ["native", "native"]
     assert results.result_for(build, machine).steps[0].status == "passed"
     assert builds.previous_name() == "earlier"
 
 
 def test_each_machine_keeps_its_own_status():
-    build, one, other = stored("a"), paper_machine("rtx5090"), paper_machine("gb10")
-    results.plan_for(build, one)
-    results.plan_for(build, other)
-    results.exclude(build, other, "aarch64")
+    build, one, other = stored("a"), described_machine("rtx5090"), described_machine("gb10")
+    results.mark(build, one, "planned")
+    results.mark(build, other, "planned")
+    results.mark(build, other, "excluded", "aarch64")
     assert [result.status for result in results.results_of(build)] == ["planned", "excluded"]
     assert alterations(build) == []
 

@@ -13,7 +13,7 @@ from llamakiln.store.evidence import with_evidence
 from llamakiln.store.manifest import Manifest, Recipe
 from llamakiln.store.verdicts import judge_build, missing_instructions, unserved_gpus
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, compile_c, stored
-from support.machines import paper_machine
+from support.machines import described_machine
 
 
 def evidence(folder, asked=None, source=None, **libraries):
@@ -74,7 +74,7 @@ def test_the_instructions_are_read_from_ggmls_own_functions(tmp_path, optimisati
 
 
 def test_an_unknown_need_is_neither_met_nor_missing():
-    build, machine = stored("b"), paper_machine("two-cards")
+    build, machine = stored("b"), described_machine("two-cards")
 
     def lacking(flags):
         cpu = build.manifest.cpu.replace(flags=flags)
@@ -88,7 +88,7 @@ def test_an_unknown_need_is_neither_met_nor_missing():
 def test_a_build_is_judged_from_its_manifest_alone():
     build = stored("old", backend=WITHOUT_BLACKWELL)
     shutil.rmtree(build.bin)
-    machine = paper_machine("two-cards")
+    machine = described_machine("two-cards")
     assert [one.cause for one in judge_build(build, machine)] == ["ptx-too-new", None]
     assert [one.index for one in unserved_gpus(build, machine)] == [0]
     assert judge_build(stored("cpu"), machine) == ()

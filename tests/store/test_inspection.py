@@ -9,9 +9,9 @@ from llamakiln.findings import BadInput
 from llamakiln.store.inspection import inspect_path
 from support.builds import FATBINS, UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, compile_c
 from support.lab import program
-from support.machines import paper_machine
+from support.machines import described_machine
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 
 
 def verdicts(path, machine=TWO_CARDS):
@@ -42,7 +42,7 @@ def put(sample, path):
     ],
 )
 def test_each_card_gets_its_verdict(sample, machine, expected):
-    assert verdicts(FATBINS / sample, paper_machine(machine)) == expected
+    assert verdicts(FATBINS / sample, described_machine(machine)) == expected
 
 
 def test_a_program_is_followed_to_its_libraries_and_never_run(tmp_path):
@@ -101,7 +101,7 @@ def test_a_statically_linked_cublas_is_not_held_against_a_program(tmp_path, mark
     code = f'asm(".section .nv_fatbin\\n{included}.text");'
     code += f'const char mark[] = "{mark}"; int main() {{}}'
     app = compile_c(tmp_path / "app", code=code)
-    assert verdicts(app, paper_machine("rtx5090"))[0][0] == verdict
+    assert verdicts(app, described_machine("rtx5090"))[0][0] == verdict
 
 
 def test_a_build_folder_is_judged_without_cmakes_own_test_programs(tmp_path):

@@ -4,7 +4,7 @@ import json
 
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.transfer.importing import import_text
-from support.machines import machine_file, paper_machine
+from support.machines import described_machine, machine_file
 from support.models import sample_model, write_projector
 
 
@@ -16,7 +16,7 @@ def files(folder):
 def test_the_owners_command_fits_their_two_cards(tmp_path):
     model, projector = files(tmp_path)
     command = f"llama-server -m {model} --mmproj {projector} -ngl 99 -c 32768 -np 2 --jinja"
-    outcome = estimate_profile(import_text(command).profile, paper_machine("two-cards"), None)
+    outcome = estimate_profile(import_text(command).profile, described_machine("two-cards"), None)
     assert (outcome.fits, outcome.exact, outcome.slots) == (True, True, "2 slots of 16,384")
     for use, really_held in zip(outcome.devices, (11.8e9, 7.8e9), strict=True):
         assert really_held < use.total < 1.25 * really_held

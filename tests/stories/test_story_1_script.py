@@ -1,13 +1,13 @@
 """The start script imports, fits the two cards, and exports to one with the same arguments."""
 
 from llamakiln.fitting.fit import estimate_profile
-from llamakiln.launch.run import prepare
+from llamakiln.launch.run import check_launch
 from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.transfer.exporting import export_profile
 from llamakiln.transfer.importing import import_file
 from support.builds import WITH_BLACKWELL, stored
 from support.launches import meaning, really_run, recorder, recording_build
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import sample_model, write_projector
 
 SCRIPT = """#!/usr/bin/env bash
@@ -40,7 +40,7 @@ def test_the_script_becomes_a_profile_and_a_script_again(tmp_path):
     imported = import_file(tmp_path / "start.sh")
     assert (imported.program, imported.findings) == (server, ())
     create_profile("glimmer", imported.profile)
-    profile, machine = load_profile("glimmer"), paper_machine("two-cards")
+    profile, machine = load_profile("glimmer"), described_machine("two-cards")
 
     estimate = estimate_profile(profile, machine, None)
     assert estimate.fits
@@ -48,7 +48,7 @@ def test_the_script_becomes_a_profile_and_a_script_again(tmp_path):
 
     code = stored("cuda", backend=WITH_BLACKWELL).manifest.architectures
     old = recording_build(tmp_path, "apr", architectures=code, model_architectures=["llama"])
-    findings = prepare("glimmer", build=old, machine=machine).findings
+    findings = check_launch("glimmer", build=old, machine=machine).findings
     assert [finding.cause for finding in findings[:2]] == ["model-arch-unknown", "open-to-network"]
 
     (tmp_path / "exported.sh").write_text(export_profile("glimmer", profile, "script", None).text)

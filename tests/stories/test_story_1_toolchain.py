@@ -5,7 +5,7 @@ import json
 from llamakiln.store.builds import get_build
 from llamakiln.toolbox.files import sha256
 from support import miniature
-from support.machines import machine_file, paper_machine
+from support.machines import described_machine, machine_file
 from support.tui import opened, shows, until
 
 BY_HAND = (
@@ -15,7 +15,7 @@ BY_HAND = (
 
 
 async def test_the_first_screen_warns_and_a_wrong_list_turns_the_card_red():
-    async with opened("machine", paper_machine("two-cards")) as pilot:
+    async with opened("machine", described_machine("two-cards")) as pilot:
         for seen in ("RTX 5060 Ti", "RTX 3060", "12.0.140", "13.3.73", "The nvcc on PATH"):
             assert shows(pilot.app, seen)
         await pilot.press("enter")

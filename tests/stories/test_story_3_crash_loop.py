@@ -4,7 +4,6 @@ import contextlib
 
 from llamakiln.findings import Refused
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import save_profile
 from llamakiln.server import history, servers
 from llamakiln.server.launch import prepare_launch, spare_port
 from llamakiln.server.supervisor.records import RestartPolicy
@@ -12,6 +11,7 @@ from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import use_build
 from support import miniature
 from support.lab import model_file
+from support.launches import save_profile
 from support.serving import eventually, generate, running
 from support.tui import opened, shows, until
 

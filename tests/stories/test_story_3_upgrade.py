@@ -8,6 +8,7 @@ import pytest
 
 from llamakiln.findings import KilnError
 from llamakiln.server import servers
+from llamakiln.server.endings import failure_of
 from llamakiln.server.launch import prepare_launch
 from llamakiln.server.supervisor.records import RestartPolicy
 from llamakiln.store import builds
@@ -60,7 +61,7 @@ def test_it_is_refused_stopped_found_and_reported(backend, tmp_path, nvml):
     servers.stop("chat")
     ended = crash_loop(profile, builds.get_build(upgrade["new"]), lambda: driver.xid(0, 43))
     assert ended.gave_up
-    told = " ".join(finding.message for finding in servers.failure_of(ended).findings)
+    told = " ".join(finding.message for finding in failure_of(ended).findings)
     assert "last worked on build stable" in told
     assert re.search(r"Xids: \D*43", told)
 

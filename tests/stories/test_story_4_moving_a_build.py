@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import save_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.store.archive import export_build
 from support.builds import stored, tiny_model
 from support.lab import model_file
+from support.launches import save_profile
 from support.machines import machine_file
 
 

@@ -8,7 +8,7 @@ from llamakiln.findings import Refused
 from llamakiln.store.builds import build_names
 from support import miniature
 from support.building import build
-from support.machines import paper_machine
+from support.machines import described_machine
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from support.machines import paper_machine
     ],
 )
 def test_a_list_is_judged_before_the_build(typed, serves):
-    assert plan(paper_machine("gb10"), Choices(architectures=typed)).ok == serves
+    assert plan(described_machine("gb10"), Choices(architectures=typed)).ok == serves
 
 
 def test_a_tree_that_ignores_its_list_fails_whatever_the_compiler_said(nvml, tmp_path):

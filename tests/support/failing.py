@@ -9,7 +9,6 @@ from llamakiln.diagnose import explain_file
 from llamakiln.findings import KilnError, Refused
 from llamakiln.launch.run import launch
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import save_profile
 from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
@@ -17,6 +16,7 @@ from llamakiln.store.builds import MANIFEST, get_build
 from llamakiln.store.manifest import Architectures, ContainerGroup
 from llamakiln.toolbox.documents import write_document
 from support import miniature
+from support.launches import save_profile
 from support.models import write_model
 
 

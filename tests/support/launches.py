@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 
+from llamakiln.llamacpp.help import parse_help
 from llamakiln.llamacpp.settings import arguments_in
-from llamakiln.store.abilities import parse_help
+from llamakiln.profiles.saved import create_profile, edit_profile, load_profile, profile_names
 from llamakiln.store.manifest import Build, Manifest
 
 HELP = Path(__file__).parents[1] / "data" / "help"
@@ -62,3 +63,10 @@ def really_run(command, folder):
     record.with_suffix(".argv").unlink()
     cwd = Path(record.with_suffix(".cwd").read_text().removesuffix("\n"))
     return argv, dict(entry.split("=", 1) for entry in variables), cwd
+
+
+def save_profile(name, profile):
+    """Make a profile, or edit it into this one."""
+    if name in profile_names():
+        return edit_profile(name, load_profile(name).edits_to(profile))
+    return create_profile(name, profile)

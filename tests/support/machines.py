@@ -9,5 +9,5 @@ def machine_file(name):
     return MACHINES / f"{name}.json"
 
 
-def paper_machine(name):
+def described_machine(name):
     return read_machine(machine_file(name))

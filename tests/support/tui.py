@@ -18,7 +18,7 @@ async def opened(tab="machine", machine=None, size=(80, 24)):
             await until(pilot, lambda: tab in app.tabs and app.tabs[tab].display)
             yield pilot
     finally:
-        app.jobs.cancel_and_wait()
+        app.cancel_jobs_and_wait()
 
 
 def screen_text(app):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakiln.findings import Refused
-from llamakiln.profiles.profile import Profile, argv_of
+from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile
 from llamakiln.transfer.exporting import FORMS, export_profile
 from llamakiln.transfer.importing import import_text
@@ -49,7 +49,7 @@ def test_a_script_gives_the_program_exactly_its_arguments(tmp_path):
         profile = awkward(values, cwd=str(folder))
         (tmp_path / "go.sh").write_bytes(export_profile("p", profile, "script", None).text.encode())
         argv, env, cwd = really_run(["sh", "go.sh"], tmp_path)
-        assert (tuple(argv), env["A"], cwd) == (argv_of(profile), profile.env["A"], folder)
+        assert (tuple(argv), env["A"], cwd) == (profile.settings.argv, profile.env["A"], folder)
 
     check()
 
@@ -84,7 +84,7 @@ def test_systemd_itself_reads_the_unit_as_meant(tmp_path):
     # The dump is quoted for a shell, and $$ is undone only when the unit starts.
     line = re.search(r"Command Line: (.*)", dump)[1].replace("\\$", "$").replace("\\`", "`")
     words = [word.replace("$$", "$") for word in shlex.split(line)]
-    assert words == [str(build.server), *argv_of(profile)]
+    assert words == [str(build.server), *profile.settings.argv]
     assert f"Environment: A={profile.env['A']}\n" in dump
 
 
@@ -103,7 +103,7 @@ def test_a_preset_imports_as_the_same_options():
     )
     back = import_text(export_profile("p", profile, "preset", None).text).profile
     expected = profile.changed(args="-fa on --jinja -ot a=CPU,b=CPU")
-    assert meaning(argv_of(back)) == meaning(argv_of(expected))
+    assert meaning(back.settings.argv) == meaning(expected.settings.argv)
 
 
 @pytest.mark.parametrize(("form", "value"), [("preset", "top_k;temp"), ("llama-swap", "${x}")])

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakiln.findings import BadInput
-from llamakiln.profiles.profile import argv_of, env_of
 from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.transfer.importing import (
     SeveralServers,
@@ -107,8 +106,8 @@ def test_each_sample_command_imports_whole(name, monkeypatch):
             import_file(COMMANDS / name)
         return
     create_profile("p", import_file(COMMANDS / name).profile)
-    assert meaning(argv_of(load_profile("p"))) == meaning(EXPECTED[name]["argv"])
-    assert env_of(load_profile("p")) == EXPECTED[name]["env"]
+    assert meaning(load_profile("p").settings.argv) == meaning(EXPECTED[name]["argv"])
+    assert load_profile("p").settings.env == EXPECTED[name]["env"]
 
 
 def test_a_unit_is_read_by_systemds_rules():
@@ -153,7 +152,10 @@ def test_a_container_is_translated_only_when_asked(text):
     with pytest.raises(BadInput, match="Docker"):
         import_text(text)
     profile = import_text(text, from_container=True).profile
-    assert " ".join(argv_of(profile)) == "-m /srv/gguf/m.gguf -ngl 99 --host 127.0.0.1 --port 9000"
+    assert (
+        " ".join(profile.settings.argv)
+        == "-m /srv/gguf/m.gguf -ngl 99 --host 127.0.0.1 --port 9000"
+    )
     assert (profile.env, profile.restart) == ({"LLAMA_ARG_CTX_SIZE": "4096"}, True)
 
 

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakiln.findings import BadInput
-from llamakiln.profiles.profile import argv_of, env_of
 from llamakiln.transfer.importing import import_file, import_text
 from llamakiln.transfer.shell.scope import why_unknown
 from llamakiln.transfer.shell.script import commands_in_script
@@ -163,7 +162,7 @@ def test_what_needs_running_is_refused_by_name_and_never_run(script, told, folde
 )
 def test_a_pasted_command_reads_like_a_typed_one(pasted):
     expected = ["-m", "m.gguf", "-c", "8", "-a", "my model"]
-    assert meaning(argv_of(import_text(pasted).profile)) == meaning(expected)
+    assert meaning(import_text(pasted).profile.settings.argv) == meaning(expected)
 
 
 def test_flags_that_a_comment_cuts_off_stay_off_with_a_warning():
@@ -185,7 +184,7 @@ def test_the_folder_and_the_binary_are_found_beside_the_script(folder, monkeypat
     )
     imported = import_file(folder / "go.sh")
     assert (imported.profile.cwd, imported.program) == (str(folder), folder / "bin/llama-server")
-    assert env_of(imported.profile) == {"CUDA_VISIBLE_DEVICES": "1,0"}
+    assert imported.profile.settings.env == {"CUDA_VISIBLE_DEVICES": "1,0"}
     assert imported.profile.args == ("-dev", "CUDA1")
 
 

@@ -7,7 +7,7 @@ from llamakiln.toolbox.preferences import save_preferences
 from support import miniature
 from support.building import is_in_its_long_step, processes_in
 from support.lab import program
-from support.machines import MACHINES, paper_machine
+from support.machines import MACHINES, described_machine
 from support.tui import opened, shows, type_in, until
 
 
@@ -26,7 +26,7 @@ async def go_to(pilot, row):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in MACHINES.glob("*.json")))
 async def test_every_machine_can_be_shown_and_every_row_opened(name):
-    async with opened("machine", paper_machine(name)) as pilot:
+    async with opened("machine", described_machine(name)) as pilot:
         await pilot.press("2")
         await until(pilot, "Will it run?")
         for row in ("toolkit", "compiler", "architectures"):
@@ -37,7 +37,7 @@ async def test_every_machine_can_be_shown_and_every_row_opened(name):
 
 
 async def test_arrows_change_the_toolkit_and_the_verdict_follows():
-    async with opened("build", paper_machine("two-cards"), size=(160, 50)) as pilot:
+    async with opened("build", described_machine("two-cards"), size=(160, 50)) as pilot:
         await go_to(pilot, "toolkit")
         await pilot.press("left")
         await until(pilot, "CUDA 12.0 cannot target sm_120a")
@@ -46,7 +46,7 @@ async def test_arrows_change_the_toolkit_and_the_verdict_follows():
 
 
 async def test_ticking_an_architecture_changes_the_list():
-    async with opened("build", paper_machine("two-cards")) as pilot:
+    async with opened("build", described_machine("two-cards")) as pilot:
         await go_to(pilot, "architectures")
         await pilot.press("enter", "tab", "down", "space")
         await until(pilot, "[ ] 120a RTX 5060 Ti")
@@ -92,8 +92,8 @@ async def test_an_adopted_builds_compiler_is_known_by_any_of_its_names(tree, tmp
         await until(pilot, "● old")
         await pilot.press("r")
         await until(pilot, "A tag, branch or commit")
-        assert pilot.app.tabs["build"].draft.choices.host_compiler
-        assert pilot.app.tabs["build"].draft.plan.ok
+        assert pilot.app.tabs["build"].recipe.choices.host_compiler
+        assert pilot.app.tabs["build"].recipe.plan.ok
 
 
 async def test_reading_the_source_is_dropped_without_a_question(tree, monkeypatch):
@@ -104,8 +104,8 @@ async def test_reading_the_source_is_dropped_without_a_question(tree, monkeypatc
         cancel.wait()
         raise Cancelled
 
-    monkeypatch.setattr("llamakiln.tui.build.tab.rehearse", read_until_cancelled)
-    async with opened("build", paper_machine("two-cards")) as pilot:
+    monkeypatch.setattr("llamakiln.tui.build.tab.dry_run", read_until_cancelled)
+    async with opened("build", described_machine("two-cards")) as pilot:
         for count, ref in enumerate(("b1", "b2"), 1):
             await go_to(pilot, "ref")
             await pilot.press("enter")

@@ -2,11 +2,11 @@ import pytest
 
 from llamakiln.housekeeping.removing import running_users
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import save_profile
 from llamakiln.store import builds, results
 from support import miniature
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, stored, tiny_model
-from support.machines import machine_file, paper_machine
+from support.launches import save_profile
+from support.machines import described_machine, machine_file
 from support.tui import opened, shows, type_in, until
 
 
@@ -74,17 +74,17 @@ async def test_use_roll_back_remove_and_prune(here):
 async def test_a_build_is_found_by_a_part_of_its_name():
     for name in ("first", "second", "third"):
         stored(name)
-    async with opened("builds", paper_machine("no-gpu"), size=(110, 34)) as pilot:
+    async with opened("builds", described_machine("no-gpu"), size=(110, 34)) as pilot:
         await until(pilot, "● first")
         await pilot.press("slash", "E", "c", "enter")
         await until(pilot, "─ second ─")
 
 
-async def test_inspection_differences_log_and_status_on_paper():
+async def test_inspection_differences_log_and_status_from_a_file():
     old = stored("old", backend=WITHOUT_BLACKWELL)
     old.log.write_text("[/] Linking [Q4_K_M]\n")
     stored("new", backend=WITH_BLACKWELL)
-    async with opened("builds", paper_machine("two-cards")) as pilot:
+    async with opened("builds", described_machine("two-cards")) as pilot:
         await until(pilot, "✗ fails on GPU 0")
         await pilot.press("w")
         await until(pilot, "libggml-cuda.so 1 sm_86 sm_89 compute_89")

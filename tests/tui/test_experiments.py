@@ -9,7 +9,7 @@ from llamakiln.tui.widgets.line import Line
 from support.building import build
 from support.builds import stored
 from support.failing import saved_profile
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.tui import opened, shows, type_in, until
 from support.upstream import CUDA, quick_request, upstream
 
@@ -59,7 +59,7 @@ async def test_a_comparison_goes_on_while_hidden_and_can_be_cancelled_and_resume
         await pilot.press("space", "enter")
         await until(pilot, "Trying chat on never")
         await pilot.press("escape")
-        assert [job.title for job in pilot.app.jobs.running] == ["Compare"]
+        assert [job.title for job in pilot.app.jobs] == ["Compare"]
         await pilot.press("R")
         await until(pilot, "Loading the model")
         await pilot.press("x", "y")
@@ -102,8 +102,8 @@ async def test_a_winner_is_saved_only_when_asked(home):
     assert load_profile("chat-tuned").ubatch == 1024
 
 
-async def test_nothing_is_tried_on_paper():
-    async with opened("builds", paper_machine("rtx5090")) as pilot:
+async def test_nothing_is_tried_from_a_file():
+    async with opened("builds", described_machine("rtx5090")) as pilot:
         await until(pilot, "No builds yet")
         await pilot.press("B")
-        await until(pilot, "This machine is on paper")
+        await until(pilot, "This is a machine file")

@@ -9,13 +9,13 @@ from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import build_names, get_build
 from llamakiln.store.manifest import Source
 from llamakiln.tui.failure import FailureScreen
-from llamakiln.tui.widgets.log import LogView
+from llamakiln.tui.log import LogView
 from support import miniature
 from support.failing import build_for, logged_failure, saved_profile
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.tui import opened, shows, type_in, until
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 FILLER = "load_tensors: [/] loading\n"
 
 
@@ -27,7 +27,7 @@ def advised(folder, cause):
 async def test_it_opens_on_the_finding_and_one_key_shows_the_fix(tmp_path):
     before = saved_profile(tmp_path).port
     async with opened(machine=TWO_CARDS) as pilot:
-        pilot.app.show_failure(advised(tmp_path, "port-in-use"))
+        pilot.app.report(advised(tmp_path, "port-in-use"))
         await until(pilot, "The server cannot listen on port 8080.")
         log = pilot.app.screen.query_one(LogView)
         await until(pilot, lambda: log.marked == 30_001)
@@ -48,7 +48,7 @@ async def test_several_fixes_are_shown_with_their_changes(tmp_path):
     build_for(tmp_path, "ada", TWO_CARDS, "86;89")
     saved_profile(tmp_path)
     async with opened(machine=TWO_CARDS) as pilot:
-        pilot.app.show_failure(advised(tmp_path, "ptx-too-new"))
+        pilot.app.report(advised(tmp_path, "ptx-too-new"))
         await until(pilot, "f Rebuild for 86-real;120a-real")
         await pilot.press("f")
         await until(pilot, "architectures: 86;89 → 86-real;120a-real")
@@ -62,7 +62,7 @@ async def test_another_recipe_is_built_with_the_same_key(tmp_path):
     recipe = plan(machine, Choices(cpu=True, source=source)).recipe
     killed = logged_failure(tmp_path, causes()["build-out-of-memory"].sample)
     async with opened() as pilot:
-        pilot.app.show_failure(advise_build(killed, recipe, machine, jobs=2))
+        pilot.app.report(advise_build(killed, recipe, machine, jobs=2))
         await until(pilot, "f Build with 1 job instead of 2")
         await pilot.press("f", "y")
         await until(pilot, build_names)
@@ -94,6 +94,6 @@ async def test_a_report_can_be_written_from_any_tab(tmp_path):
 
 async def test_a_plain_refusal_offers_no_keys_that_do_nothing():
     async with opened(machine=TWO_CARDS) as pilot:
-        pilot.app.show_failure(BadInput("name-invalid", "[/] is no name.", "Choose another."))
+        pilot.app.report(BadInput("name-invalid", "[/] is no name.", "Choose another."))
         await until(pilot, "[/] is no name.")
         assert not any(shows(pilot.app, key) for key in ("f Fix", "j Jump", "r Report"))

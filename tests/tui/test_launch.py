@@ -1,7 +1,7 @@
 import pytest
 
 from llamakiln.launch.fit import Outlook, outlook_of
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.profile import KEYS, Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path
 from llamakiln.profiles.secrets import key_path
 from llamakiln.server import servers
@@ -10,17 +10,17 @@ from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import build_names
 from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.transfer.importing import running_servers
-from llamakiln.tui.launch.editors import defaults
+from llamakiln.tui.launch.form import defaults
 from llamakiln.tui.launch.panes import MemoryBars
 from llamakiln.tui.launch.rows import rows_for, stepped
 from support import miniature
 from support.lab import model_file, ready_server
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import sample_model, without_usual_folders, write_model, write_projector
 from support.serving import miniature_launch, running
 from support.tui import opened, screen_text, shows, type_in, until
 
-TWO_CARDS = paper_machine("two-cards")
+TWO_CARDS = described_machine("two-cards")
 FAST, SLOW = (gpu.uuid for gpu in TWO_CARDS.gpus)
 
 
@@ -56,7 +56,7 @@ async def test_a_newcomer_gets_to_tokens_by_accepting_what_is_proposed(tmp_path,
     (tmp_path / "models/small.gguf").symlink_to(model_file())
     without_usual_folders(monkeypatch, tmp_path)
     proposal = Profile(parallel=1, port=spare_port(), threads=1)
-    monkeypatch.setattr("llamakiln.tui.launch.files.PROPOSED", proposal)
+    monkeypatch.setattr("llamakiln.tui.launch.new_profile.PROPOSED", proposal)
     async with opened("launch") as pilot:
         for sight, key in (
             ("n Make one for a model", "n"),
@@ -94,7 +94,7 @@ async def test_bars_and_presets_follow_the_keys_and_fit_mends_it(chat):
         await until(pilot, "It fits.")
         assert load_profile("chat") == chat
         await pilot.press("s")
-        await until(pilot, lambda: not tab_of(pilot).drafts.unsaved)
+        await until(pilot, lambda: not tab_of(pilot).profiles.unsaved)
     assert (load_profile("chat").context, min(load_profile("chat").tensor_split) > 5) == (131072, 1)
     assert profile_path("chat").read_text().startswith("# Mine")
 
@@ -126,7 +126,12 @@ async def test_typed_values_are_checked_and_secrets_never_shown(chat):
         await pilot.press("s")
         await until(pilot, lambda: load_profile("chat") != chat)
     saved = load_profile("chat")
-    assert (saved.port, saved.ubatch, saved.env, saved.parallel) == (8082, 256, {"A": "b c"}, None)
+    assert (saved.port, saved.value("ubatch"), saved.env, saved.parallel) == (
+        8082,
+        256,
+        {"A": "b c"},
+        None,
+    )
     assert (saved.gpus, saved.tensor_split) == ((SLOW, FAST), ())
     assert key_path("chat").read_text() == "hunter2\n"
 
@@ -143,7 +148,7 @@ def test_every_stepping_row_goes_there_and_back(chat):
 
 def test_the_form_has_every_key_of_a_profile(chat):
     keys = {key for row in rows_for(chat, Outlook(), TWO_CARDS) for key in defaults(row.key)}
-    assert set(Profile.model_fields) - keys == {"format", "model", "hf"}  # the picker's
+    assert set(KEYS) - keys == {"format", "model", "hf"}  # the picker's
 
 
 async def test_a_preset_and_a_new_key_are_picked_from_lists(chat):
@@ -167,7 +172,7 @@ async def test_edits_are_never_lost_silently(chat):
         await until(pilot, "*chat")
         profile_path("chat").write_text(profile_path("chat").read_text() + "threads = 3\n")
         tab_of(pilot).shown()
-        await until(pilot, lambda: tab_of(pilot).drafts.saved["chat"].threads)
+        await until(pilot, lambda: tab_of(pilot).profiles.saved["chat"].threads)
         await pilot.press("q")
         await until(pilot, "Unsaved edits to chat")
         await pilot.press("enter")
@@ -271,7 +276,7 @@ async def test_a_running_server_is_imported_and_stopped_from_here(tmp_path, monk
     with running(launch) as server:
         # Other tests' servers are in the process table too.
         ours = [one for one in running_servers() if one[0] == server.pid]
-        monkeypatch.setattr("llamakiln.tui.launch.files.running_servers", lambda: ours)
+        monkeypatch.setattr("llamakiln.tui.launch.new_profile.running_servers", lambda: ours)
         async with opened("launch") as pilot:
             await until(pilot, "No profiles yet")
             await pilot.press("i", "end", "enter")

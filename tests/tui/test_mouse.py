@@ -6,7 +6,7 @@ from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
 from llamakiln.toolbox.preferences import save_preferences
 from support import miniature
-from support.machines import paper_machine
+from support.machines import described_machine
 from support.models import sample_model, without_usual_folders, write_model
 from support.tui import click_on, opened, shows, until
 
@@ -15,7 +15,7 @@ async def test_from_detection_to_tokens_and_back(tmp_path, monkeypatch):
     save_preferences(source=str(miniature.source_tree(tmp_path / "source")))
     write_model(tmp_path / "models/small.gguf")
     without_usual_folders(monkeypatch, tmp_path)
-    monkeypatch.setattr("llamakiln.tui.launch.files.PROPOSED", Profile(port=spare_port()))
+    monkeypatch.setattr("llamakiln.tui.launch.new_profile.PROPOSED", Profile(port=spare_port()))
     async with opened() as pilot:
         for word in ("Go on", "b Build"):
             await click_on(pilot, word)
@@ -33,7 +33,7 @@ async def test_from_detection_to_tokens_and_back(tmp_path, monkeypatch):
 
 async def test_arrows_step_a_value_and_a_click_outside_closes_a_dialog(tmp_path):
     create_profile("chat", Profile(model=str(sample_model(tmp_path, "llama")), context=8192))
-    async with opened("launch", paper_machine("two-cards")) as pilot:
+    async with opened("launch", described_machine("two-cards")) as pilot:
         await click_on(pilot, "◂ 8,192")
         await until(pilot, "◂ 4,096 ▸")
         await click_on(pilot, "Slots")

@@ -10,10 +10,10 @@ import pytest
 from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.tui.app import KilnApp
 from llamakiln.tui.dialogs import Dialog
+from llamakiln.tui.log import KEPT_LINES, LogView, read_window
 from llamakiln.tui.tab_bar import TABS
-from llamakiln.tui.widgets.log import KEPT_LINES, LogView, read_window
 from support.builds import stored
-from support.machines import machine_file, paper_machine
+from support.machines import described_machine, machine_file
 from support.serving import miniature_launch, running
 from support.tui import opened, screen_text, shows, type_in, until
 
@@ -36,7 +36,7 @@ async def from_the_palette(pilot, title):
 
 
 async def test_digits_and_clicks_reach_every_tab():
-    async with opened(machine=paper_machine("two-cards")) as pilot:
+    async with opened(machine=described_machine("two-cards")) as pilot:
         for number, name in reversed(list(enumerate(TABS, 1))):
             await pilot.press(str(number))
             await until(
@@ -49,7 +49,7 @@ async def test_digits_and_clicks_reach_every_tab():
 
 
 async def test_help_follows_the_focus():
-    async with opened("build", paper_machine("two-cards")) as pilot:
+    async with opened("build", described_machine("two-cards")) as pilot:
         await pilot.press("f1")
         await until(pilot, "Reset this row")
         await pilot.press("escape", "tab", "question_mark")
@@ -58,14 +58,14 @@ async def test_help_follows_the_focus():
 
 
 async def test_the_palette_runs_an_action_of_another_tab():
-    async with opened(machine=paper_machine("two-cards")) as pilot:
+    async with opened(machine=described_machine("two-cards")) as pilot:
         await from_the_palette(pilot, "Build: Show and copy the CMake command")
         await until(pilot, "The same build by hand")
 
 
 async def test_the_palette_has_a_panes_own_keys_and_waits_for_a_tab_to_load():
     stored("mine")
-    async with opened("build", paper_machine("two-cards")) as pilot:
+    async with opened("build", described_machine("two-cards")) as pilot:
         await pilot.press("down", "down")
         await from_the_palette(pilot, "Build: Step this row down")
         await until(pilot, "CUDA 12.0 cannot target sm_120a")
@@ -75,7 +75,7 @@ async def test_the_palette_has_a_panes_own_keys_and_waits_for_a_tab_to_load():
 
 async def test_the_key_bar_fits_and_offers_more_where_there_is_room():
     stored("mine")
-    async with opened("builds", paper_machine("two-cards")) as pilot:
+    async with opened("builds", described_machine("two-cards")) as pilot:
         await until(pilot, "u Use")
         assert screen_text(pilot.app).endswith("space Actions  ? Help  q Quit")
         assert not shows(pilot.app, "p Prune")
@@ -85,7 +85,7 @@ async def test_the_key_bar_fits_and_offers_more_where_there_is_room():
 
 async def test_tab_completes_a_path_typed_after_the_folder_on_offer(tmp_path):
     (tmp_path / "server.log").touch()
-    async with opened(machine=paper_machine("no-gpu")) as pilot:
+    async with opened(machine=described_machine("no-gpu")) as pilot:
         await pilot.press("f2")
         await until(pilot, "Explain a log file")
         pilot.app.focused.insert_text_at_cursor(f"{tmp_path}/se")
@@ -95,7 +95,7 @@ async def test_tab_completes_a_path_typed_after_the_folder_on_offer(tmp_path):
 
 
 async def test_a_server_is_seen_from_every_tab_and_so_is_its_crash(tmp_path, monkeypatch):
-    monkeypatch.setattr("llamakiln.tui.serving._LOOK_AGAIN_SECONDS", 0.2)
+    monkeypatch.setattr("llamakiln.tui.server_status._LOOK_AGAIN_SECONDS", 0.2)
     with running(miniature_launch(tmp_path)) as server:
         async with opened() as pilot:
             await until(pilot, "● glimmer")
@@ -119,7 +119,7 @@ def test_a_bug_ends_in_an_apology_that_shows_no_variables():
 
 
 async def test_markup_in_a_cards_name_is_text():
-    machine = paper_machine("rtx5090")
+    machine = described_machine("rtx5090")
     machine = machine.replace(name="[/]", gpus=[machine.gpus[0].replace(name="[/][Q4_K]\x1b[2J")])
     async with opened(machine=machine) as pilot:
         assert shows(pilot.app, "[/][Q4_K] 12.0")
@@ -128,14 +128,14 @@ async def test_markup_in_a_cards_name_is_text():
 
 
 async def test_the_theme_is_remembered():
-    async with opened(machine=paper_machine("no-gpu")) as pilot:
+    async with opened(machine=described_machine("no-gpu")) as pilot:
         pilot.app.theme = "kiln-light"
         await until(pilot, lambda: load_preferences().theme)
     assert KilnApp().theme == "kiln-light"
 
 
 async def test_a_log_keeps_a_window_pauses_when_scrolled_and_follows_again():
-    async with opened(machine=paper_machine("no-gpu")) as pilot:
+    async with opened(machine=described_machine("no-gpu")) as pilot:
         await pilot.app.push_screen(LogDialog())
         log = pilot.app.screen.query_one(LogView)
         log.feed(f"[/] line {number}." for number in range(1, 50_001))

@@ -8,7 +8,7 @@ from llamakiln.store.adopt import adopt
 from llamakiln.verify.verification import verify
 from support.builds import WITH_BLACKWELL, compile_c, stored, tiny_model
 from support.lab import model_file
-from support.machines import paper_machine
+from support.machines import described_machine
 
 BLACKWELL = "120a-real"
 
@@ -139,6 +139,6 @@ def test_lack_of_memory_is_not_a_failure(tmp_path):
     assert (verification.ok, statuses(verification)["loads"]) == (True, "not-tested")
 
 
-def test_a_machine_on_paper_cannot_be_verified():
-    with pytest.raises(BadInput, match="on paper"):
-        verify(stored("b"), paper_machine("rtx5090"))
+def test_a_machine_from_a_file_cannot_be_verified():
+    with pytest.raises(BadInput, match="not from its machine file"):
+        verify(stored("b"), described_machine("rtx5090"))

@@ -19,7 +19,7 @@ from llamakiln.store.adopt import adopt
 from llamakiln.store.evidence import described
 from llamakiln.toolbox.documents import write_document
 from llamakiln.views.builds import overview
-from support.machines import paper_machine
+from support.machines import described_machine
 
 _USUAL = 20
 
@@ -33,7 +33,7 @@ def run() -> Iterator[Figure]:
     backend = lab.fetch("ggml-cuda") / "lib/libggml-cuda.so"
     code = described(first.manifest, {"backend": backend}, {}).architectures
     write_document(first.path / builds.MANIFEST, first.manifest.replace(architectures=code))
-    machine = paper_machine("two-cards")
+    machine = described_machine("two-cards")
 
     def switch() -> None:
         builds.use_build("b1")

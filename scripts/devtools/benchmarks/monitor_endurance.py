@@ -27,8 +27,8 @@ import psutil
 
 from devtools.benchmarks._watching import LLAMAKILN, drain, in_terminal, real_server
 from devtools.figures import Figure
+from llamakiln.monitor.poller import parse_metrics, parse_slots
 from llamakiln.monitor.rates import Meter
-from llamakiln.monitor.replies import parse_metrics, parse_slots
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.server import servers
 from llamakiln.server.supervisor.identity import processes_of_run

@@ -2,14 +2,14 @@
 
 Saves 20 profiles, and then 200, each with a dozen settings, arguments and variables. Each time
 it takes the least of seven runs of what `profile list` and the Launch tab do: reading every file
-and working out its effective settings. Start-up is left out, because it would flatter the ratio.
+and working out its settings. Start-up is left out, because it would flatter the ratio.
 """
 
 import time
 from collections.abc import Iterator
 
 from devtools.figures import Figure
-from llamakiln.profiles.profile import Profile, effective
+from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, list_profiles, profile_names
 
 _USUAL = 20
@@ -33,7 +33,7 @@ def _seconds_to_list(count: int) -> float:
     spans = []
     for _ in range(_RUNS):
         began = time.process_time()
-        settled = [effective(profile) for profile in list_profiles()[0].values()]
+        settled = [profile.settings for profile in list_profiles()[0].values()]
         spans.append(time.process_time() - began)
         assert len(settled) == count
     return min(spans)

@@ -11,7 +11,7 @@ _PARTS = {"model": "weights", "KV": "context", "RS": "context", "compute": "comp
 
 
 def logged_buffers(log: str) -> Counter[tuple[int, str]]:
-    """MiB by CUDA device and part. Only the last load counts: fitting rehearses one first."""
+    """MiB by CUDA device and part. Only the last load counts: fitting tries one first."""
     sizes: Counter[tuple[int, str]] = Counter()
     for device, kind, mib in _BUFFER.findall(log.rpartition(" layers to GPU")[2]):
         key = int(device), _PARTS[kind]

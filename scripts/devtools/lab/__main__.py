@@ -17,7 +17,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/lab", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a component, or `all`")
     parser.add_argument(
-        "--matrix", action="store_true", help="compare the planner with real trial compiles"
+        "--matrix", action="store_true", help="compare the planner with real test compiles"
     )
     options = parser.parse_args()
     if options.matrix:

@@ -1,4 +1,4 @@
-"""The planner's verdict on paper, beside a real trial compile of each toolkit and compiler.
+"""The planner's verdict, beside a real test compile of each toolkit and compiler.
 
 The planner sees what a machine file holds: versions, and none of what nvcc says of itself.
 """
@@ -61,7 +61,7 @@ def main() -> int:
                 host = f"{compiler.label}, glibc {compiler.glibc}{', unpatched' if without else ''}"
                 rows.append((str(toolkit.version), host, words))
                 results.append((proposed, compiles))
-    print(table(("nvcc", "Host", "On paper / for real"), rows))
+    print(table(("nvcc", "Host", "Planned / for real"), rows))
     wrong = results.count((True, False))
     agreeing = sum(proposed == compiles for proposed, compiles in results)
     print(f"\n{agreeing} of {len(results)} agree. Proposed, yet failed: {wrong}.")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llamakiln.advice.fixes import Advised, Rebuild
+from llamakiln.advice.fixes import Rebuild, with_fixes
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.builder.progress import Event, Listener, Planned, ignore
@@ -12,7 +12,7 @@ from llamakiln.builder.runner import run_build
 from llamakiln.builder.tree import UNDEMANDING, Tree
 from llamakiln.builder.workspace import job_count
 from llamakiln.cuda.architectures import cmake_list
-from llamakiln.findings import BadInput, Finding, KilnError, Refused, errors_in
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.machine.model import Machine
 from llamakiln.store.manifest import GLIBC_PATCH, Build, Recipe
 from llamakiln.toolbox.text import counted, listed
@@ -48,12 +48,15 @@ def advise_build(
     tree = UNDEMANDING if frugal else Tree()
     attempt = _Attempt(root, recipe, choices, _with_tools_of(recipe, machine), tree)
     jobs = jobs or job_count(machine.system, recipe.backend)
-    remedies = [*attempt.other_tools(), *attempt.other_options(jobs)]
-    if remedies:
+    fixes = [*attempt.other_tools(), *attempt.other_options(jobs)]
+    if fixes:
         root = root.replace(fix="")
     elif root.cause in (*_BLAMES_THE_PAIR, *_BLAMES_THE_TOOLKIT):
-        root = root.replace(fix=f"Nothing else that is installed would work. {attempt.way_out()}")
-    return Advised.about(failure, (root, *rest), remedies)
+        fix = attempt.way_out()
+        root = root.replace(
+            fix=fix.replace(text=f"Nothing else that is installed would work. {fix.text}")
+        )
+    return with_fixes(failure, (root, *rest), fixes)
 
 
 def _with_tools_of(recipe: Recipe, machine: Machine) -> Machine:
@@ -91,11 +94,11 @@ class _Attempt:
         root, options = self.root, self.recipe.options
         if root.cause == "build-out-of-memory" and jobs > 1:
             title = f"Build with {counted(jobs // 2, 'job')} instead of {jobs}"
-            yield self._rebuild(title, self.recipe).replace(jobs=jobs // 2)
+            yield Rebuild.of(title, self.recipe, self.recipe, self.choices, jobs // 2)
         if root.cause == "dependency-missing" and root.subject == "CURL":
             without = self.recipe.replace(options=options | {"LLAMA_CURL": "OFF"})
             yield self._rebuild("Build without libcurl", without).replace(
-                caveat="That build cannot download models with -hf."
+                caveat="That build cannot download models from Hugging Face."
             )
         if root.cause == "flag-invalid":
             kept = {name: value for name, value in options.items() if name not in root.evidence}
@@ -103,7 +106,7 @@ class _Attempt:
                 title = f"Build without {listed(sorted(dropped))}"
                 yield self._rebuild(title, self.recipe.replace(options=kept))
 
-    def way_out(self) -> str:
+    def way_out(self) -> Fix:
         """What to install: the planner's word, where it foresees this failure too."""
         try:
             foreseen = errors_in(plan(self.machine, self.choices, self.tree).findings)
@@ -131,8 +134,7 @@ class _Attempt:
         return listed(new.label for old, new in zip(was, now, strict=True) if new and new != old)
 
     def _rebuild(self, title: str, recipe: Recipe) -> Rebuild:
-        gpus, machines = self.choices.gpus, self.choices.machines
-        return Rebuild(title=title, failed=self.recipe, recipe=recipe, gpus=gpus, machines=machines)
+        return Rebuild.of(title, self.recipe, recipe, self.choices)
 
 
 def build_and_advise(

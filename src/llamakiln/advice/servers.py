@@ -1,29 +1,32 @@
 """A failed server's log, joined with its build, its profile and this machine."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from llamakiln import diagnose
-from llamakiln.advice.fixes import Advised, ChangeProfile, Rebuild, Remedy, RollBack
+from llamakiln.advice.fixes import EditProfile, Rebuild, RollBack, with_fixes
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.builder.tree import UNDEMANDING, Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
-from llamakiln.findings import Finding, KilnError, Refused, errors_in, note
-from llamakiln.fitting.fit import estimate_profile, fit_profile
+from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
+from llamakiln.fitting.fit import estimate_profile, fit_profile, given_settings
+from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
+from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in, as_written
-from llamakiln.machine.detect import detect, detect_gpus
+from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import selected
 from llamakiln.models.model import read_model
-from llamakiln.profiles.profile import Profile, effective, lifted
+from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import list_profiles, load_profile
 from llamakiln.server import servers
+from llamakiln.server.endings import failure_of
 from llamakiln.server.history import last_good_build
 from llamakiln.server.launch import free_port_from, prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -39,7 +42,6 @@ _PDL_SWITCH = "GGML_CUDA_PDL"
 
 _SMALLEST_CONTEXT = 512
 _CONTEXT_STEP = 256
-_FOR_A_DRAFT = re.compile(r"draft|^--spec-|^-(md|ngld|devd|ctkd|ctvd|hfd|hfrd|cd|otd)$")
 
 
 @dataclass(frozen=True)
@@ -47,36 +49,25 @@ class Case:
     root: Finding
     name: str
     saved: Profile
-    launched: Profile
+    profile: Profile
     """The saved profile, with any edits that it was launched with."""
     build: Build | None
     machine: Machine
 
-    @functools.cached_property
-    def profile(self) -> Profile:
-        """With its flags in keys, where they can be read and changed."""
-        return lifted(self.launched)
+    def setting(self, text: str, caveat: str = "", **edits: Any) -> EditProfile:
+        return EditProfile.of(text, self.name, self.saved, edits, caveat)
 
     @property
-    def cards(self) -> tuple[Gpu, ...]:
-        return self.machine.gpus_named(self.profile.gpus)
+    def gpus(self) -> list[Gpu]:
+        return gpus_seen(self.profile.settings, self.machine, None).gpus
 
-    def becoming(self, title: str, wanted: Profile, caveat: str = "") -> ChangeProfile:
-        return ChangeProfile(
-            title=title, name=self.name, saved=self.saved, wanted=wanted, caveat=caveat
-        )
-
-    def setting(self, title: str, caveat: str = "", **values: Any) -> ChangeProfile:
-        """Flags for other settings stay in `args`, as the user wrote them."""
-        return self.becoming(title, lifted(self.launched, values.keys()).replace(**values), caveat)
-
-    def switch_to(self, title: str, build: str) -> Remedy:
+    def switch_to(self, title: str, build: str) -> Fix:
         current = builds.current_name()
-        if self.launched.build == builds.CURRENT and current and current != build:
-            return RollBack(title=title, current=current, earlier=build)
+        if self.profile.build == builds.CURRENT and current and current != build:
+            return RollBack.of(title, current, build)
         return self.setting(title, build=build)
 
-    def other_build(self, suits: Callable[[Build], object]) -> Iterator[Remedy]:
+    def other_build(self, suits: Callable[[Build], object]) -> Iterator[Fix]:
         """The newest stored build that would do, for this profile alone."""
         for other in builds.list_builds()[0]:
             if other != self.build and suits(other):
@@ -101,11 +92,11 @@ class Case:
         if proposal.ok and proposal.recipe:
             if failed and not latest:  # naming the very commit is no change of source
                 failed = failed.replace(source=proposal.recipe.source)
-            yield Rebuild(title=title, failed=failed, recipe=proposal.recipe)
+            yield Rebuild.of(title, failed, proposal.recipe, Choices())
 
 
 def _unserved(case: Case, build: Build | None) -> list[GpuVerdict]:
-    used = {gpu.uuid for gpu in case.cards}
+    used = {gpu.uuid for gpu in case.gpus}
     verdicts = judge_build(build, case.machine) if build else ()
     return [verdict for verdict in verdicts if verdict.uuid in used and not verdict.runs]
 
@@ -113,7 +104,7 @@ def _unserved(case: Case, build: Build | None) -> list[GpuVerdict]:
 def _serves(case: Case, build: Build) -> bool:
     """Whether the build suits the cards, the CPU and the model, as far as can be told."""
     return (
-        (build.has_cuda or not case.cards)
+        (build.has_cuda or not case.gpus)
         and not _unserved(case, build)
         and not missing_instructions(build, case.machine)
         and _knows_model(case, build) is not False
@@ -122,17 +113,17 @@ def _serves(case: Case, build: Build) -> bool:
 
 def _knows_model(case: Case, build: Build) -> bool | None:
     try:
-        model = read_model(case.profile.path(case.profile.model)) if case.profile.model else None
+        model = read_model(model_path(case.profile.settings))
     except KilnError:
         return None
-    return knows_architecture(build, model.architecture) if model else None
+    return knows_architecture(build, model.architecture)
 
 
-def card_code(case: Case) -> Iterator[Finding | Remedy]:
+def gpu_code(case: Case) -> Iterator[Finding | Fix]:
     """Many different crashes come down to a build that has no code for one card."""
     root, unserved = case.root, _unserved(case, case.build)
     if not case.build or not unserved:
-        if _PDL_CHECK in root.evidence and case.build and case.build.has_cuda and case.cards:
+        if _PDL_CHECK in root.evidence and case.build and case.build.has_cuda and case.gpus:
             yield note("card-served", f"Build {case.build.name} has code for every card in use.")
         return
     first = unserved[0]
@@ -143,15 +134,15 @@ def card_code(case: Case) -> Iterator[Finding | Remedy]:
         fix=first.fix,
     )
     for rebuild in case.rebuild(""):
-        yield rebuild.replace(title=f"Rebuild for {cmake_list(rebuild.recipe.architectures)}")
+        yield rebuild.replace(text=f"Rebuild for {cmake_list(rebuild.recipe.architectures)}")
 
 
-def without_rebuilding(case: Case) -> Iterator[Remedy]:
+def without_rebuilding(case: Case) -> Iterator[Fix]:
     failing = {verdict.uuid for verdict in _unserved(case, case.build)}
     if not failing:
         return
     yield from case.other_build(lambda other: _serves(case, other))
-    if served := [gpu for gpu in case.cards if gpu.uuid not in failing]:
+    if served := [gpu for gpu in case.gpus if gpu.uuid not in failing]:
         yield case.setting(
             f"Use only {listed(gpu.short_name for gpu in served)}",
             "The model must then fit without the other card.",
@@ -160,27 +151,27 @@ def without_rebuilding(case: Case) -> Iterator[Remedy]:
         )
 
 
-def pdl(case: Case) -> Iterator[Remedy]:
+def pdl(case: Case) -> Iterator[Fix]:
     if _PDL_CHECK not in case.root.evidence or not case.build:
         return
     only_moves = "This only moves the crash while the build has no code for the card."
     caveat = only_moves if _unserved(case, case.build) else ""
     manifest = case.build.manifest
     has_switch = manifest.runtime_switches is None or _PDL_SWITCH in manifest.runtime_switches
-    if has_switch and case.launched.env.get(_PDL_SWITCH) != "0":
-        yield case.setting("Disable PDL", caveat, env=case.launched.env | {_PDL_SWITCH: "0"})
+    if has_switch and case.profile.env.get(_PDL_SWITCH) != "0":
+        yield case.setting("Disable PDL", caveat, **{f"env.{_PDL_SWITCH}": "0"})
     elif manifest.recipe and PDL_PATCH not in manifest.recipe.patches:
         patches = (*manifest.recipe.patches, PDL_PATCH)
         yield from case.rebuild("Rebuild with PDL disabled", patches=patches)
 
 
-def last_good(case: Case) -> Iterator[Remedy]:
+def last_good(case: Case) -> Iterator[Fix]:
     earlier = last_good_build(case.name, other_than=case.build.name if case.build else None)
     if earlier:
         yield case.switch_to(f"Go back to build {earlier}, on which it last worked", earlier)
 
 
-def newer_build(case: Case) -> Iterator[Remedy]:
+def newer_build(case: Case) -> Iterator[Fix]:
     if case.root.cause == "model-arch-unknown":
         yield from case.other_build(
             lambda other: _knows_model(case, other) and _serves(case, other)
@@ -188,14 +179,14 @@ def newer_build(case: Case) -> Iterator[Remedy]:
     yield from case.rebuild("Build the latest llama.cpp", latest=True)
 
 
-def instructions(case: Case) -> Iterator[Finding | Remedy]:
+def instructions(case: Case) -> Iterator[Finding | Fix]:
     if case.build and (lacking := missing_instructions(case.build, case.machine)):
         message = f"Build {case.build.name} needs {listed(lacking)}, which this CPU lacks."
         yield case.root.replace(message=message, fix="")
     yield from case.rebuild("Rebuild for this CPU")
 
 
-def library(case: Case) -> Iterator[Finding | Remedy]:
+def library(case: Case) -> Iterator[Finding | Fix]:
     name = case.root.subject
     if name == DRIVER_LIBRARY:
         fix = "It comes with the NVIDIA driver: install that, or start the container with --gpus."
@@ -205,9 +196,8 @@ def library(case: Case) -> Iterator[Finding | Remedy]:
     for toolkit in machine.toolkits:
         folders = (folder for folder in toolkit.library_dirs if folder.name != "stubs")
         if name and (home := next((one for one in folders if (one / name).exists()), None)):
-            path = ":".join(filter(None, [str(home), case.launched.env.get("LD_LIBRARY_PATH")]))
-            env = case.launched.env | {"LD_LIBRARY_PATH": path}
-            yield case.setting(f"Take {name} from {toolkit.label}", env=env)
+            path = ":".join(filter(None, [str(home), case.profile.env.get("LD_LIBRARY_PATH")]))
+            yield case.setting(f"Take {name} from {toolkit.label}", **{"env.LD_LIBRARY_PATH": path})
             break
     yield from case.rebuild("Rebuild with what is installed now")
 
@@ -218,7 +208,7 @@ def _largest_context(case: Case, ceiling: int | None) -> int | None:
         return None
 
     def fits(steps: int) -> bool:
-        profile = case.profile.replace(context=steps * _CONTEXT_STEP)
+        profile = case.profile.changed(context=steps * _CONTEXT_STEP)
         return estimate_profile(profile, case.machine, case.build, probe=False).fits
 
     low, high = _SMALLEST_CONTEXT // _CONTEXT_STEP, ceiling // _CONTEXT_STEP
@@ -230,7 +220,7 @@ def _largest_context(case: Case, ceiling: int | None) -> int | None:
     return low * _CONTEXT_STEP
 
 
-def less_memory(case: Case) -> Iterator[Finding | Remedy]:
+def less_memory(case: Case) -> Iterator[Finding | Fix]:
     estimate = estimate_profile(case.profile, case.machine, case.build, probe=False)
     if estimate.fits:
         message = "By our estimate it fits now, so something else may have held the memory."
@@ -242,13 +232,13 @@ def less_memory(case: Case) -> Iterator[Finding | Remedy]:
         yield estimate.findings[0].replace(severity="note", fix="")
     if context := _largest_context(case, estimate.context):
         yield case.setting(f"Use a context of {context:,}, the most that fits", context=context)
-    fit = fit_profile(case.launched, case.machine, case.build)
+    fit = fit_profile(case.profile, case.machine, case.build)
     if fit.estimate.fits and fit.profile != case.profile:
         title = f"Let the fit choose the rest, for a context of {fit.estimate.context:,}"
-        yield case.becoming(title, fit.profile, " ".join(fit.gave_up))
+        yield case.setting(title, " ".join(fit.gave_up), **case.profile.edits_to(fit.profile))
 
 
-def more_context(case: Case) -> Iterator[Remedy]:
+def more_context(case: Case) -> Iterator[Fix]:
     now = estimate_profile(case.profile, case.machine, case.build, probe=False)
     context = _largest_context(case, now.context * 2)
     if context and context > now.context:
@@ -257,70 +247,66 @@ def more_context(case: Case) -> Iterator[Remedy]:
         yield case.setting(f"Give one slot all {now.context:,} tokens", parallel=1)
 
 
-def port(case: Case) -> Iterator[Remedy]:
-    ours = effective(case.launched)
-    taken = {effective(other).port for other in list_profiles()[0].values()}
+def other_port(case: Case) -> Iterator[Fix]:
+    ours = case.profile.settings
+    taken = {other.settings.port for other in list_profiles()[0].values()}
     if number := free_port_from(ours.host, ours.port + 1, taken):
         yield case.setting(f"Use port {number}, which is free", port=number)
 
 
-def flag(case: Case) -> Iterator[Remedy]:
+def without_flag(case: Case) -> Iterator[Fix]:
     named = re.findall(r"(?<![\w-])--?[A-Za-z][\w.-]*\w", case.root.subject or case.root.message)
-    options = arguments_in(case.launched.args)
-    for option in options:
-        if option.flag in named:
-            args = as_written(other for other in options if other.flag != option.flag)
-            yield case.setting(f"Remove {option}", args=args)
+    arguments = arguments_in(case.saved.args)
+    for argument in arguments:
+        if argument.flag in named:
+            args = as_written(other for other in arguments if other.flag != argument.flag)
+            yield case.setting(f"Remove {argument}", args=args)
             return
 
 
-def cache_types(case: Case) -> Iterator[Remedy]:
-    profile = case.profile
-    if (
-        profile.flash_attention != "on"
-        and "flash" in (case.root.evidence or case.root.message).lower()
-    ):
+def cache_types(case: Case) -> Iterator[Fix]:
+    blames_attention = "flash" in (case.root.evidence or case.root.message).lower()
+    if blames_attention and case.profile.value("flash_attention") != "on":
         yield case.setting("Turn flash attention on", flash_attention="on")
-    if profile.cache_type_k or profile.cache_type_v:
+    if "cache_type" in given_settings(case.profile):
         caveat = "The context then takes more memory."
         yield case.setting("Use an f16 cache", caveat, cache_type_k=None, cache_type_v=None)
 
 
-def no_draft(case: Case) -> Iterator[Remedy]:
-    options = arguments_in(case.launched.args)
-    args = as_written(option for option in options if not _FOR_A_DRAFT.search(option.flag))
-    without: Profile = case.launched.replace(draft_model=None, args=args)
-    if without != case.launched:
-        yield case.becoming("Launch without the draft model", without)
+def no_draft(case: Case) -> Iterator[Fix]:
+    kept = (one for one in arguments_in(case.saved.args) if not options.is_for_a_draft(one.flag))
+    without = case.saved.changed(args=as_written(kept)).changed(draft_model=None)
+    if edits := case.saved.edits_to(without):
+        yield case.setting("Launch without the draft model", **edits)
 
 
-def no_projector(case: Case) -> Iterator[Remedy]:
-    if case.profile.mmproj:
+def no_projector(case: Case) -> Iterator[Fix]:
+    if case.profile.value("mmproj"):
         yield case.setting("Launch without the projector", "It then reads text only.", mmproj=None)
 
 
-def cards(case: Case) -> Iterator[Finding | Remedy]:
+def missing_gpus(case: Case) -> Iterator[Finding | Fix]:
     machine, root = case.machine, case.root
     if faults := errors_in(machine.problems):
         yield root.replace(cause=faults[0].cause, fix=f"{faults[0].message} {faults[0].fix}")
     elif not machine.gpus:
         yield root.replace(fix="llamakiln sees no NVIDIA card here either. Is the driver loaded?")
-    elif not all(selected(uuid, machine.gpus) for uuid in case.profile.gpus):
+    elif not all(selected(uuid, machine.gpus) for uuid in case.profile.settings.gpus):
         yield root.replace(fix="The profile names a card that is not in this machine.")
         yield case.setting("Use the cards that are here", gpus=(), tensor_split=())
     elif case.build and not case.build.has_cuda:
         yield root.replace(fix=f"Build {case.build.name} has no CUDA code.")
         yield from case.other_build(lambda other: other.has_cuda)
         yield from case.rebuild("Build with CUDA", cpu=False)
-    elif not case.cards:
+    elif not case.gpus:
         yield root.replace(fix="CUDA_VISIBLE_DEVICES hides every card. Unset it.")
 
 
-Adviser = Callable[[Case], Iterable[Finding | Remedy]]
-"""Gives remedies, best first. An error replaces the log's own finding; a note is added."""
+Adviser = Callable[[Case], Iterable[Finding | Fix]]
+"""Gives fixes, best first. An error replaces the log's own finding; a note is added."""
 
-_CRASH = (card_code, pdl, last_good, without_rebuilding)
-_ADVISERS: dict[str, tuple[Adviser, ...]] = {
+_CRASH = (gpu_code, pdl, last_good, without_rebuilding)
+_ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "no-kernel-image": _CRASH,
     "ptx-too-new": _CRASH,
     "driver-too-old": _CRASH,
@@ -333,12 +319,12 @@ _ADVISERS: dict[str, tuple[Adviser, ...]] = {
     "cpu-illegal-instruction": (instructions, last_good),
     "model-arch-unknown": (newer_build,),
     "model-quant-unknown": (last_good, newer_build),
-    "no-gpu-visible": (cards,),
+    "no-gpu-visible": (missing_gpus,),
     "gpu-out-of-memory": (less_memory,),
     "host-out-of-memory": (less_memory,),
     "context-exceeded": (more_context,),
-    "port-in-use": (port,),
-    "flag-invalid": (flag, last_good),
+    "port-in-use": (other_port,),
+    "flag-invalid": (without_flag, last_good),
     "kv-type-unsupported": (cache_types,),
     "draft-model-failed": (no_draft, last_good),
     "mmproj-mismatch": (no_projector, last_good),
@@ -348,7 +334,7 @@ _ADVISERS: dict[str, tuple[Adviser, ...]] = {
 def latest_failure(name: str, machine: Machine | None = None) -> KilnError | None:
     """With advice, why the profile's server crashed, or else the errors that it has survived."""
     server = servers.get_server(name)
-    failure = (servers.failure_of(server) or _survived(server)) if server else None
+    failure = (failure_of(server) or _survived(server)) if server else None
     return advise_server(name, machine, failure) if failure else None
 
 
@@ -364,7 +350,7 @@ def advise_server(
 
     `profile` and `build` are for a launch that did not use the saved ones.
     """
-    if not isinstance(failure, Refused) or isinstance(failure, Advised):
+    if not isinstance(failure, Refused) or failure.profile:
         return failure
     try:
         saved = load_profile(name)
@@ -374,12 +360,14 @@ def advise_server(
     its_own = server if server and failure.log in (server.log, server.failure_log) else None
     named = build is not None
     build = build or readable_build(its_own.build if its_own else (profile or saved).build)
-    case = Case(failure.finding, name, saved, profile or saved, build, machine or detect_gpus())
+    launched = profile or saved
+    machine = with_workers(machine or machine_for(name), launched.settings, build)
+    case = Case(failure.finding, name, saved, launched, build, machine)
     if its_own and not (profile or named) and _has_moved_on(case, its_own):
         moved = note(
             "profile-changed", f"{name} is no longer set up like this run. Launch it again."
         )
-        return Advised.about(failure, (*failure.findings, moved), (), name)
+        return with_fixes(failure, (*failure.findings, moved), (), name)
     return _advised(case, failure)
 
 
@@ -404,22 +392,22 @@ def _has_moved_on(case: Case, server: Server) -> bool:
     )
 
 
-def _advised(case: Case, failure: KilnError) -> Advised:
+def _advised(case: Case, failure: KilnError) -> Refused:
     root, *rest = failure.findings
-    remedies: list[Remedy] = []
+    fixes: list[Fix] = []
     for adviser in _ADVISERS.get(root.cause, ()):
         # Advice is a bonus: a model that has since gone must not hide the failure itself.
         with contextlib.suppress(KilnError, OSError):
             for advice in adviser(case):
                 if not isinstance(advice, Finding):
-                    remedies.append(advice)
+                    fixes.append(advice)
                 elif advice.severity == "error":
                     root = advice
                 else:
                     rest.insert(0, advice)
-    distinct = {tuple(remedy.changes) or remedy.title: remedy for remedy in reversed(remedies)}
-    remedies = [remedy for remedy in remedies if remedy in distinct.values()]
-    if remedies:
+    distinct = {tuple(fix.changes) or fix.text: fix for fix in reversed(fixes)}
+    fixes = [fix for fix in fixes if fix in distinct.values()]
+    if fixes:
         rest = [finding for finding in rest if finding.cause != "last-good-build"]
         root = root.replace(fix="") if root is case.root and root.line else root
-    return Advised.about(failure, (root, *rest), remedies, case.name)
+    return with_fixes(failure, (root, *rest), fixes, case.name)

@@ -9,7 +9,7 @@ from typing import Self
 
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
-from llamakiln.findings import BadInput, Finding, Refused, error, warning
+from llamakiln.findings import BadInput, Finding, Fix, Refused, error, warning
 from llamakiln.machine.compilers import cxx_of, probe_compiler
 from llamakiln.machine.model import Compiler, Machine, Toolkit
 from llamakiln.machine.places import is_program, nvccs_in
@@ -83,7 +83,7 @@ class Choices(Value):
         """A build's recipe at another ref, or else at the very commit it was built from."""
         recipe, revision = build.manifest.recipe, build.manifest.revision
         if recipe is None:
-            fix = "Make a new build with: llamakiln build"
+            fix = Fix.by("build", "Make a new build.")
             raise BadInput("recipe-unknown", f"The recipe of {build.name} is not known.", fix)
         as_it_stood = recipe.source.ref is None and not recipe.source.is_remote
         same = None if as_it_stood else revision.tag or revision.commit or recipe.source.ref

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from llamakiln import paths
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.store.manifest import Revision
 from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.processes import Outcome, run
@@ -196,8 +196,10 @@ class Repository:
         evidence = next((line for line in said if line.startswith("fatal")), "".join(said[:1]))
         if "No space left" in answer.stderr:
             return Refused("disk-full", message, "Free some space.", evidence)
-        fix = (
-            "Check the address and the network, or name a local checkout or archive with --source."
+        fix = Fix.by(
+            "retry",
+            "Check the address and the network, or name a local checkout or archive.",
+            source="PATH",
         )
         return Refused("source-unreachable", message, fix if self.url else "", evidence)
 

@@ -39,7 +39,7 @@ class Journal:
         self._listener(event)
 
     def explained(self, after_line: int, status: int) -> list[Finding]:
-        """Why the last command failed. A trial that was passed over earlier is not its cause."""
+        """Why the last command failed. A test compile that failed earlier is not its cause."""
         with self.path.open("rb") as file:
             for _ in range(after_line):
                 file.readline()

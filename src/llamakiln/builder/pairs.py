@@ -17,7 +17,7 @@ from llamakiln.values import Version
 _OLDEST = {"gcc": 8, "clang": 7}  # the first with C++17's <filesystem>
 
 FailedPairs = Mapping[tuple[Path, Path], Finding]
-"""Why a trial compile failed, by the pair's nvcc and C++ compiler."""
+"""Why a test compile failed, by the pair's nvcc and C++ compiler."""
 
 
 def compiler_obstacle(
@@ -60,7 +60,7 @@ class Pair:
     compiler: Compiler
     clash: Finding | None
     """Why this compiler does not work with this toolkit."""
-    glibc_cure: Finding | None
+    glibc_patched: Finding | None
     """Why the pair needs the glibc patch."""
     newer_than_driver: bool
 
@@ -80,7 +80,7 @@ class Pair:
             not fitness.unsupported_gpus,
             all(verdict.runs for verdict in fitness.verdicts),
             not fitness.miscompiles,
-            -(fitness.workarounds + bool(self.glibc_cure)),
+            -(fitness.workarounds + bool(self.glibc_patched)),
             not self.newer_than_driver,
             fitness.toolkit.version,
             *compiler_merit(self.compiler),
@@ -115,19 +115,19 @@ def _pair(
     toolkit, driver = fitness.toolkit, demand.targets.oldest_driver
     clash = compiler_obstacle(compiler, toolkit, demand.system)
     if "-allow-unsupported-compiler" in choices.options.get("CMAKE_CUDA_FLAGS", ""):
-        clash = None  # the user knows, and the trial decides
-    cure = None
+        clash = None  # the user knows, and the test compile decides
+    patched = None
     if glibc := clashing_glibc(compiler, toolkit, demand.system):
         trap = f"glibc {glibc} declares sinpi and its kin unlike {toolkit.label} does"
         if GLIBC_PATCH in choices.without_patches:
             clash = clash or error("glibc-too-new", f"{trap}.", f"Select the patch {GLIBC_PATCH}.")
         else:
-            cure = note("glibc-too-new", f"{trap}, so the patch {GLIBC_PATCH} is selected.")
+            patched = note("glibc-too-new", f"{trap}, so the patch {GLIBC_PATCH} is selected.")
     return Pair(
         fitness=fitness,
         compiler=compiler,
         clash=clash or failed.get((toolkit.nvcc, compiler.cxx)),
-        glibc_cure=cure,
+        glibc_patched=patched,
         newer_than_driver=bool(driver and toolkit.version.release > driver.release),
     )
 
@@ -186,4 +186,6 @@ def _new_toolkit(demand: Demand, compilers: Sequence[Compiler]) -> str:
     wanted = [entry.target for entry in demand.asked] or demand.targets.capabilities
     if len(wanted) == 1:
         return f"No CUDA release up to {releases.NEWEST.version} builds for {wanted[0]}."
-    return f"No single CUDA release builds for {listed(wanted)}. Choose fewer with --gpu or --arch."
+    return (
+        f"No single CUDA release builds for {listed(wanted)}. Choose fewer cards or architectures."
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any, Self
 
 from llamakiln.builder.choices import (
     Choices,
@@ -24,19 +25,114 @@ from llamakiln.builder.pairs import (
     ranked_pairs,
     smallest_fix,
 )
-from llamakiln.builder.plan import GpuOutlook, Plan, Rejection
-from llamakiln.builder.targets import BuildTargets, targets_of
+from llamakiln.builder.targets import BuildTargets, TargetGpu, targets_of
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
 from llamakiln.builder.tree import Tree
-from llamakiln.cuda.architectures import Architecture, as_llama_cpp_builds, parse_architectures
-from llamakiln.cuda.compatibility import native_target
-from llamakiln.findings import Finding, Refused, error, errors_in, note, warning, worst_first
+from llamakiln.cuda.architectures import (
+    Architecture,
+    Capability,
+    as_llama_cpp_builds,
+    parse_architectures,
+)
+from llamakiln.cuda.compatibility import Verdict, native_target
+from llamakiln.findings import Finding, Fix, Refused, error, errors_in, note, warning, worst_first
 from llamakiln.machine.model import Compiler, Machine, Toolkit
 from llamakiln.store.cmake_cache import is_on
 from llamakiln.store.manifest import GLIBC_PATCH, Backend, Recipe, Source
+from llamakiln.toolbox.text import listed
+from llamakiln.values import Value, Version
 
 _NO_FAILURES: FailedPairs = MappingProxyType({})
 _UPSTREAM_TODAY = Tree()
+
+
+class GpuOutlook(Verdict):
+    """How a recipe would run on one card."""
+
+    index: int
+    name: str
+    compute_capability: Capability
+    machine: str | None = None
+
+    @classmethod
+    def of(cls, card: TargetGpu, verdict: Verdict) -> Self:
+        return cls(
+            **dict(verdict),
+            index=card.gpu.index,
+            name=card.gpu.short_name,
+            compute_capability=card.capability,
+            machine=card.machine,
+        )
+
+    @property
+    def summary(self) -> str:
+        how = {"native": f"native {self.image}", "jit": f"by JIT from {self.image}"}
+        name = f"{self.machine}: {self.name}" if self.machine else self.name
+        return f"{name}  {self.compute_capability}  {how.get(self.verdict, 'would not run')}"
+
+
+class Rejection(Finding):
+    """Why a toolkit was passed over, or a compiler with that toolkit."""
+
+    toolkit: Version
+    nvcc: Path
+    host_compiler: Path | None = None
+
+
+class Plan(Value):
+    backend: Backend
+    recipe: Recipe | None = None
+    """None when there is nothing to propose."""
+    cmake_args: tuple[str, ...] = ()
+    cards: tuple[GpuOutlook, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.recipe is not None and not errors_in(self.findings)
+
+    @property
+    def headline(self) -> str:
+        if not self.ok or self.recipe is None:
+            return self.findings[0].message
+        compiler = self.recipe.host_compiler.label if self.recipe.host_compiler else ""
+        if self.recipe.toolkit is None:
+            return f"A CPU build with {compiler}"
+        targets = listed(entry.target for entry in self.recipe.architectures)
+        return f"{self.recipe.toolkit.label} with {compiler}, for {targets}"
+
+    @property
+    def passed_over(self) -> list[str]:
+        """One reason for each other toolkit, and for each compiler that the chosen one refuses."""
+        chosen = self.recipe.toolkit.nvcc if self.recipe and self.recipe.toolkit else None
+        reasons: dict[object, str] = {}
+        for one in self.rejected:
+            reasons.setdefault(one.host_compiler if one.nvcc == chosen else one.nvcc, one.message)
+        said = {finding.message for finding in self.findings}
+        return [reason for reason in dict.fromkeys(reasons.values()) if reason not in said]
+
+    def as_json(self) -> dict[str, Any]:
+        recipe = self.recipe or Recipe(backend=self.backend, programs=())
+        return {
+            "ok": self.ok,
+            "backend": self.backend,
+            "source": recipe.source.public if self.recipe else None,
+            "toolkit": _as_in_machine_file(recipe.toolkit),
+            "host_compiler": _as_in_machine_file(recipe.host_compiler),
+            "architectures": [str(entry) for entry in recipe.architectures],
+            "cmake_args": self.cmake_args,
+            "patches": recipe.patches,
+            "programs": recipe.programs,
+            "gpus": self.cards,
+            "findings": self.findings,
+            "rejected": self.rejected,
+        }
+
+
+def _as_in_machine_file(entry: Value | None) -> dict[str, Any] | None:
+    """With no more keys than it came with, so that a script can find it there."""
+    return entry.model_dump(mode="json", exclude_unset=True) if entry else None
 
 
 def plan(
@@ -53,18 +149,18 @@ def plan(
     try:
         targets = targets_of(machine, choices)
         if choices.cpu or not (targets.cards or wants_cuda or errors_in(targets.faults)):
-            draft = _plan_for_cpu(machine, choices, targets, tree)
+            proposed = _plan_for_cpu(machine, choices, targets, tree)
         else:
-            draft = _plan_for_cuda(machine, choices, targets, tree, failed)
+            proposed = _plan_for_cuda(machine, choices, targets, tree, failed)
     except Refused as refusal:
         return Plan(backend="cpu" if choices.cpu else "cuda", findings=refusal.findings)
-    if draft.recipe is None:
-        return draft
-    findings = (*draft.findings, *_about_recipe(draft.recipe, machine, choices, tree))
+    if proposed.recipe is None:
+        return proposed
+    findings = (*proposed.findings, *_about_recipe(proposed.recipe, machine, choices, tree))
     if choices.force:
         findings = tuple(map(Finding.as_warning, findings))
-    return draft.replace(
-        findings=worst_first(findings), cmake_args=cmake_arguments(draft.recipe, tree)
+    return proposed.replace(
+        findings=worst_first(findings), cmake_args=cmake_arguments(proposed.recipe, tree)
     )
 
 
@@ -82,16 +178,16 @@ def _recipe(backend: Backend, choices: Choices, targets: BuildTargets, tree: Tre
 def _plan_for_cpu(machine: Machine, choices: Choices, targets: BuildTargets, tree: Tree) -> Plan:
     compilers = chosen_compilers(machine, choices.host_compiler)
     if not compilers:
-        fix = install_fix(machine.system, None)
-        return Plan(
-            backend="cpu", findings=[error("compiler-not-found", "No C++ compiler was found.", fix)]
+        missing = error(
+            "compiler-not-found", "No C++ compiler was found.", install_fix(machine.system, None)
         )
+        return Plan(backend="cpu", findings=[missing])
     obstacles = {one: compiler_obstacle(one, None, machine.system) for one in compilers}
     compiler = max(compilers, key=lambda one: (not obstacles[one], *compiler_merit(one)))
     findings = list(filter(None, [obstacles[compiler]]))
     if not choices.cpu:
         why = "No NVIDIA card was found, so this is a CPU build."
-        fix = 'To build for a card elsewhere, name its architecture, as in --arch "120".'
+        fix = Fix.by("retry", "To build for a card elsewhere, name its architecture.", arch="120")
         findings += [*targets.faults, note("no-gpu-visible", why, fix)]
     recipe = _recipe("cpu", choices, targets, tree).replace(host_compiler=compiler)
     return Plan(backend="cpu", recipe=recipe, findings=findings)
@@ -101,7 +197,11 @@ def _plan_for_cuda(
     machine: Machine, choices: Choices, targets: BuildTargets, tree: Tree, failed: FailedPairs
 ) -> Plan:
     if not targets.cards and not choices.architectures and errors_in(targets.faults):
-        cpu = note("cpu-build-possible", "A CPU build is possible meanwhile, with --cpu.")
+        cpu = note(
+            "cpu-build-possible",
+            "A CPU build is possible meanwhile.",
+            Fix.by("build", "Make one.", cpu=""),
+        )
         return Plan(backend="cuda", findings=worst_first((*targets.faults, cpu)))
     asked: tuple[Architecture, ...] = ()
     if choices.architectures is not None or not targets.cards:
@@ -123,7 +223,7 @@ def _plan_for_cuda(
         return Plan(backend="cuda", findings=findings, rejected=_rejections(weighed, pairs, None))
     fitness = best.fitness
     recipe = _recipe("cuda", choices, targets, tree)
-    needed = [GLIBC_PATCH] if best.glibc_cure else []
+    needed = [GLIBC_PATCH] if best.glibc_patched else []
     return Plan(
         backend="cuda",
         recipe=recipe.replace(
@@ -154,11 +254,13 @@ def _about_pair(
         for card, verdict in zip(targets.cards, fitness.verdicts, strict=True):
             if not verdict.runs:
                 message = f"This recipe would not run on {card.label}."
-                cure = f'Leave out the arch list, or use --arch "{native}".'
+                other_list = Fix.by(
+                    "retry", f"Leave out the arch list, or use {native}.", arch=native
+                )
                 fix = (
                     verdict.fix
                     if verdict.cause == "driver-too-old" or fitness.unsupported_gpus
-                    else cure
+                    else other_list
                 )
                 yield error(verdict.cause or "no-kernel-image", message, fix, verdict.reason)
             elif verdict.verdict == "jit":
@@ -166,7 +268,7 @@ def _about_pair(
                 yield warning("runs-by-jit", message, verdict.fix, verdict.reason)
     yield from map(Finding.as_warning, targets.faults)
     yield from fitness.cautions
-    yield from filter(None, [pair.glibc_cure, _shadow(fitness.toolkit, machine.toolkits)])
+    yield from filter(None, [pair.glibc_patched, _shadow(fitness.toolkit, machine.toolkits)])
     if not targets.cards:
         yield note("no-gpu-visible", "No card is here to check the arch list against.")
     elif any(card.driver_cuda is None for card in targets.cards):

@@ -11,8 +11,7 @@ from llamakiln.builder.choices import Choices, with_named_tools
 from llamakiln.builder.cmake import cmake_arguments, configure_command, tool
 from llamakiln.builder.pairs import FailedPairs
 from llamakiln.builder.patches import PatchReport, apply_patches, conflicts_in
-from llamakiln.builder.plan import Plan
-from llamakiln.builder.planner import plan
+from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.progress import Listener, Output, Phase, ignore
 from llamakiln.builder.source import Checkout, lay_out
 from llamakiln.builder.toolkit_view import ToolkitView
@@ -100,7 +99,7 @@ def try_toolchain(
     key = short_hash(newest.toolkit, newest.host_compiler, arguments, files, *map(_stamp, tools))
     passed = paths.cache_dir() / "trial-compiles" / key
     if passed.exists():
-        return None, ["The same trial has passed before."]
+        return None, ["The same test compile has passed before."]
     project = folder / "trial"
     remove_tree(project)
     project.mkdir()
@@ -126,7 +125,7 @@ def _stamp(program: Path) -> tuple[int, int]:
 
 def _explained(pair: str, lines: list[str], status: int) -> Finding:
     found = explain_text("\n".join(lines), status=status)[0]
-    message = f"{pair} failed the trial compile. {found.message}"
+    message = f"{pair} failed the test compile. {found.message}"
     return error(found.cause, message, found.fix, found.evidence)
 
 
@@ -137,25 +136,27 @@ class PreparedBuild:
     checkout: Checkout | None
     patches: tuple[PatchReport, ...]
     failed_pairs: FailedPairs
-    trial_passed: bool
+    test_compile_passed: bool
 
 
 def dry_run(
     machine: Machine,
     choices: Choices,
     *,
-    trial: bool = True,
+    test_compile: bool = True,
     listener: Listener = ignore,
     cancel: threading.Event | None = None,
 ) -> PreparedBuild:
     """A plan checked as far as can be without building. Only a named source is fetched."""
     machine, choices = with_named_tools(machine, choices)
     from_file = plan(machine, choices)
-    trial = trial and not machine.from_file
-    if choices.source is None and not (trial and from_file.ok and from_file.backend == "cuda"):
-        return PreparedBuild(from_file, Tree(), None, (), {}, trial_passed=False)
+    test_compile = test_compile and not machine.from_file
+    if choices.source is None and not (
+        test_compile and from_file.ok and from_file.backend == "cuda"
+    ):
+        return PreparedBuild(from_file, Tree(), None, (), {}, test_compile_passed=False)
     with workspace() as folder:
-        return prepare_build(machine, choices, folder, listener, cancel, trial=trial)
+        return prepare_build(machine, choices, folder, listener, cancel, test_compile=test_compile)
 
 
 def prepare_build(
@@ -165,7 +166,7 @@ def prepare_build(
     listener: Listener,
     cancel: threading.Event | None,
     *,
-    trial: bool = True,
+    test_compile: bool = True,
 ) -> PreparedBuild:
     checkout, tree, patches = None, Tree(), list[PatchReport]()
     if choices.source:
@@ -177,9 +178,9 @@ def prepare_build(
         tree = read_tree(checkout.root)
     conflicts = conflicts_in(patches)
     failed: dict[tuple[Path, Path], Finding] = {}
-    listener(Phase("trial"))
+    listener(Phase("test"))
     proposed, passed = plan(machine, choices, tree), False
-    while trial and not passed and not conflicts and proposed.ok:
+    while test_compile and not passed and not conflicts and proposed.ok:
         recipe = proposed.recipe
         if not recipe or not recipe.toolkit or not recipe.host_compiler:
             break

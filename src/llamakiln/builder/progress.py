@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from llamakiln.builder.plan import Plan
+from llamakiln.builder.planner import Plan
 from llamakiln.findings import Finding
 from llamakiln.toolbox.text import duration
 
-PhaseName = Literal["source", "patch", "trial", "configure", "compile", "verify"]
+PhaseName = Literal["source", "patch", "test", "configure", "compile", "verify"]
 PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
 
 # Seconds for one architecture, from a profile of a real build. Only the proportions matter.
@@ -48,7 +48,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Planned:
-    """The recipe that will be built, now that the source and the trial have had their say."""
+    """The recipe that will be built, after the source and the test compile."""
 
     plan: Plan
 

@@ -34,7 +34,7 @@ from llamakiln.builder.workspace import (
     stream,
     workspace,
 )
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.builds import check_room
@@ -48,7 +48,7 @@ from llamakiln.store.manifest import (
     Recipe,
     Revision,
 )
-from llamakiln.store.results import plan_for
+from llamakiln.store.results import mark
 from llamakiln.toolbox.documents import write_document
 from llamakiln.toolbox.processes import raise_if_cancelled, run
 from llamakiln.toolbox.text import MIB
@@ -104,7 +104,7 @@ def run_build(
     A build made `into` a new folder on the store's disk stays out of the store.
     """
     if machine.from_file:
-        fix = "To build here for that machine, use: llamakiln build --target FILE"
+        fix = Fix.by("build", "Build here for that machine instead.", target="FILE")
         raise BadInput("machine-on-paper", "Nothing can be built on a machine on paper.", fix)
     if name is not None:
         builds.check_new_name(name)
@@ -134,7 +134,7 @@ def run_build(
         draft = _draft(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
         build = work.publish(draft, prepared, checkout, into, keep_name=name is not None)
     for target in choices.machines:
-        plan_for(build, target)
+        mark(build, target, "planned")
     return build
 
 

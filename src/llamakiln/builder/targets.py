@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llamakiln.builder.choices import Choices
 from llamakiln.cuda.architectures import Capability
-from llamakiln.findings import BadInput, Finding, Refused, error
+from llamakiln.findings import BadInput, Finding, Fix, Refused, error
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Version
@@ -79,4 +79,6 @@ def _chosen_gpus(machine: Machine, choices: Choices) -> tuple[Gpu, ...]:
 
 def _unknown_capability(gpu: Gpu) -> Finding:
     message = f"GPU {gpu.index} ({gpu.short_name}) does not tell its compute capability."
-    return error("arch-native-without-gpu", message, 'Name its architecture, as in --arch "86".')
+    return error(
+        "arch-native-without-gpu", message, Fix.by("retry", "Name its architecture.", arch="86")
+    )

@@ -10,10 +10,9 @@ from llamakiln.cuda import releases
 from llamakiln.cuda.architectures import Architecture, Capability, Target, merged
 from llamakiln.cuda.compatibility import Image, Verdict, images_of, judge, native_target, suits_card
 from llamakiln.findings import Finding, error, note, warning
-from llamakiln.machine.model import System, Toolkit
+from llamakiln.machine.model import System, Toolkit, parts_in_words
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Version
-from llamakiln.views.machine import parts_in_words
 
 COMPRESSION = "GGML_CUDA_COMPRESSION_MODE"
 _OLDEST_TOOLKIT = releases.RELEASES[0].version
@@ -185,4 +184,4 @@ def _version_cautions(
         )
     if toolkit.known_targets is None and toolkit.version >= _OLDEST_TOOLKIT:
         message = f"{toolkit.label} is newer than llamakiln's tables, so its limits are unknown."
-        yield note("release-unknown", message, "The trial compile will tell.")
+        yield note("release-unknown", message, "The test compile will tell.")

@@ -56,7 +56,14 @@ def plan(
     cpu: Cpu = False,
     force: Force = False,
     machine_file: MachineFile = None,
-    trial: Annotated[bool, typer.Option(help="Prove the toolchain with a short compile.")] = True,
+    test_compile: Annotated[
+        bool,
+        typer.Option(
+            "--test-compile/--no-test-compile",
+            "--trial/--no-trial",
+            help="Prove the toolchain with a short compile.",
+        ),
+    ] = True,
     diff: Annotated[bool, typer.Option("--diff", help="Show each patch's diff.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -71,9 +78,9 @@ def plan(
 
     choices = choices_from(context.params)
     machine = machine_from(machine_file)
-    prepared = dry_run(machine, choices, trial=trial, listener=say_what_is_slow)
+    prepared = dry_run(machine, choices, test_compile=test_compile, listener=say_what_is_slow)
     if as_json:
-        checks = {"patch_checks": prepared.patches, "trial_passed": prepared.trial_passed}
+        checks = {"patch_checks": prepared.patches, "trial_passed": prepared.test_compile_passed}
         output.print_json(prepared.plan.as_json() | checks)
     else:
         show_prepared(prepared, machine, diffs=diff)

@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from llamakiln.cli.inspect import WithModel, WithProfile, climb, profile_to_try
+from llamakiln.cli.inspect import (
+    WithModel,
+    WithProfile,
+    profile_to_try,
+    verification_document,
+    verify_and_show,
+)
 from llamakiln.cli.options import BuildName, Json, MachineFile, Yes, complete_build, examples
 
 if TYPE_CHECKING:
@@ -92,30 +98,26 @@ def show(name: BuildName = "current", as_json: Json = False) -> None:
         output.show(f"Not verified anywhere yet. Run: llamakiln verify {build.name}")
 
 
-def _now_current(build: "Build", as_json: bool) -> None:
+def _make_current(name: str | None, as_json: bool) -> None:
     from llamakiln.cli import output
-    from llamakiln.machine.detect import detect_gpus
-    from llamakiln.store.verdicts import unserved_gpus
+    from llamakiln.housekeeping.changes import make_current
+    from llamakiln.views.builds import now_current
 
-    _done(build, f"{build.name} is now current. Running servers keep their build.", as_json)
-    unserved = unserved_gpus(build, detect_gpus()) if build.has_cuda else ()
-    output.show_findings((card.finding for card in unserved if card.finding), output.err)
+    build, findings = make_current(name)
+    _done(build, now_current(build), as_json)
+    output.show_findings(findings, output.err)
 
 
 @builds.command(epilog=examples("llamakiln builds use b8679"))
 def use(name: BuildName, as_json: Json = False) -> None:
     """Make a build the current one."""
-    from llamakiln.store.builds import use_build
-
-    _now_current(use_build(name), as_json)
+    _make_current(name, as_json)
 
 
 @builds.command(epilog=examples("llamakiln builds rollback"))
 def rollback(as_json: Json = False) -> None:
     """Go back to the build that was current before. Repeat it to go further back."""
-    from llamakiln.store import builds as store
-
-    _now_current(store.rollback(), as_json)
+    _make_current(None, as_json)
 
 
 @builds.command(epilog=examples("llamakiln builds remove b8600 b8650"))
@@ -277,9 +279,9 @@ def import_archive(
     to_try, machine = profile_to_try(profile, model), detect()
     build = import_build(user_path(file), name, machine)
     (output.say if as_json else output.show)(f"Imported {build.name}.")
-    verification = climb(build, machine, profile, to_try, as_json)
+    verification = verify_and_show(build, machine, profile, to_try, as_json)
     if as_json:
-        output.print_json(_record(build) | dict(verification))
+        output.print_json(_record(build) | verification_document(verification))
     raise typer.Exit(0 if verification.ok else 1)
 
 
@@ -303,5 +305,6 @@ def mark(
     from llamakiln.store import results
     from llamakiln.store.builds import get_build
 
-    build, record = get_build(name), results.plan_for if status == "planned" else results.exclude
-    _done(build, record(build, machine_from(machine, gpus_only=True), note).summary, as_json)
+    build = get_build(name)
+    result = results.mark(build, machine_from(machine, gpus_only=True), status, note)
+    _done(build, result.summary, as_json)

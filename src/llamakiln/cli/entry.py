@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _COMPLETING = "_LLAMAKILN_COMPLETE"
 
-# In the order of the road, which is also the order of --help.
+# In the order of --help.
 _MODULES = {
     "root": ("detect",),
     "build": ("plan", "build"),
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:
         sys.exit(128 + signal.SIGPIPE)
     except Exception as failure:
-        from llamakiln.cli.failure import report
+        from llamakiln.cli.output import report
 
         sys.exit(report(failure, arguments))
     finally:
@@ -82,7 +82,7 @@ def _run(arguments: list[str]) -> None:
         if isinstance(reason, BrokenPipeError):
             raise reason from None
         if leaving.code == 2 and reason and hasattr(reason, "format_message"):
-            from llamakiln.cli.failure import report_usage
+            from llamakiln.cli.output import report_usage
 
             report_usage(reason.format_message(), arguments)
         sys.stdout.flush()

@@ -79,7 +79,7 @@ _End = Annotated[
 ]
 
 
-def plan_from(given: dict[str, Any]) -> "TrialPlan":
+def _plan_from(given: dict[str, Any]) -> "TrialPlan":
     from llamakiln.toolbox.files import user_path
     from llamakiln.verify.requests import TrialPlan, judge_from, read_requests
 
@@ -91,7 +91,7 @@ def plan_from(given: dict[str, Any]) -> "TrialPlan":
     )
 
 
-def settled(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
+def _with_common_options(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
     """With the options that also apply to orders which are being resumed."""
     from llamakiln.experiments.experiment import discard
 
@@ -157,6 +157,7 @@ def upgrade(
     from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders
     from llamakiln.machine.detect import detect
     from llamakiln.toolbox.files import user_path
+    from llamakiln.views.experiments import upgrade_page
 
     if last:
         _finish_upgrade(records.last_outcome("upgrade", Upgrade), as_json)
@@ -169,32 +170,41 @@ def upgrade(
             jobs=jobs,
             profiles=tuple(profile or ()),
             models=tuple(map(user_path, model or ())),
-            plan=plan_from(context.params),
+            plan=_plan_from(context.params),
             repeats=repeats,
             tolerance=tolerance / 100,
         )
-    orders, machine = settled(orders, context.params), detect()
+    orders, machine = _with_common_options(orders, context.params), detect()
     with watching(verbose=verbose) as watcher:
         outcome = procedure.check_for_upgrade(orders, machine, watcher)
     if not check:
         if outcome.verdict == "available" and not as_json:
-            show_page(outcome.page())
+            show_page(upgrade_page(outcome))
         with watching(verbose=verbose) as watcher:
             outcome = procedure.upgrade(orders, machine, watcher, outcome)
     _finish_upgrade(outcome, as_json, request)
 
 
+def _upgrade_document(outcome: "Upgrade") -> dict[str, Any]:
+    from llamakiln.cli.fixes import command_for
+
+    fix = outcome.bisect_fix
+    return outcome.model_dump(mode="json") | {"bisect_command": command_for(fix) if fix else None}
+
+
 def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: Path | None = None) -> None:
     from llamakiln.cli import output
+    from llamakiln.cli.fixes import command_for
     from llamakiln.cli.progress_view import show_page
+    from llamakiln.views.experiments import upgrade_page
 
     if as_json:
-        output.print_json(outcome)
+        output.print_json(_upgrade_document(outcome))
         raise typer.Exit(0 if outcome.ok else 1)
-    show_page(outcome.page(most_commits=None))
-    if outcome.bisect_command:
+    show_page(upgrade_page(outcome, most_commits=None))
+    if fix := outcome.bisect_fix:
         same_request = f" --request {shlex.quote(str(request))}" if request else ""
-        output.show(f"  Find the commit with: {outcome.bisect_command}{same_request}")
+        output.show(f"  Find the commit with: {command_for(fix)}{same_request}")
     if outcome.verdict == "upgraded" and outcome.old:
         output.show("  Go back at any time with: llamakiln builds rollback")
     elif not outcome.ok:
@@ -270,6 +280,7 @@ def bisect(
     from llamakiln.experiments.bisect.judging import Bisection, BisectOrders
     from llamakiln.experiments.bisect.procedure import revert_culprit
     from llamakiln.machine.detect import detect
+    from llamakiln.views.experiments import bisect_page
 
     if last:
         found = records.last_outcome("bisect", Bisection)
@@ -283,23 +294,25 @@ def bisect(
                 profile=profile,
                 choices=choices_from(context.params, bisect_choices(good, bad)),
                 jobs=jobs,
-                plan=plan_from(context.params),
+                plan=_plan_from(context.params),
                 repeats=repeats,
             )
         else:
             raise typer.BadParameter("give --good, --bad and --profile; or --resume, or --last")
-        orders = settled(orders, context.params)
+        orders = _with_common_options(orders, context.params)
         stop_running = orders.stop_running
         with watching(verbose=verbose) as watcher:
             found = procedure.bisect(orders, detect(), watcher)
     if not as_json:
-        show_page(found.page())
+        show_page(bisect_page(found))
     reverted = None
     if revert and found.ok:
         with watching(verbose=verbose) as watcher:
             reverted = revert_culprit(found, detect(), watcher, stop_running=stop_running)
     if as_json:
-        output.print_json({**found.model_dump(mode="json"), "reverted": reverted})
+        output.print_json(
+            {**found.model_dump(mode="json"), "reverted": reverted and _upgrade_document(reverted)}
+        )
     elif reverted:
         _finish_upgrade(reverted, as_json)
     elif found.ok:
@@ -360,7 +373,7 @@ def compare(
     from llamakiln.experiments import records
     from llamakiln.experiments.compare import stored_cells
     from llamakiln.machine.detect import detect_gpus
-    from llamakiln.views.experiments import matrix_page, run_page
+    from llamakiln.views.experiments import comparison_page, matrix_page
 
     named = [*(names or ()), *(build or ())]
     if matrix:
@@ -373,13 +386,13 @@ def compare(
             orders = procedure.CompareOrders(
                 builds=tuple(named),
                 profiles=tuple(profile or ()),
-                plan=plan_from(context.params),
+                plan=_plan_from(context.params),
                 repeats=repeats,
             )
-        orders = settled(orders, context.params)
+        orders = _with_common_options(orders, context.params)
         with watching() as watcher:
             outcome = procedure.compare(orders, detect_gpus(), watcher)
-        cells, ok, page = list(outcome.cells), outcome.ok, run_page(outcome.cells)
+        cells, ok, page = list(outcome.cells), outcome.ok, comparison_page(outcome.cells)
     if as_json:
         output.print_json({"ok": ok, "cells": cells})
     else:
@@ -436,6 +449,7 @@ def tune(
     from llamakiln.machine.detect import detect_gpus
     from llamakiln.profiles.saved import check_new_name
     from llamakiln.verify.requests import seconds_from
+    from llamakiln.views.experiments import tuning_page
 
     if save:
         check_new_name(save)
@@ -453,12 +467,12 @@ def tune(
                 seconds=seconds_from(budget),
                 goal=goal.value,
                 lossy=lossy,
-                plan=plan_from(context.params),
+                plan=_plan_from(context.params),
                 repeats=repeats,
             )
         else:
             raise typer.BadParameter("name a profile; or give --resume, or --last")
-        orders = settled(orders, context.params)
+        orders = _with_common_options(orders, context.params)
         with watching() as watcher:
             outcome = procedure.tune(orders, detect_gpus(), watcher)
     saved = save if outcome.improved else None
@@ -467,7 +481,7 @@ def tune(
     if as_json:
         output.print_json({**outcome.model_dump(mode="json"), "saved": saved})
     else:
-        show_page(outcome.page())
+        show_page(tuning_page(outcome))
         if saved:
             output.show(output.marked("ok", f"Saved as {saved}. Start it: llamakiln run {saved}"))
         elif outcome.improved:

@@ -44,6 +44,7 @@ def explain(
     """Find the first cause of a failure in any log, and say what to do."""
     import sys
 
+    from llamakiln.diagnose.explain import explain_log
     from llamakiln.diagnose.reader import open_log
 
     if log and profile:
@@ -54,21 +55,12 @@ def explain(
         raise typer.BadParameter("--apply needs --profile")
     if log and str(log) != "-":
         with open_log(log) as file:
-            return _explain_log(file, as_json)
+            return _show(explain_log(file), as_json)
     if sys.stdin.isatty():
         if not log:
             raise typer.BadParameter("name a log, or - to paste one, or use --profile")
         typer.echo("Paste the log, then press Ctrl+D.", err=True)
-    return _explain_log(cast("BufferedReader", sys.stdin.buffer), as_json)
-
-
-def _explain_log(stream: "BufferedReader", as_json: bool) -> None:
-    from llamakiln.diagnose import explain_stream
-    from llamakiln.findings import warning
-
-    fix = "llama.cpp logs to standard error: capture it with 2>&1."
-    empty = (warning("log-empty", "The log is empty.", fix),)
-    _show(explain_stream(stream) if stream.peek(1) else empty, as_json)
+    return _show(explain_log(cast("BufferedReader", sys.stdin.buffer)), as_json)
 
 
 def _show(findings: "tuple[Finding, ...]", as_json: bool) -> None:
@@ -82,36 +74,37 @@ def _show(findings: "tuple[Finding, ...]", as_json: bool) -> None:
         output.show(output.marked("ok", "No failure is to be seen."))
     output.show_findings(findings[:1])
     if findings and (cause := cause_of(findings[0])):
-        output.show(f"  Why ({cause.boundary}): {cause.why}", "dim")
+        output.show(f"  Why ({cause.stage}): {cause.why}", "dim")
     return output.show_findings(findings[1:])
 
 
 def _explain_profile(name: str, as_json: bool) -> None:
     from llamakiln.cli import output
+    from llamakiln.cli.fixes import documents_of
     from llamakiln.launch.run import trouble_with
 
     failure = trouble_with(name)
     if as_json:
-        findings, offers = (failure.findings, failure.offers) if failure else ((), ())
-        output.print_json({"findings": findings, "fixes": offers, "log": failure and failure.log})
+        findings, fixes = (failure.findings, documents_of(failure.fixes)) if failure else ((), [])
+        output.print_json({"findings": findings, "fixes": fixes, "log": failure and failure.log})
     else:
-        _show(failure.findings_beside_offers if failure else (), as_json=False)
-        output.show_offers(failure.offers if failure else ())
+        _show(failure.findings_beside_fixes if failure else (), as_json=False)
+        output.show_fixes(failure.fixes if failure else ())
 
 
-def _apply(name: str, fix: str, as_json: bool) -> None:
-    from llamakiln.advice.fixes import Rebuild
+def _apply(name: str, wanted: str, as_json: bool) -> None:
+    from llamakiln.advice.fixes import EditProfile, RollBack
     from llamakiln.cli import output
     from llamakiln.findings import BadInput
-    from llamakiln.launch.run import remedy_named
+    from llamakiln.launch.run import fix_named
 
-    remedy = remedy_named(name, fix)
-    if isinstance(remedy, Rebuild):
-        raise BadInput("fix-missing", "That fix is a new build.", f"Run: {remedy.command}")
-    done = remedy.apply()
+    fix = fix_named(name, wanted)
+    if not isinstance(fix, EditProfile | RollBack):
+        raise BadInput("fix-missing", "That fix is a new build.", fix)
+    done = fix.apply()
     if as_json:
-        return output.print_json({"ok": True, "changes": remedy.changes})
-    for line in filter(None, (*remedy.changes, remedy.caveat)):
+        return output.print_json({"ok": True, "changes": fix.changes})
+    for line in filter(None, (*fix.changes, fix.caveat)):
         output.show(line, "dim")
     return output.show(output.marked("ok", f"{done} Launch it with: llamakiln run {name}"))
 

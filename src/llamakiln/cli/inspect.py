@@ -1,7 +1,7 @@
 """`inspect` and `verify`: what a binary holds, and whether a build really works here."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -98,15 +98,17 @@ def verify(
     model: WithModel = None,
     as_json: Json = False,
 ) -> None:
-    """Climb from a build's checksums to real requests, and stop at the first failure."""
+    """Check a build, from its checksums to real requests, and stop at the first failure."""
     from llamakiln.cli import output
     from llamakiln.machine.detect import detect_gpus
     from llamakiln.store.builds import get_build
 
     chosen = get_build(build)
-    verification = climb(chosen, detect_gpus(), profile, profile_to_try(profile, model), as_json)
+    verification = verify_and_show(
+        chosen, detect_gpus(), profile, profile_to_try(profile, model), as_json
+    )
     if as_json:
-        output.print_json(verification)
+        output.print_json(verification_document(verification))
     raise typer.Exit(0 if verification.ok else 1)
 
 
@@ -122,15 +124,15 @@ def profile_to_try(name: str | None, model: Path | None) -> "Profile | None":
     return load_profile(name) if name else None
 
 
-def climb(
+def verify_and_show(
     build: "Build", machine: "Machine", name: str | None, profile: "Profile | None", quiet: bool
 ) -> "Verification":
-    """Verify, showing each rung as it is settled. Quiet leaves standard output for JSON."""
+    """Verify, showing each check as it is settled. Quiet leaves standard output for JSON."""
     from llamakiln.cli import output
-    from llamakiln.verify import verification as ladder
+    from llamakiln.verify import verification as verifying
 
     show = output.say if quiet else output.show
-    width = max(len(title) for *_, title in ladder.CHECKS)
+    width = max(len(title) for *_, title in verifying.CHECKS)
 
     def show_step(step: "Step") -> None:
         line = output.marked(step.mark, f"{step.title:{width}}  ")
@@ -138,10 +140,14 @@ def climb(
         line.rstrip()
         show(line)
 
-    verification = ladder.verify(build, machine, name, profile, on_step=show_step)
+    verification = verifying.verify(build, machine, name, profile, on_step=show_step)
     show()
     show(output.marked(*verification.summary))
-    output.show_findings(verification.findings, output.err if quiet else output.out)
+    console, failure = output.err if quiet else output.out, verification.failure
+    output.show_findings(
+        failure.findings_beside_fixes if failure else verification.findings, console
+    )
+    output.show_fixes(failure.fixes if failure else (), console)
     if not verification.ok and verification.log:
         show(f"The server's log is in {verification.log}")
     if verification.ok and not profile:
@@ -149,3 +155,10 @@ def climb(
             f"  To try a model too: llamakiln verify {build.name} --profile NAME (or --model PATH)"
         )
     return verification
+
+
+def verification_document(verification: "Verification") -> dict[str, Any]:
+    from llamakiln.cli.fixes import documents_of
+
+    fixes = verification.failure.fixes if verification.failure else ()
+    return verification.model_dump(mode="json") | {"fixes": documents_of(fixes)}

@@ -9,14 +9,16 @@ from rich.live import Live
 from rich.text import Text
 
 from llamakiln.cli import output
+from llamakiln.cli.fixes import in_words
 from llamakiln.findings import Finding
 from llamakiln.monitor.sample import GENERATION, PROMPT, Sample, Timeline
-from llamakiln.monitor.watch import TEST_PROMPT, Watch, describe_answer, send_prompt
+from llamakiln.monitor.watch import TEST_PROMPT, Watch, send_prompt
 from llamakiln.toolbox.text import without_credentials
+from llamakiln.views.charts import bar_rows
 from llamakiln.views.monitor import (
     card_memory,
     card_power,
-    chart,
+    describe_answer,
     gib,
     number,
     per_joule,
@@ -52,9 +54,9 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
         state_words(sample),
         queue,
         sample.model,
-        without_credentials(watch.target.url),
+        without_credentials(watch.endpoint.url),
     )
-    yield output.text(watch.target.name, "bold") + output.text(
+    yield output.text(watch.endpoint.name, "bold") + output.text(
         "".join(f" · {part}" for part in about if part), "not bold"
     )
     for name, value in ((GENERATION, sample.generation_tps), (PROMPT, sample.prompt_tps)):
@@ -63,7 +65,7 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
         yield Text.assemble(
             f"{name:<10} ",
             (f"{rate(value):>7} tok/s  ", "bold"),
-            (chart(values, peak)[0], "cyan"),
+            (bar_rows(values, peak)[0], "cyan"),
             (f"  peak {rate(peak)}" if peak else "", "dim"),
         )
     for slot in sorted(sample.slots, key=lambda slot: slot.phase == "idle")[:_MOST_SLOTS]:
@@ -82,7 +84,7 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
 
 
 def _finding(finding: Finding) -> Text:
-    return output.marked(finding.severity, f"{finding.message} {finding.fix}".rstrip())
+    return output.marked(finding.severity, f"{finding.message} {in_words(finding.fix)}".rstrip())
 
 
 def show_lines(samples: Iterable[Sample]) -> None:

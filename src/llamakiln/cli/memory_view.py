@@ -9,7 +9,6 @@ from llamakiln.fitting.fit import Fit
 from llamakiln.models.estimate import Use
 from llamakiln.models.library import Library
 from llamakiln.models.model import Model
-from llamakiln.profiles.profile import argv_of, env_of, shell_line
 from llamakiln.toolbox.text import MIB, listed, size
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, tokens, trust
 
@@ -40,7 +39,7 @@ def _model_row(model: Model, known: bool | None) -> tuple[object, ...]:
     )
 
 
-def fit_document(result: Fit, measurement: Measurement | None) -> dict[str, Any]:
+def fit_document(result: Fit) -> dict[str, Any]:
     estimate = result.estimate
     same = estimate.cache_type_k == estimate.cache_type_v
     return (
@@ -50,14 +49,14 @@ def fit_document(result: Fit, measurement: Measurement | None) -> dict[str, Any]
             "cache_type": estimate.cache_type_k if same else None,
             "gave_up": result.gave_up,
             "findings": estimate.findings,
-            "argv": argv_of(result.profile),
-            "env": env_of(result.profile),
-            "measured": measurement,
+            "argv": result.profile.settings.argv,
+            "env": result.profile.settings.env,
+            "measured": result.measurement,
         }
     )
 
 
-def show_fit(result: Fit, measurement: Measurement | None) -> None:
+def show_fit(result: Fit) -> None:
     estimate = result.estimate
     verdict = ("ok", "It fits") if estimate.fits else ("error", "It does not fit")
     output.show(output.marked(verdict[0], f"{verdict[1]}: {summary(estimate)}."))
@@ -70,13 +69,13 @@ def show_fit(result: Fit, measurement: Measurement | None) -> None:
         indent=2,
     )
     output.show(f"  {trust(estimate)}", "dim")
-    if measurement:
+    if result.measurement:
         output.show()
-        show_comparison(measurement)
+        show_comparison(result.measurement)
     output.show()
     output.show_findings(estimate.findings)
     if estimate.fits:
-        output.show(shell_line("llama-server", argv_of(result.profile), env_of(result.profile)))
+        output.show(result.profile.settings.command)
 
 
 def _use_row(use: Use) -> tuple[object, ...]:

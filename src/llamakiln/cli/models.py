@@ -42,20 +42,16 @@ def models(
     """List the models in your folders and the Hugging Face, llama.cpp and LM Studio caches."""
     from llamakiln.cli import memory_view, output
     from llamakiln.models import library
-    from llamakiln.store.abilities import knows_architecture
-    from llamakiln.store.builds import current_name, get_build
+    from llamakiln.store.abilities import known_to
+    from llamakiln.store.builds import CURRENT, build_if_any
 
-    name = build or current_name()
-    judge = get_build(name) if name else None
+    judge = build_if_any(build or CURRENT)
     if add_folder:
         output.say(f"Added {library.add_folder(add_folder)} to your model folders.")
     if remove_folder:
         output.say(f"Removed {library.remove_folder(remove_folder)} from your model folders.")
     found = library.find_models([library.checked_folder(folder) for folder in folders or ()])
-    known = {
-        architecture: knows_architecture(judge, architecture) if judge else None
-        for architecture in {model.architecture for model in found.models}
-    }
+    known = known_to(judge, found.models)
     if as_json:
         output.print_json(
             [
@@ -65,7 +61,7 @@ def models(
             ]
         )
     else:
-        memory_view.show_library(found, known, name)
+        memory_view.show_library(found, known, judge.name if judge else None)
     unreadable = (finding.as_warning() for finding in found.broken.values())
     output.show_findings(unreadable, output.err)
 
@@ -75,7 +71,7 @@ def models(
         "llamakiln fit ~/models/model.gguf",
         "llamakiln fit model.gguf --context 32k --parallel 2 --machine server.json",
         "llamakiln fit model.gguf --tensor-split 3,2 -- -ot 'ffn_up_exps=CPU' -ub 2048",
-        "llamakiln fit chat --afresh --save",
+        "llamakiln fit chat --refit --keep cache_type --save",
     )
 )
 def fit(
@@ -102,8 +98,13 @@ def fit(
     mmproj: Annotated[str | None, option("FILE", "A projector to make room for.")] = None,
     draft_model: Annotated[str | None, option("FILE", "A draft model to make room for.")] = None,
     afresh: Annotated[
-        bool, typer.Option("--afresh", help="Choose again what the profile already sets.")
+        bool,
+        typer.Option("--afresh", "--refit", help="Choose again what the profile already sets."),
     ] = False,
+    keep: Annotated[
+        list[str] | None,
+        option("SETTING", "With --refit, keep this: context, cache_type, gpus… Repeatable."),
+    ] = None,
     save: Annotated[bool, typer.Option("--save", help="Keep the result in the profile.")] = False,
     machine: MachineFile = None,
     as_json: Json = False,
@@ -111,15 +112,15 @@ def fit(
     """Show a model's memory on each card. Values given are kept; the rest are chosen to fit."""
     from llamakiln.cli import memory_view, output
     from llamakiln.findings import BadInput
-    from llamakiln.fitting.fit import fit_profile, for_a_bare_model, given_settings, last_measured
+    from llamakiln.fitting.fit import given_settings, kept_from
     from llamakiln.launch import editing
-    from llamakiln.machine.detect import machine_from
+    from llamakiln.launch.fit import fit_now
+    from llamakiln.machine.model import read_machine
     from llamakiln.profiles.profile import Profile
-    from llamakiln.profiles.saved import save_profile
-    from llamakiln.store.builds import build_if_any, get_build
+    from llamakiln.profiles.saved import edit_profile
 
-    profile, saved = editing.profile_or_model(target)
-    if save and not saved:
+    name, saved = editing.profile_or_model(target)
+    if save and not name:
         fix = f"First run: llamakiln profile new NAME --model {target}"
         raise BadInput("usage", "--save needs a profile's name, not a model.", fix)
     typed = {
@@ -135,21 +136,16 @@ def fit(
         "build": build,
     }
     given = {key: value for key, value in typed.items() if value is not None}
-    flags = Profile().changed(**given, args=args or ())
-    profile = profile.changed(**given, args=(*profile.args, *flags.args))
-    judge = build_if_any(profile.build) if saved else get_build(build) if build else None
-    where = machine_from(machine, gpus_only=True)
-    if not saved:
-        profile = for_a_bare_model(profile, where, judge)
-    keep = given_settings(flags if afresh else profile)
-    result = fit_profile(profile, where, judge, keep)
-    measurement = last_measured(result.profile, where, judge)
+    profile = editing.with_arguments(saved, args or ()).changed(**given)
+    asked_for = editing.with_arguments(Profile(), args or ()).changed(**given)
+    kept = given_settings(asked_for if afresh else profile) | kept_from(keep or ())
+    result = fit_now(name, profile, kept, read_machine(machine) if machine else None)
     if as_json:
-        output.print_json(memory_view.fit_document(result, measurement))
+        output.print_json(memory_view.fit_document(result))
     else:
-        memory_view.show_fit(result, measurement)
+        memory_view.show_fit(result)
     if not result.estimate.fits:
         raise typer.Exit(1)
     if save:
-        save_profile(target, result.profile)
+        edit_profile(target, saved.edits_to(result.profile))
         output.say(f"Saved to profile {target}.")

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -54,20 +53,16 @@ def monitor(
     as_json: Json = False,
 ) -> None:
     """Watch a server's rates, slots and cards, live."""
-    from dataclasses import replace
 
     from llamakiln.cli import live_view, output
-    from llamakiln.monitor.endpoints import find_target
+    from llamakiln.monitor.endpoints import find_endpoint
     from llamakiln.monitor.watch import Watch
-    from llamakiln.profiles.secrets import KEY_VARIABLE, read_keys
+    from llamakiln.profiles.secrets import read_keys
     from llamakiln.toolbox.files import user_path
 
-    found = find_target(target)
-    keys = [api_key] if api_key else read_keys(user_path(api_key_file)) if api_key_file else []
-    keys += [found.api_key or os.environ.get(KEY_VARIABLE, "").partition(",")[0]]
-    found = replace(
-        found, api_key=keys[0], model=model or found.model, sleeps=let_sleep or found.sleeps
-    )
+    if api_key_file and not api_key:
+        api_key = next(iter(read_keys(user_path(api_key_file))), None)
+    found = find_endpoint(target, api_key, model, sleeps=let_sleep)
     with Watch(found) as watch:
         if test:
             return live_view.send_test_prompt(watch, as_json)

@@ -12,8 +12,8 @@ def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def open_app(paper: "Machine | None" = None, tab: int = 1) -> None:
+def open_app(described: "Machine | None" = None, tab: int = 1) -> None:
     gc.set_threshold(50_000)  # the usual 700 has it walk each import many times over
     from llamakiln.tui.app import run_app
 
-    run_app(paper, tab)
+    run_app(described, tab)

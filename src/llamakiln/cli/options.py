@@ -41,9 +41,7 @@ Json = Annotated[bool, typer.Option("--json", help="Write only JSON to standard 
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 MachineFile = Annotated[
     Path | None,
-    typer.Option(
-        "--machine", metavar="FILE", help="Answer on paper for the machine in this machine file."
-    ),
+    typer.Option("--machine", metavar="FILE", help="Answer for the machine in this machine file."),
 ]
 BuildName = Annotated[
     str,

@@ -1,5 +1,6 @@
-"""How commands print. Every string is shown as text, never read as markup."""
+"""How commands print, and say that they failed. Text is never read as markup."""
 
+import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -9,9 +10,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from llamakiln.cli import output
+from llamakiln.cli.fixes import command_for, documents_of, in_words
 from llamakiln.cli.json_output import print_json as print_json
-from llamakiln.findings import Cancelled, Finding
-from llamakiln.findings.finding import MARKS, Offer
+from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError
+from llamakiln.findings.finding import MARKS
+from llamakiln.toolbox.crashes import as_kiln_error
 from llamakiln.toolbox.text import plain
 
 _UNWRAPPED = 100_000
@@ -68,17 +72,17 @@ def show_findings(findings: Iterable[Finding], console: Console = out) -> None:
             headline.stylize("bold", 2)
         console.print(headline, soft_wrap=True)
         where = f"line {finding.line}: " if finding.line else ""
-        for detail, style in ((where + finding.evidence, "dim"), (finding.fix, "")):
+        for detail, style in ((where + finding.evidence, "dim"), (in_words(finding.fix), "")):
             for line in detail.splitlines():
                 console.print(text(f"  {line}", style), soft_wrap=True)
 
 
-def show_offers(offers: Iterable[Offer], console: Console = out) -> None:
-    for number, offer in enumerate(offers, 1):
-        console.print(text(f"Fix {number}: {offer.title}", "bold"), soft_wrap=True)
-        for line in filter(None, (*offer.changes, offer.caveat)):
+def show_fixes(fixes: Iterable[Fix], console: Console = out) -> None:
+    for number, fix in enumerate(fixes, 1):
+        console.print(text(f"Fix {number}: {fix.text}", "bold"), soft_wrap=True)
+        for line in filter(None, (*fix.changes, fix.caveat)):
             console.print(text(f"  {line}", "dim"), soft_wrap=True)
-        console.print(text(f"  {offer.command}"), soft_wrap=True)
+        console.print(text(f"  {command_for(fix)}"), soft_wrap=True)
 
 
 def confirm(question: str, *, yes: bool = False) -> None:
@@ -86,3 +90,33 @@ def confirm(question: str, *, yes: bool = False) -> None:
     asking = not yes and sys.stdin.isatty() and sys.stderr.isatty()
     if asking and not typer.confirm(plain(question), err=True):
         raise Cancelled
+
+
+def report(failure: Exception, arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    known = as_kiln_error(failure)
+    with contextlib.suppress(OSError):  # the full disk may be the one that the output goes to
+        show_findings(known.findings_beside_fixes, err)
+        show_fixes(known.fixes, err)
+        if known.log:
+            say(f"The whole log is in {known.log}")
+    _answer_in_json(known, arguments)
+    return known.exit_status
+
+
+def report_usage(message: str, arguments: Sequence[str]) -> None:
+    """Typer has said it in words already."""
+    fix = f"See: llamakiln {' '.join(arguments[:1])} --help"
+    _answer_in_json(BadInput("usage", message, fix), arguments)
+
+
+def _answer_in_json(failure: KilnError, arguments: Sequence[str]) -> None:
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if "--json" in ours:
+        answer = {
+            "findings": failure.findings,
+            "fixes": documents_of(failure.fixes),
+            "log": failure.log,
+        }
+        with contextlib.suppress(OSError):
+            output.print_json({"ok": False, **answer}, one_line=ours[0] == "monitor")

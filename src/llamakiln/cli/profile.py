@@ -28,6 +28,7 @@ _Text = str | None
 
 @profile.command(
     epilog=examples(
+        "llamakiln profile new chat --model ~/models/model.gguf --fit",
         "llamakiln profile new chat --model ~/models/model.gguf --context 32k -- --temp 0.7",
         "llamakiln profile new big --model big.gguf --gpus 1,0 --tensor-split 3,2",
         "llamakiln profile new shared --starter team --hf ggml-org/gemma-3-4b-it-GGUF",
@@ -59,10 +60,17 @@ def new(
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable. Repeatable.")
     ] = None,
     starter: Annotated[_Text, typer.Option(metavar="NAME", help="Begin from a starter.")] = None,
+    fit: Annotated[
+        bool,
+        typer.Option(
+            "--fit", help="Add its projector and a free port, and fit it, as the app does."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Make a profile."""
     from llamakiln.cli.profile_view import show_saved
+    from llamakiln.findings import Finding
     from llamakiln.launch import editing
     from llamakiln.profiles import saved as profiles
     from llamakiln.profiles.profile import Profile
@@ -72,10 +80,21 @@ def new(
     typed |= {"tensor_split": tensor_split, "host": host, "port": port}
     typed |= {f"env.{key}": value for key, value in editing.assignments_in(env or ()).items()}
     like = profiles.get_starter(starter) if starter else None
-    made = editing.with_arguments(like.profile if like else Profile(), args or ())
-    made = editing.with_settings(made, {key: value for key, value in typed.items() if value})
-    saved = profiles.create_profile(name, made, like.text if like else "")
-    show_saved("Made", name, saved, as_json)
+    blank = editing.PROPOSED if fit else Profile()
+    start = like.profile if like else blank
+    edits = editing.edits_from({key: value for key, value in typed.items() if value})
+    made = editing.with_arguments(start, args or ()).changed(**edits)
+    gave_up: list[Finding] = []
+    if fit:
+        profiles.check_new_name(name)
+        made, gave_up = editing.propose(made, given={*edits, *start.edits_to(made)})
+    show_saved(
+        "Made",
+        name,
+        profiles.create_profile(name, made, like.text if like else ""),
+        as_json,
+        gave_up,
+    )
 
 
 @profile.command("list", epilog=examples("llamakiln profile list --json"))
@@ -125,11 +144,11 @@ def set_(
 ) -> None:
     """Change a profile's settings, keeping its comments."""
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.launch.editing import assignments_in, with_settings
-    from llamakiln.profiles.saved import update_profile
+    from llamakiln.launch.editing import assignments_in, edits_from
+    from llamakiln.profiles.saved import edit_profile
 
-    typed = assignments_in(settings)
-    show_saved("Saved", name, update_profile(name, lambda old: with_settings(old, typed)), as_json)
+    edits = edits_from(assignments_in(settings))
+    show_saved("Saved", name, edit_profile(name, edits), as_json)
 
 
 @profile.command(epilog=examples("EDITOR=nano llamakiln profile edit chat"))
@@ -169,13 +188,13 @@ def duplicate(name: ProfileName, new_name: _NewName, as_json: Json = False) -> N
 
 @profile.command(epilog=examples("llamakiln profile remove chat --yes"))
 def remove(name: ProfileName, yes: Yes = False, as_json: Json = False) -> None:
-    """Delete a profile and its key. The model stays, and so does a running server."""
+    """Delete a profile and its key. The model stays. A running one must be stopped first."""
     from llamakiln.cli import output
-    from llamakiln.profiles import saved as profiles
+    from llamakiln.launch import editing
 
-    profiles.existing_path(name)
+    editing.check_removable(name)
     output.confirm(f"Remove the profile {name}?", yes=yes)
-    profiles.remove_profile(name)
+    editing.remove_profile(name)
     if as_json:
         return output.print_json({"ok": True, "name": name})
     return output.show(output.marked("ok", f"Removed {name}."))
@@ -205,11 +224,12 @@ def key(
         output.confirm(f"Give up the key that {name} has now?", yes=yes)
     if remove:
         return show_saved("Saved", name, profiles.set_keys(name, None), as_json)
-    typed = (
-        (getpass.getpass("API key: ") if sys.stdin.isatty() else sys.stdin.read())
-        if stdin
-        else new_key()
-    )
+    if not stdin:
+        typed = new_key()
+    elif sys.stdin.isatty():
+        typed = getpass.getpass("API key: ")
+    else:
+        typed = sys.stdin.read()
     saved = profiles.set_keys(name, typed.split())
     show_saved("Saved", name, saved, as_json)
     return output.say(f"The key is in {saved.api_key_file}, and holds from the next start.")
@@ -227,10 +247,10 @@ def check(
 ) -> None:
     """Run the checks before launch, and start nothing."""
     from llamakiln.cli import output
-    from llamakiln.launch.run import prepare
+    from llamakiln.launch.run import check_launch
     from llamakiln.store.builds import get_build
 
-    prepared = prepare(name, build=get_build(build) if build else None)
+    prepared = check_launch(name, build=get_build(build) if build else None)
     if as_json:
         found = {"ok": prepared.ok, "build": prepared.build.name, "findings": prepared.findings}
         output.print_json(found)
@@ -242,10 +262,7 @@ def check(
         raise typer.Exit(prepared.refusal().exit_status)
 
 
-profile.add_typer(commands)
-
-
-@commands.command(
+@profile.command(
     "import",
     epilog=examples(
         "llamakiln profile import ~/start.sh --name glimmer --adopt",
@@ -277,9 +294,12 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make a profile from the way you start a server now. Nothing in it is run."""
+    from llamakiln.cli import output
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.findings import BadInput, note
-    from llamakiln.profiles.saved import check_new_name, create_profile, free_name
+    from llamakiln.launch.editing import save_imported
+    from llamakiln.profiles.saved import check_new_name, free_name
+    from llamakiln.store.adopt import adoption_message
     from llamakiln.transfer import importing
 
     if (file is not None) == (running or pid is not None):
@@ -296,14 +316,15 @@ def import_(
             file, entry=entry, arguments=arguments or (), from_container=from_container
         )
     name = name or free_name(entry or (file.stem if file else "running"))
-    profile, findings = imported.profile, list(imported.findings)
-    if _wants_adoption(imported, adopt, as_json):
-        profile = profile.replace(build=_adopted(imported))
+    adopting = _wants_adoption(imported, adopt, as_json)
+    saved, adopted = save_imported(name, imported, adopt_binary=adopting)
+    findings = list(imported.findings)
+    if adopted:
+        output.say(adoption_message(adopted))
     elif imported.program:
         message = f"It ran {imported.program}. The profile uses the current build instead."
         fix = "To keep that binary: llamakiln builds adopt PATH, then set the profile's build."
         findings.append(note("binary-not-adopted", message, fix))
-    saved = create_profile(name, profile)
     extra = {"form": imported.form, "program": imported.program}
     show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
 
@@ -318,20 +339,7 @@ def _wants_adoption(imported: "Imported", adopt: bool | None, as_json: bool) -> 
     return bool(asking) and typer.confirm(question, default=True, err=True)
 
 
-def _adopted(imported: "Imported") -> str:
-    from llamakiln.cli import output
-    from llamakiln.findings import BadInput
-    from llamakiln.store.adopt import adopt, adoption_message
-
-    if not imported.program:
-        message = "The binary that it runs is not on this machine, so it cannot be adopted."
-        raise BadInput("file-missing", message, "Import it without --adopt.")
-    build = adopt(imported.program)
-    output.say(adoption_message(build))
-    return build.name
-
-
-@commands.command(
+@profile.command(
     epilog=examples(
         "llamakiln profile export chat > chat.sh",
         "llamakiln profile export chat -o ~/.config/systemd/user/chat.service",
@@ -361,15 +369,10 @@ def export(
 ) -> None:
     """Write a profile out for use without llamakiln."""
     from llamakiln.cli import output
-    from llamakiln.profiles.saved import load_profile
-    from llamakiln.store.builds import build_if_any
-    from llamakiln.transfer.exporting import export_profile, form_for, write_export
+    from llamakiln.transfer.exporting import export_saved, form_for, write_export
 
-    profile = load_profile(name)
-    profile = profile.replace(build=build or profile.build)
-    chosen = build_if_any(profile.build)
     form = form or form_for(file)
-    result = export_profile(name, profile, form, chosen)
+    result = export_saved(name, form, {"build": build} if build else {})
     if file:
         write_export(result, form, file, replace=force)
         output.say(output.marked("ok", f"Wrote {file}."))

@@ -7,7 +7,8 @@ from typing import Any
 
 from llamakiln.cli import output
 from llamakiln.findings import Finding, worst_first
-from llamakiln.profiles.profile import Profile, argv_of, effective, env_of, shell_line, spelled
+from llamakiln.llamacpp.values import spelled
+from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import profile_path
 
 
@@ -16,8 +17,8 @@ def _document(name: str, profile: Profile) -> dict[str, Any]:
         "name": name,
         "path": profile_path(name),
         **profile.model_dump(),
-        "argv": argv_of(profile),
-        "env": env_of(profile),
+        "argv": profile.settings.argv,
+        "env": profile.settings.env,
     }
 
 
@@ -26,7 +27,7 @@ def show_profile(name: str, profile: Profile, as_json: bool) -> None:
         return output.print_json(_document(name, profile))
     rows = [
         (key, shlex.join(value) if key == "args" else spelled(value))
-        for key, value in dict(profile).items()
+        for key, value in profile.model_dump().items()
         if key not in ("format", "env") and (profile.is_set(key) or key in ("build", "port"))
     ]
     output.show(f"{name}  {profile_path(name)}", "bold")
@@ -34,7 +35,7 @@ def show_profile(name: str, profile: Profile, as_json: bool) -> None:
         ("", ""), [*rows, *((f"env.{k}", v) for k, v in profile.env.items())], indent=2
     )
     output.show()
-    return output.show(shell_line("llama-server", argv_of(profile), env_of(profile)))
+    return output.show(profile.settings.command)
 
 
 def show_saved(
@@ -60,13 +61,10 @@ def show_saved(
 def show_list(
     profiles: Mapping[str, Profile], broken: Mapping[str, Finding], as_json: bool
 ) -> None:
-    settled = {name: effective(profile) for name, profile in profiles.items()}
+    keys = ("model", "hf", "build", "context", "host", "port")
+    listed = {name: {key: profile.value(key) for key in keys} for name, profile in profiles.items()}
     if as_json:
-        keys = {"model", "hf", "build", "context", "host", "port"}
-        rows = [
-            {"name": name, "ok": True, **one.model_dump(include=keys)}
-            for name, one in settled.items()
-        ]
+        rows = [{"name": name, "ok": True, **values} for name, values in listed.items()]
         rows += [{"name": name, "ok": False, "findings": [why]} for name, why in broken.items()]
         return output.print_json(sorted(rows, key=lambda row: str(row["name"])))
     if not profiles and not broken:
@@ -75,15 +73,12 @@ def show_list(
     if profiles:
         output.show_table(
             ("Profile", "Model", "Context", "Build", "Address"),
-            (
-                (
-                    name,
-                    one.hf or PurePath(one.model or "").name,
-                    f"{one.context:,}" if one.context else "",
-                    one.build,
-                    f"{one.host}:{one.port}",
-                )
-                for name, one in settled.items()
-            ),
+            (_row(name, values) for name, values in listed.items()),
         )
     return output.show_findings(broken.values())
+
+
+def _row(name: str, values: Mapping[str, Any]) -> tuple[str, ...]:
+    model = values["hf"] or PurePath(values["model"] or "").name
+    context = f"{values['context']:,}" if values["context"] else ""
+    return name, model, context, values["build"], f"{values['host']}:{values['port']}"

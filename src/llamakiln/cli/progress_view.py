@@ -104,8 +104,8 @@ def show_prepared(prepared: PreparedBuild, machine: Machine, *, diffs: bool) -> 
         output.show(output.marked(patch.mark, patch.summary))
         if diffs and patch.diff:
             output.show(patch.diff)
-    if prepared.trial_passed:
-        output.show(output.marked("ok", "The trial compile passed."))
+    if prepared.test_compile_passed:
+        output.show(output.marked("ok", "The test compile passed."))
     output.show_findings(plan.findings)
     if plan.passed_over:
         output.show("\nPassed over", "bold")

@@ -38,17 +38,17 @@ def _open(
             command = context.invoked_subcommand
             raise typer.BadParameter(f"put it after the command: {command} --machine {machine}")
         return
-    paper = None
+    described = None
     if machine:
         from llamakiln.machine.model import read_machine
 
-        paper = read_machine(machine)
+        described = read_machine(machine)
     if has_terminal():
-        open_app(paper, tab)
+        open_app(described, tab)
     else:
         from llamakiln.cli.summary import print_summary
 
-        print_summary(paper)
+        print_summary(described)
 
 
 def new_application() -> typer.Typer:

@@ -58,7 +58,7 @@ def run(
     chosen = get_build(build) if build else None
     changed = load_profile(profile).replace(restart=True) if restart else None
     if dry_run:
-        return _show_launch(launching.prepare(profile, changed, build=chosen), force, as_json)
+        return _show_launch(launching.check_launch(profile, changed, build=chosen), force, as_json)
     # A lost connection is no order to stop.
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
     started = launching.launch(
@@ -101,6 +101,7 @@ def _attend(server: "Server", as_json: bool) -> None:
     from llamakiln.advice.servers import advise_server
     from llamakiln.cli import output
     from llamakiln.server import servers
+    from llamakiln.server.endings import failure_of
     from llamakiln.server.supervisor.logs import Tail
 
     try:
@@ -109,7 +110,7 @@ def _attend(server: "Server", as_json: bool) -> None:
     except KeyboardInterrupt:
         output.say(f"Stopping {server.profile}…")
         servers.stop(server)
-    if failure := servers.failure_of(servers.refresh(server)):
+    if failure := failure_of(servers.refresh(server)):
         failure = advise_server(server.profile, None, failure)
         if not as_json:
             raise failure
@@ -185,11 +186,11 @@ def ps(
 
 
 def _other_servers() -> list[dict[str, Any]]:
-    from llamakiln.monitor.endpoints import other_targets
+    from llamakiln.monitor.endpoints import other_endpoints
 
     return [
         {"profile": None, "pid": other.process.pid, "url": other.url, "state": "unmanaged"}
-        for other in other_targets()
+        for other in other_endpoints()
         if other.process
     ]
 
@@ -210,18 +211,11 @@ def stop(
     """Stop a server and all that it started: gracefully, then firmly."""
     from llamakiln.cli import output
     from llamakiln.findings import BadInput
-    from llamakiln.profiles.saved import profile_names
     from llamakiln.server import servers
 
     if (profile is None) != everything:
         raise BadInput("usage", "Name one profile, or give --all.", "See them with: llamakiln ps")
-    if profile is None:
-        running = servers.list_servers()
-    elif profile in profile_names() and servers.get_server(profile) is None:
-        running = []
-    else:
-        running = [server for server in [servers.require_server(profile)] if server.alive]
-    stopped = [servers.stop(server) for server in running]
+    stopped = servers.stop_named(profile)
     if as_json:
         return output.print_json({"ok": True, "stopped": list(map(_summary, stopped))})
     for server in stopped:
@@ -276,15 +270,18 @@ def logs(
 def _explain(server: "Server", as_json: bool) -> None:
     from llamakiln.advice.servers import advise_server
     from llamakiln.cli import output
+    from llamakiln.cli.fixes import documents_of
     from llamakiln.server.endings import failure_of
 
     failure = failure_of(server)
     failure = failure and advise_server(server.profile, None, failure)
     if as_json:
         findings = failure.findings if failure else ()
-        output.print_json({"findings": findings, "log": server.failure_log})
+        fixes = documents_of(failure.fixes if failure else ())
+        output.print_json({"findings": findings, "fixes": fixes, "log": server.failure_log})
     elif failure:
-        output.show_findings(failure.findings)
+        output.show_findings(failure.findings_beside_fixes)
+        output.show_fixes(failure.fixes)
         output.say(f"The whole log is in {failure.log}")
     else:
         output.show(f"The latest server of {server.profile} has not failed.")

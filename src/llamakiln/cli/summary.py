@@ -11,9 +11,9 @@ from llamakiln.views import machine as describe
 
 def show_machine(machine: Machine) -> None:
     output.show(describe.system_line(machine))
-    cards = [describe.card_row(gpu) for gpu in machine.gpus]
+    cards = [describe.gpu_row(gpu) for gpu in machine.gpus]
     title = describe.driver_line(machine) if machine.driver else "Cards"
-    _section(title, describe.CARD_HEADERS, cards, describe.no_cards_line(machine))
+    _section(title, describe.GPU_HEADERS, cards, describe.no_gpus_line(machine))
     toolkits = [describe.toolkit_row(toolkit) for toolkit in machine.toolkits]
     _section("CUDA toolkits", describe.TOOLKIT_HEADERS, toolkits, "None found.")
     compilers = [describe.compiler_row(compiler, machine) for compiler in machine.compilers]
@@ -32,7 +32,7 @@ def _section(title: str, headers: Sequence[str], rows: list[tuple[str, ...]], em
         output.show(f"  {empty}")
 
 
-def print_summary(paper: Machine | None) -> None:
+def print_summary(described: Machine | None) -> None:
     from llamakiln.builder.choices import Choices
     from llamakiln.builder.planner import plan
     from llamakiln.housekeeping.changes import builds_left_behind
@@ -40,7 +40,7 @@ def print_summary(paper: Machine | None) -> None:
     from llamakiln.server.servers import list_servers
     from llamakiln.store.builds import build_names, current_name
 
-    machine = paper or detect()
+    machine = described or detect()
     show_machine(machine)
     proposed = plan(machine, Choices())
     output.show()
@@ -49,6 +49,6 @@ def print_summary(paper: Machine | None) -> None:
     running = listed(server.profile for server in list_servers()) or "nothing"
     counts = f"{counted(len(build_names()), 'build')}{current}"
     output.show(f"{counts}, {counted(len(profile_names()), 'profile')}. Running: {running}.")
-    if not paper and (behind := builds_left_behind(machine)):
+    if not described and (behind := builds_left_behind(machine)):
         output.show_findings([behind])
     output.show("The app needs a terminal. For the commands, see: llamakiln --help", "dim")

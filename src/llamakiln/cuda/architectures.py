@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self, cast
 
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.values import Spelled
 
 # Jetson and DRIVE boards, which stand outside the rule that SASS carries across a major version.
@@ -138,7 +138,9 @@ def _native(capabilities: Sequence[Capability]) -> list[Architecture]:
         raise Refused(
             "arch-native-without-gpu",
             "The arch list says native, but there is no card here to take it from.",
-            'Name the architectures, as in --arch "120;86", or pass --target with a machine file.',
+            Fix.by("retry", "Or build for a machine file.", target="FILE").after(
+                Fix.by("retry", "Name the architectures.", arch="120;86")
+            ),
         )
     return [Architecture(Target(capability)) for capability in capabilities]
 

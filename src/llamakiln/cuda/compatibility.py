@@ -7,6 +7,7 @@ from typing import Literal
 
 from llamakiln.cuda import releases
 from llamakiln.cuda.architectures import Architecture, Capability, Target
+from llamakiln.findings import CauseId
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value, Version
 
@@ -33,7 +34,7 @@ class Image:
 
 class Verdict(Value):
     verdict: Literal["native", "jit", "partial", "fails"]
-    cause: str | None = None
+    cause: CauseId | None = None
     reason: str = ""
     fix: str = ""
     image: str | None = None
@@ -171,15 +172,16 @@ def _rebuild(card: Capability) -> str:
 def _driver_refusal(
     image: Image, images: Sequence[Image], card: Capability, driver: Version
 ) -> Verdict | None:
-    cause, cure = "driver-too-old", ""
+    cause: CauseId = "driver-too-old"
+    rebuild = ""
     if image.toolkit and image.toolkit.major > driver.major:
         needed = Version.of(image.toolkit.major, 0)
         reason = f"It was built with CUDA {image.toolkit.major}, and the driver stops at {driver}."
-        cure = f"Build with a {driver.major}.x toolkit"
+        rebuild = f"Build with a {driver.major}.x toolkit"
     elif image.needs_decompression and driver < releases.DECOMPRESSING_DRIVER:
         needed = releases.DECOMPRESSING_DRIVER
         reason = f"Its code is compressed in a way that a CUDA {driver} driver cannot read."
-        cure = "Build with -D GGML_CUDA_COMPRESSION_MODE=none"
+        rebuild = "Build with -D GGML_CUDA_COMPRESSION_MODE=none"
     elif image.kind == "ptx" and (newer := _newer_ptx(image, driver)):
         cause, needed = "ptx-too-new", newer
         ours = f"ISA {image.isa}" if image.isa else f"from toolkit {newer}"
@@ -189,12 +191,12 @@ def _driver_refusal(
             f"{_sass_held(images, card)}, and its PTX ({ours}) "
             f"is too new for the driver ({theirs})."
         )
-        cure = f"Build for {native_target(card)}"
+        rebuild = f"Build for {native_target(card)}"
     else:
         return None
     release = releases.release_of(needed)
     upgrade = f"driver {release.driver_branch} or newer" if release else "a newer driver"
-    fix = f"{cure}, or install {upgrade}."
+    fix = f"{rebuild}, or install {upgrade}."
     return Verdict(verdict="fails", cause=cause, reason=reason, fix=fix)
 
 

@@ -6,7 +6,6 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 
 from llamakiln.cuda import elf
@@ -129,7 +128,6 @@ def _uses_ggml(root: Binary, linked: Loaded) -> bool:
         return False
 
 
-@cache
 def system_folders() -> tuple[Path, ...]:
     """Where the loader looks last: what ldconfig was told, then its built-in folders."""
     folders = [*_configured(Path("/etc/ld.so.conf"), depth=4), *_DEFAULT_FOLDERS]

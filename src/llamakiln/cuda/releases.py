@@ -1,4 +1,4 @@
-"""What is known about each CUDA release, for answers on paper.
+"""What is known about each CUDA release, for answers from a machine file.
 
 An installed toolkit is asked directly instead. A release newer than these tables is
 unknown, which is not the same as broken: lookups return None for it.

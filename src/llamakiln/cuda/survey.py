@@ -24,7 +24,7 @@ from llamakiln.cuda.binaries import (
     read_stream,
 )
 from llamakiln.cuda.loader import Loaded
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.toolbox.text import GIB, MIB, size
 
 ZIP_MAGIC = b"PK"
@@ -172,7 +172,7 @@ def _wrong_kind(path: Path, head: bytes) -> BadInput:
     if head.startswith(b"#!"):
         return BadInput("file-unsupported", f"{path} is a script.", "Name the program it starts.")
     if head.startswith(b"GGUF"):
-        fix = f"To see whether it fits, run: llamakiln fit {path}"
+        fix = Fix.by("fit", "See whether it fits.", str(path))
         return BadInput("file-unsupported", f"{path} is a model, which holds no code.", fix)
     what = "a Windows program" if head.startswith(b"MZ") else "not a Linux binary"
     return BadInput("file-unsupported", f"{path} is {what}.", _KINDS)

@@ -4,30 +4,168 @@ import io
 import re
 import signal
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llamakiln.diagnose.reader import Block, blocks, open_log
-from llamakiln.diagnose.scanner import Hit, scan
-from llamakiln.diagnose.triage import Sighting, Triage
-from llamakiln.findings import Finding, Severity, worst_first
+from llamakiln.diagnose.scanner import Clue, Hit, Landmark, scan
+from llamakiln.findings import CauseId, Finding, Fix, Severity, warning, worst_first
+from llamakiln.findings.catalogue import Cause, causes
 from llamakiln.toolbox.text import describe_exit
 
-UNKNOWN = "unknown"
-CONSEQUENCE = "consequence"
-
 _NEARBY_LINES = 20
-_ASK = "Read the log around this line. llamakiln report gathers what a maintainer would ask for."
+CPU_FALLBACK: tuple[CauseId, ...] = ("no-gpu-visible", "driver-too-old", "driver-mismatch")
+"""The causes after which llama.cpp carries on without its cards."""
+
+_ASK = Fix.by(
+    "report", "Read the log around this line. A report gathers what a maintainer would ask for."
+)
 # Healthy programs say "error" too. These are the kinds that nothing carries on after.
 _GRAVE = re.compile(r"(?i)fatal|\d\)?: error|^error:|load(ing)? (the )?model|undefined reference")
 _ASSERTION = re.compile(r"(?:(?P<place>[\w.-]+:\d+): )?GGML_ASSERT\((?P<check>.*)\) failed")
 _OLD_ASSERTION = re.compile(r"GGML_ASSERT: .*?(?P<place>[\w.-]+:\d+): (?P<check>.+)")
-_AFTER_ASSERTION = (
-    "Search llama.cpp's issues for that check. If another build works, llamakiln bisect finds the "
-    "commit; if none does, take options away until it runs. llamakiln report gathers what a "
-    "maintainer would ask for."
+_AFTER_ASSERTION = Fix.by(
+    "report",
+    "Search llama.cpp's issues for that check. If another build works, a bisect finds the commit; "
+    "if none does, take options away until it runs. A report gathers what a maintainer would "
+    "ask for.",
 )
 
 _ASKED_TO_STOP = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    cause: Cause
+    hit: Hit
+    proved: bool
+    attempt: int
+    """Counts the times that the program started again after failing."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    first_error: Hit
+    end: Hit
+
+
+class Sightings(dict[str, Sighting]):
+    """Each cause once: its first proof, else its first symptom."""
+
+    def keep(self, new: Sighting) -> None:
+        known = self.get(new.cause.id)
+        if not known or (new.proved and not known.proved):
+            self[new.cause.id] = new
+        elif new.hit.line == known.hit.line and not known.hit.name:
+            self[new.cause.id] = replace(known, hit=replace(known.hit, name=new.hit.name))
+
+    def take_over(self, others: "Sightings") -> None:
+        for sighting in others.values():
+            self.keep(sighting)
+        others.clear()
+
+
+@dataclass
+class Triage:
+    errors: Sightings = field(default_factory=Sightings)
+    warnings: Sightings = field(default_factory=Sightings)
+    failure: Failure | None = None
+    loose_error: Hit | None = None
+    """An error of no known cause that no success has followed."""
+    serving: bool = False
+
+    _unless_retried: Sightings = field(default_factory=Sightings)
+    _if_fatal: Sightings = field(default_factory=Sightings)
+    _suspect: Hit | None = None
+    _attempt: int = 0
+    _failed: bool = False
+    _building: bool = False
+    _served: bool = False
+
+    def wants(self, meaning: Clue | Landmark) -> bool:
+        if meaning is Landmark.SERVING:
+            return not self.serving
+        if isinstance(meaning, Landmark):
+            return not (self.failure and meaning in (Landmark.SUSPECT, Landmark.ERROR))
+        if meaning.strength == "warnings":
+            return meaning.cause.id not in self.warnings
+        known = self.errors.get(meaning.cause.id)
+        return not known or (meaning.proves and not known.proved)
+
+    def take(self, hit: Hit) -> None:
+        match hit.meaning:
+            case Clue() as clue:
+                self._weigh(clue, hit)
+            case Landmark.SUSPECT:
+                self._suspect = self._suspect or hit
+            case Landmark.ERROR:
+                self._suspect = self._suspect or hit
+                self.loose_error = self.loose_error or hit
+            case Landmark.FAILED:
+                self._fail(hit)
+            case Landmark.RETRYING:
+                self._forgive()
+            case Landmark.SUCCEEDED:
+                self._forgive()
+                self._begin()
+                self.serving = not self._building
+                self._served |= self.serving
+            case Landmark.SERVING:
+                self.serving = self._served = True
+            case Landmark.STARTING:
+                self._begin()
+                self._building = False
+            case Landmark.BUILDING:
+                # Not a new attempt: a parallel build goes on after one job has failed.
+                self._building, self.serving = True, False
+
+    def finish(self) -> None:
+        """The log has ended, and no recovery came."""
+        if self._failed:
+            self._blame()
+        self.errors.take_over(self._unless_retried)
+        if not (self.errors or self.failure or self._served):
+            # Going without a card is only a warning where the log shows that the server ran.
+            self.errors.update({n: one for n, one in self.warnings.items() if one.cause.survivable})
+        for seen in list(self.errors.values()):
+            if self._building and seen.cause.during_build:
+                del self.errors[seen.cause.id]
+                self.errors.keep(replace(seen, cause=causes()[seen.cause.during_build]))
+
+    def _weigh(self, clue: Clue, hit: Hit) -> None:
+        sighting = Sighting(clue.cause, hit, clue.proves, self._attempt)
+        if clue.strength == "warnings":
+            self.warnings.keep(sighting)
+        elif clue.strength == "if_fatal":
+            self._if_fatal.keep(sighting)
+        elif clue.strength == "signs" or self._failed:
+            if not clue.cause.survivable:
+                self.errors.take_over(self._unless_retried)
+            self.errors.keep(sighting)
+        else:
+            self._unless_retried.keep(sighting)
+
+    def _fail(self, hit: Hit) -> None:
+        # Ninja names the job that failed before it shows the compiler's own words.
+        first_error = (self._building and self.loose_error) or self._suspect or hit
+        self.failure = self.failure or Failure(first_error, hit)
+        self._failed = True
+        self._blame()
+
+    def _blame(self) -> None:
+        explained = [*self.errors.values(), *self._unless_retried.values()]
+        if all(seen.cause.survivable or seen.cause.id in self._if_fatal for seen in explained):
+            self.errors.take_over(self._if_fatal)
+        self.errors.take_over(self._unless_retried)
+
+    def _forgive(self) -> None:
+        self._unless_retried.clear()
+        self._if_fatal.clear()
+        self._suspect = self.loose_error = None
+
+    def _begin(self) -> None:
+        self._attempt += self._failed
+        self._failed = self.serving = False
 
 
 def findings_of(triage: Triage) -> tuple[Finding, ...]:
@@ -87,11 +225,11 @@ def _finding(seen: Sighting, severity: Severity) -> Finding:
     message = cause.message if sure else cause.unsure or cause.message
     if name and cause.named:
         message = cause.named.replace("{name}", name)
-    finding = _at(seen.hit, cause.kind_of or cause.id, severity, message, cause.fix)
+    finding = _at(seen.hit, cause.reported_as, severity, message, cause.fix)
     return finding.replace(subject=name or None)
 
 
-def _at(hit: Hit, cause: str, severity: Severity, message: str, fix: str = "") -> Finding:
+def _at(hit: Hit, cause: CauseId, severity: Severity, message: str, fix: Fix) -> Finding:
     return Finding(
         cause=cause,
         severity=severity,
@@ -112,7 +250,7 @@ def _unexplained(triage: Triage, ranked: list[Sighting]) -> Iterator[Finding]:
         message = "The log holds an error that llamakiln does not know:"
         grave = _GRAVE.search(triage.loose_error.evidence) and not triage.serving
         severity: Severity = "error" if grave else "warning"
-        yield _at(triage.loose_error, UNKNOWN, severity, message, _ASK)
+        yield _at(triage.loose_error, "unknown", severity, message, _ASK)
 
 
 def _unknown_failure(first: Hit, end: Hit) -> Iterator[Finding]:
@@ -120,7 +258,7 @@ def _unknown_failure(first: Hit, end: Hit) -> Iterator[Finding]:
         yield stopped
         return
     message = "It failed for a reason that llamakiln does not know. The first error:"
-    yield _at(first, UNKNOWN, "error", message, _ASK)
+    yield _at(first, "unknown", "error", message, _ASK)
     if stopped := _assertion(end, "note"):
         yield stopped
 
@@ -135,7 +273,7 @@ def _assertion(hit: Hit, severity: Severity) -> Finding | None:
         f"llama.cpp stopped itself because a check{where} failed: {found['check']}. "
         "The log does not say why."
     )
-    return _at(hit, UNKNOWN, severity, message, _AFTER_ASSERTION)
+    return _at(hit, "unknown", severity, message, _AFTER_ASSERTION)
 
 
 def _accounts_for(seen: Sighting, end: Hit) -> bool:
@@ -147,7 +285,7 @@ def _ending(triage: Triage, ranked: list[Sighting]) -> Iterator[Finding]:
         return
     end = triage.failure.end
     if end.line > ranked[0].hit.line and all(end.line != seen.hit.line for seen in ranked):
-        yield _at(end, CONSEQUENCE, "note", "As a consequence, it failed here.")
+        yield _at(end, "consequence", "note", "As a consequence, it failed here.", Fix())
 
 
 def explain_file(
@@ -167,6 +305,14 @@ def explain_text(
 ) -> tuple[Finding, ...]:
     stream: io.BufferedReader = io.BufferedReader(io.BytesIO(text.encode(errors="replace")))
     return explain_stream(stream, status=status, xids=xids)
+
+
+def explain_log(stream: io.BufferedReader) -> tuple[Finding, ...]:
+    """For a log that the user names, where an empty one is worth a word."""
+    if stream.peek(1):
+        return explain_stream(stream)
+    fix = "llama.cpp logs to standard error: capture it with 2>&1."
+    return (warning("log-empty", "The log is empty.", fix),)
 
 
 def explain_stream(

@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from llamakiln.diagnose.patterns import without_prompts
-from llamakiln.findings import BadInput
-from llamakiln.toolbox.files import utf16_codec
+from llamakiln.findings import BadInput, Fix
+from llamakiln.toolbox.files import encoding_of
 from llamakiln.toolbox.text import GIB, MIB, plain, size
 
 LARGEST_LOG = 8 * GIB
 BLOCK = MIB
 _OVERLAP = 32 * 1024
 _LINE_HEAD = 1024
+_SAMPLE = 4096
 
 _UNPACKERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -120,16 +121,16 @@ def _unpacked(stream: BufferedReader) -> Iterator[bytes]:
 def _check_size(count: int) -> None:
     if count > LARGEST_LOG:
         message = f"The log is over {size(LARGEST_LOG)}."
-        raise BadInput(
-            "file-invalid", message, "Pass its end: tail -c 1G LOG | llamakiln explain -"
-        )
+        raise BadInput("file-invalid", message, Fix.by("explain-end-of-log", "Explain its end."))
 
 
 def _decoded(chunks: Iterator[bytes]) -> Iterator[bytes]:
     """UTF-8 with LF endings. Other 8-bit encodings pass: every known message is ASCII."""
     first = next(chunks, b"")
-    codec = utf16_codec(first)
-    decoder = codecs.getincrementaldecoder(codec)("replace") if codec else None
+    encoding = encoding_of(first[:_SAMPLE])
+    decoder = None
+    if encoding.startswith("utf_16"):
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
     # Elsewhere a bare CR redraws a progress line, and editors do not count it.
     bare_returns = b"\n" not in first[:-2]
     chunk = first

@@ -13,9 +13,9 @@ from llamakiln.experiments.experiment import Candidate, Experiment, Watcher, ope
 from llamakiln.experiments.records import Orders
 from llamakiln.experiments.results import Difference, Rate, Reading, Summary, in_turn
 from llamakiln.experiments.subjects import chosen_profiles
-from llamakiln.findings import BadInput, KilnError
+from llamakiln.findings import BadInput, Fix, KilnError
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.profile import Profile, argv_of, env_of
+from llamakiln.profiles.profile import Profile
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.documents import read_document, write_document
@@ -23,7 +23,6 @@ from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
-from llamakiln.views.experiments import mark, told
 
 _USUAL_BUILDS = 4
 
@@ -57,11 +56,11 @@ class Cell(Value):
         result: Summary,
     ) -> Self:
         toolkit, applied = build.manifest.toolkit, build.manifest.patches
-        launch = profile.replace(build="current", port=1)
+        launch = profile.replace(port=1).settings
         return cls(
             when=datetime.now(UTC),
             profile=name,
-            settings=short_hash(argv_of(launch), env_of(launch), plan.requests, plan.judge),
+            settings=short_hash(launch.argv, launch.env, plan.requests, plan.judge),
             build=build.name,
             source=build.manifest.revision.label,
             toolkit=toolkit.label if toolkit else "CUDA" if build.has_cuda else "CPU",
@@ -144,7 +143,10 @@ class Rivals:
             subject = (self._name, self._profile, build, running.machine, running.orders.plan)
             cell = Cell.of(*subject, result)
             keep(cell)
-            running.say(mark(result), f"{self._name} on {build.name}: {told(result)}")
+            told = result.verdict_in_words
+            if result.passed and result.generation_tps:
+                told += f", generating {result.generation_tps} tok/s"
+            running.say(result.mark, f"{self._name} on {build.name}: {told}")
             cells.append(cell.replace(against_first=result.against(results[0]) if cells else {}))
         return cells
 
@@ -159,7 +161,7 @@ def compare(orders: CompareOrders, machine: Machine, watcher: Watcher) -> Compar
     among = [builds.get_build(name) for name in orders.builds or usual_builds() or ["current"]]
     profiles = chosen_profiles(orders.profiles, watcher.tell, any_build=True)
     if not profiles:
-        fix = "Make one with: llamakiln profile new NAME --model FILE"
+        fix = Fix.by("new-profile", "Make one.")
         raise BadInput("profile-missing", "There is no profile to compare builds on.", fix)
     orders = orders.replace(builds=[build.name for build in among], profiles=list(profiles))
     title = f"Compare {listed(orders.builds)}"

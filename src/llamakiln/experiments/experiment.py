@@ -22,7 +22,17 @@ from llamakiln.experiments import records
 from llamakiln.experiments.pausing import Pause, restore_abandoned
 from llamakiln.experiments.records import Kind, Orders
 from llamakiln.experiments.results import Reading
-from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, Refused, note, warning
+from llamakiln.findings import (
+    BadInput,
+    Cancelled,
+    CauseId,
+    Finding,
+    Fix,
+    KilnError,
+    Refused,
+    note,
+    warning,
+)
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.servers import list_servers
@@ -32,7 +42,7 @@ from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import counted, duration, listed
 from llamakiln.verify.trial import run_trial
 
-TOO_SLOW = "trial-too-slow"
+TOO_SLOW: CauseId = "trial-too-slow"
 
 _DOES_NOT_START = ("build-does-not-start", "library-missing")
 
@@ -236,8 +246,10 @@ def open_experiment(
     An unfinished one is taken up again if the trial, the driver and `depends_on` are the same.
     """
     if machine.from_file:
-        message = f"{machine.name} is a machine on paper, so nothing can be tried on it."
-        raise BadInput("machine-on-paper", message, "Open llamakiln without --machine.")
+        message = (
+            f"{machine.name} is known only from its machine file, so nothing can be tried on it."
+        )
+        raise BadInput("machine-on-paper", message, "Run llamakiln on that machine itself.")
     with _only_one():
         for finding in () if orders.stop_running else (*restore_abandoned(), *_left_running()):
             watcher.tell(finding)
@@ -248,7 +260,8 @@ def open_experiment(
         try:
             yield running
         except (Cancelled, KeyboardInterrupt):
-            running.say("note", f"Go on from here with: llamakiln {orders.kind} --resume")
+            fix = Fix.by(orders.kind, "Go on from here.", resume="")
+            watcher.tell(note("unfinished", f"{title} is unfinished.", fix))
             raise
         except KilnError:
             if not running.journal.readings and not running.unsettled:

@@ -1,7 +1,7 @@
 """Stopping the user's servers for a trial, and bringing them back whatever happens.
 
 What was stopped is written down first. A guardian process waits for the lock on that note, and
-acts on it if we are killed. After a power cut, the next campaign does.
+acts on it if we are killed. After a power cut, the next experiment does.
 """
 
 import contextlib
@@ -14,10 +14,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llamakiln.experiments import records
-from llamakiln.findings import Finding, KilnError, error, note
-from llamakiln.findings.errors import from_os_error
+from llamakiln.findings import Finding, Fix, KilnError, error, note
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch
+from llamakiln.toolbox.crashes import as_kiln_error
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.values import Value
 
@@ -26,7 +26,7 @@ Successor = Callable[[Launch], Launch | None]
 
 _LOAD_SECONDS = 1800
 _ORPHAN_SECONDS = 5
-"""A trial's server outlives a killed campaign by less than this, and holds the cards till then."""
+"""A trial's server outlives a killed experiment by less than this, holding the cards."""
 
 
 class Paused(Value):
@@ -46,7 +46,7 @@ def _lock() -> FileLock:
 def _owed() -> tuple[Launch, ...]:
     if not _note_path().exists():
         return ()
-    fix = "Delete that file, and start your servers again with: llamakiln run PROFILE"
+    fix = Fix.by("run", "Delete that file, and start your servers again.")
     return read_document(_note_path(), Paused, "list of stopped servers", fix).launches
 
 
@@ -100,7 +100,7 @@ def _guardian() -> Iterator[None]:
 
 
 def restore_abandoned() -> list[Finding]:
-    """Bring back what a campaign that no longer runs had stopped."""
+    """Bring back what an experiment that no longer runs had stopped."""
     if not _note_path().exists():
         return []
     with contextlib.suppress(Timeout), _lock().acquire(timeout=0):
@@ -121,10 +121,9 @@ def _bring_back(launch: Launch, successor: Successor | None) -> Finding:
     try:
         return _start(launch)
     except (KilnError, OSError) as failure:
-        known = from_os_error(failure) if isinstance(failure, OSError) else failure
         message = f"{launch.profile} was stopped for the trial, and did not start again."
-        fix = f"Start it with: llamakiln run {launch.profile} --detach"
-        return error("server-not-restored", message, fix, known.finding.message)
+        fix = Fix.by("run", "Start it.", launch.profile, detach="")
+        return error("server-not-restored", message, fix, as_kiln_error(failure).finding.message)
 
 
 def _start(launch: Launch) -> Finding:

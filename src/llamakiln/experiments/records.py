@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from llamakiln import paths
 from llamakiln.builder.choices import Choices
 from llamakiln.experiments.results import Reading
-from llamakiln.findings import BadInput, Finding, KilnError
+from llamakiln.findings import BadInput, Finding, Fix, KilnError
 from llamakiln.toolbox.documents import first_problem, read_document, write_document
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
@@ -84,7 +84,7 @@ def forget_journal(kind: Kind) -> None:
 
 
 def unfinished() -> dict[Kind, str]:
-    """The title of each campaign that has begun and not ended."""
+    """The title of each experiment that has begun and not ended."""
     titles = {}
     for kind in get_args(Kind):
         with contextlib.suppress(KilnError):
@@ -94,7 +94,7 @@ def unfinished() -> dict[Kind, str]:
 
 
 def orders_to_resume(model: type[AnyOrders]) -> AnyOrders:
-    journal, fix = read_journal(model.kind), f"Start one: see llamakiln {model.kind} --help"
+    journal, fix = read_journal(model.kind), Fix.by(model.kind, "Start one.", help="")
     if journal is None:
         raise BadInput("nothing-to-resume", f"There is no unfinished {model.kind}.", fix)
     try:
@@ -119,6 +119,6 @@ def keep_outcome(kind: Kind, outcome: Value) -> None:
 
 def last_outcome(kind: Kind, model: type[AnyOutcome]) -> AnyOutcome:
     if not _outcome_path(kind).exists():
-        fix = f"Start one: see llamakiln {kind} --help"
+        fix = Fix.by(kind, "Start one.", help="")
         raise BadInput("outcome-missing", f"No {kind} has finished yet.", fix)
     return read_document(_outcome_path(kind), model, f"record of a {kind}", "Delete that file.")

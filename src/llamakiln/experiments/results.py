@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from llamakiln.findings import Finding
+from llamakiln.findings import Finding, Fix, error
 from llamakiln.values import Value
-from llamakiln.verify.trial import Trial, TrialVerdict
+from llamakiln.verify.trial import LACK_OF_MEMORY, Trial, TrialVerdict
 
 T = TypeVar("T")
 
@@ -22,6 +22,11 @@ _T = {1: 63.66, 2: 9.92, 3: 5.84, 4: 4.60, 5: 4.03, 6: 3.71, 8: 3.36, 12: 3.05, 
 
 Rate = Literal["prompt", "generation"]
 RATES: tuple[Rate, ...] = ("generation", "prompt")
+
+
+_MAKE_ROOM = Fix.by(
+    "retry", "Free the memory, or have running servers stopped for the trial.", stop_running=""
+)
 
 
 class Spread(Value):
@@ -167,6 +172,32 @@ class Summary(Value):
     @property
     def is_bad(self) -> bool:
         return self.failures > 0
+
+    @property
+    def mark(self) -> str:
+        if self.passed:
+            return "ok"
+        return "error" if self.is_bad else "warning"
+
+    @property
+    def verdict_in_words(self) -> str:
+        sometimes = 0 < self.failures < self.trials
+        count = f" {self.failures} of {self.trials}" if sometimes else ""
+        return self.verdict.replace("-", " ") + count
+
+    def reason(self, title: str) -> Finding:
+        """Why it did not pass."""
+        why = self.finding or error("unknown", "No reason was given.")
+        fix = why.fix
+        if why.cause in LACK_OF_MEMORY:
+            fix = _MAKE_ROOM
+        elif self.log and self.is_bad:
+            fix = Fix(text=f"The server's log is {self.log}")
+        subject = title if self.is_bad else f"{title} was not tested"
+        severity = "error" if self.is_bad else "warning"
+        return why.replace(
+            severity=severity, message=f"{subject}: {why.message}", fix=fix, line=None
+        )
 
     def samples(self, which: Rate) -> tuple[float, ...]:
         spread = self.prompt_tps if which == "prompt" else self.generation_tps

@@ -11,7 +11,7 @@ from llamakiln.findings import BadInput, KilnError, warning
 from llamakiln.fitting.loads import model_path
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
-from llamakiln.profiles.profile import Profile, effective
+from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.store import builds
 from llamakiln.store.builds import CURRENT
@@ -21,9 +21,9 @@ from llamakiln.store.manifest import Build
 def model_of(profile: Profile) -> Model | None:
     """None for one that we cannot read, but a server may. Raises where the file is missing."""
     try:
-        return read_model(model_path(effective(profile)))
+        return read_model(model_path(profile.settings))
     except BadInput as failure:
-        if failure.finding.cause == "model-file-missing" and effective(profile).model:
+        if failure.finding.cause == "model-file-missing" and profile.value("model"):
             raise
         return None
 

@@ -1,19 +1,22 @@
 """A newer llama.cpp, made current only once it has passed on the saved profiles."""
 
 import shlex
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, computed_field
+from pydantic import Field, computed_field, field_serializer
 
+from llamakiln.builder import history
 from llamakiln.builder.choices import Choices
-from llamakiln.builder.source import open_repository
+from llamakiln.builder.git import LATEST, Repository, checked_ref
+from llamakiln.builder.history import Commit
+from llamakiln.builder.source import open_repository, source_from
 from llamakiln.experiments import records
 from llamakiln.experiments.compare import Rivals
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
-from llamakiln.experiments.news import News, gather_news
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
 from llamakiln.experiments.subjects import (
@@ -24,22 +27,173 @@ from llamakiln.experiments.subjects import (
     model_of,
     stored_build,
 )
-from llamakiln.findings import Finding, Refused
+from llamakiln.findings import Cancelled, Finding, Fix, KilnError, Refused, note, warning
 from llamakiln.machine.model import Machine
-from llamakiln.models.model import read_model
+from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile
 from llamakiln.server.launch import Launch, prepare_launch
 from llamakiln.store import builds
-from llamakiln.store.manifest import Build
-from llamakiln.toolbox.text import listed
+from llamakiln.store.abilities import ARCHITECTURE_FILES, architectures_in, knows_architecture
+from llamakiln.store.manifest import Build, Source
+from llamakiln.toolbox.text import counted
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
-from llamakiln.views.experiments import Page, Table, differences, reason, result_columns
 
 Verdict = Literal["upgraded", "up-to-date", "available", "failed", "slower", "not-tested"]
 
-_AREAS = {"cuda": "CUDA", "server": "server"}
+
+class ModelSupport(Value):
+    model: str
+    architecture: str
+    now: bool | None
+    after: bool | None
+    """Whether the current build, and the newer source, know it. None: it cannot be told."""
+
+
+class News(Value):
+    source: Source
+    """With the ref that will be built."""
+    commit: str | None = None
+    """None for an archive or a plain folder."""
+    label: str
+    is_newer: bool = True
+    commits: tuple[Commit, ...] | None = None
+    """Since the current build, oldest first. None where its commit is not in that history."""
+    new_architectures: tuple[str, ...] = ()
+    models: tuple[ModelSupport, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    @field_serializer("source")
+    def _without_credentials(self, source: Source) -> Source:
+        return source.public
+
+
+def newest_ref(repository: Repository, followed: str | None) -> str:
+    """The branch that was followed, or else the latest release, or a checkout's own later work."""
+    repository.refresh()
+    if followed and repository.commit_of(f"refs/heads/{followed.removeprefix('origin/')}"):
+        return followed
+    release = repository.latest_release()
+    if release is None or repository.url:
+        return release or "HEAD"
+    behind = history.is_ancestor(repository, repository.resolve("HEAD"), release)
+    return release if behind else "HEAD"
+
+
+def gather_news(
+    old: Build | None,
+    named: Source | None,
+    ref: str | None,
+    backends: Collection[str],
+    models: Iterable[Model],
+    cancel: threading.Event | None,
+) -> News:
+    """With no source named, it is the current build's, or what that checkout was cloned from."""
+    since = old.manifest.revision.commit if old else None
+    findings: list[Finding] = []
+    source, repository = _target(old, named, ref, findings, cancel)
+    if repository is None:
+        return News(source=source, label=source.label, findings=tuple(findings))
+    commit = repository.resolve(source.ref)
+    known = _architectures(repository, commit)
+    news = News(source=source, commit=commit, label=repository.revision(commit).label)
+    if old and since and history.has_commit(repository, since):
+        news = news.replace(
+            is_newer=not history.is_ancestor(repository, commit, since),
+            commits=history.commits_between(repository, since, commit, backends),
+        )
+        if news.is_newer and (own := history.commits_between(repository, commit, since, ())):
+            message = f"{old.name} has {counted(len(own), 'commit')} that {news.label} lacks."
+            findings.append(
+                warning(
+                    "work-left-behind",
+                    message,
+                    Fix.by("retry", "Carry one over as a patch.", patch="pick:COMMIT"),
+                )
+            )
+    elif old:
+        message = f"The commit of {old.name} is not in that history, so what is new is not known."
+        findings.append(note("revision-unknown", message))
+    if old and old.manifest.revision.local_changes:
+        message = f"{old.name} was built with uncommitted edits, which are not carried over."
+        fix = Fix.by(
+            "retry", "Save them with git diff, and give that file as a patch.", patch="FILE"
+        )
+        findings.append(warning("work-left-behind", message, fix))
+    before = old.manifest.model_architectures if old else None
+    return news.replace(
+        new_architectures=sorted(set(known) - set(before)) if known and before else (),
+        models=[_support(model, old, known) for model in models],
+        findings=findings,
+    )
+
+
+def _support(model: Model, old: Build | None, known: Collection[str] | None) -> ModelSupport:
+    return ModelSupport(
+        model=model.path.name,
+        architecture=model.architecture,
+        now=knows_architecture(old, model.architecture) if old else None,
+        after=None if known is None else model.architecture in known,
+    )
+
+
+def _architectures(repository: Repository, commit: str) -> tuple[str, ...] | None:
+    texts = (repository.file_at(commit, name) for name in ARCHITECTURE_FILES)
+    return next(filter(None, map(architectures_in, texts)), None)
+
+
+def _target(
+    old: Build | None,
+    named: Source | None,
+    ref: str | None,
+    findings: list[Finding],
+    cancel: threading.Event | None,
+) -> tuple[Source, Repository | None]:
+    recipe = old.manifest.recipe if old else None
+    followed = recipe.source.ref if recipe else None
+    source = named or (recipe.source.replace(ref=None) if recipe else source_from())
+    try:
+        repository = open_repository(source, cancel)
+    except KilnError as failure:
+        if named or failure.finding.cause != "source-missing" or not recipe:
+            raise
+        repository = None
+    if repository is None and not named and recipe:
+        source = source_from()  # an archive never has anything newer
+        repository = open_repository(source, cancel)
+    source = source.replace(ref=ref and checked_ref(ref))
+    if repository is None:
+        return source, None
+    if ref and ref != LATEST:
+        origin = None if repository.url or repository.commit_of(ref) else repository.upstream()
+        return (source.replace(location=origin.url), origin) if origin else (source, repository)
+    followed = None if ref else followed
+    here = source.replace(ref=newest_ref(repository, followed))
+    if named or repository.url:
+        return here, repository
+    return _origin(repository, here, old, followed, findings) or (here, repository)
+
+
+def _origin(
+    checkout: Repository, here: Source, old: Build | None, followed: str | None, said: list[Finding]
+) -> tuple[Source, Repository] | None:
+    """We never fetch into the user's checkout, so what it has not pulled comes from a mirror."""
+    try:
+        mirror = checkout.upstream()
+        if mirror is None or mirror.url is None:
+            return None
+        ref = newest_ref(mirror, followed)
+        own, theirs = checkout.resolve(here.ref), mirror.resolve(ref)
+    except Cancelled:
+        raise
+    except KilnError as failure:
+        why = failure.finding
+        said.append(warning(why.cause, f"{why.message} The checkout is used as it is."))
+        return None
+    built = old.manifest.revision.commit if old else None
+    has_own_news = own != built and not history.is_ancestor(mirror, own, theirs)
+    return None if has_own_news else (Source(location=mirror.url, ref=ref), mirror)
 
 
 class UpgradeOrders(BuildingOrders):
@@ -85,13 +239,13 @@ class ProfileResult(Value):
         return bool(self.old and self.old.passed) and (self.new.is_bad or self.is_slower)
 
 
-def decide(hearings: Sequence[ProfileResult]) -> Verdict:
-    if any(hearing.new.is_bad for hearing in hearings):
+def decide(results: Sequence[ProfileResult]) -> Verdict:
+    if any(result.new.is_bad for result in results):
         return "failed"
-    if any(hearing.is_slower for hearing in hearings):
+    if any(result.is_slower for result in results):
         return "slower"
-    asked = [hearing for hearing in hearings if not hearing.takes_no_chats]
-    passed = asked and all(hearing.new.passed for hearing in asked)
+    asked = [result for result in results if not result.takes_no_chats]
+    passed = asked and all(result.new.passed for result in asked)
     return "upgraded" if passed else "not-tested"
 
 
@@ -119,84 +273,22 @@ class Upgrade(Value):
         regressed = [one for one in self.hearings if one.is_regression and self.can_bisect]
         return min(regressed, key=lambda one: one.is_slower).profile if regressed else None
 
-    @computed_field  # type: ignore[prop-decorator]
     @property
-    def bisect_command(self) -> str | None:
+    def bisect_fix(self) -> Fix | None:
+        """The bisect that would find the commit, with the same trial."""
         if not (self.profile_to_bisect and self.old and self.new):
             return None
-        ends = ("--good", self.old, "--bad", self.new, "--profile", self.profile_to_bisect)
+        details = {"good": self.old, "bad": self.new, "profile": self.profile_to_bisect}
         plan, usual = self.plan, TrialPlan()
-        same_trial = {
-            "--judge": shlex.join(plan.judge),
-            "--rounds": plan.rounds != usual.rounds and str(plan.rounds),
-            "--hang-after": plan.silence_seconds != usual.silence_seconds
-            and f"{plan.silence_seconds:g}",
-        }
-        more = [word for flag, value in same_trial.items() if value for word in (flag, value)]
-        stop = ["--stop-running"] if self.stopped_servers else []
-        return shlex.join(["llamakiln", "bisect", *ends, *map(str, more), *stop])
-
-    @property
-    def headline(self) -> tuple[str, str]:
-        stays = f" {self.old} stays current." if self.old else ""
-        failed = listed(one.profile for one in self.hearings if one.new.is_bad)
-        slower = listed(one.profile for one in self.hearings if one.is_slower)
-        return {
-            "upgraded": ("ok", f"{self.new} passed, and is now the current build."),
-            "up-to-date": ("ok", f"{self.old} is up to date. {self.news.summary}"),
-            "available": ("note", self.news.summary),
-            "failed": ("error", f"{self.new} is refused: it fails with {failed}.{stays}"),
-            "slower": ("error", f"{self.new} is refused: it is slower with {slower}.{stays}"),
-            "not-tested": ("warning", f"{self.new} is built, but was not tested.{stays}"),
-        }[self.verdict]
-
-    def page(self, *, most_commits: int | None = 30) -> Page:
-        page: Page = [self.headline]
-        if self.verdict == "available":
-            return [*page, *self.news.lines, *_commit_list(self.news, most_commits)]
-        if self.hearings:
-            page += [self._table(), *self._reasons()]
-        page += [("note", f"Upstream has absorbed the patch {one}.") for one in self.absorbed]
-        return page + self.news.lines
-
-    def _table(self) -> Table:
-        rows = [
-            (one.profile, name or "", result, differences(changes))
-            for one in self.hearings
-            for name, result, changes in ((self.old, one.old, {}), (self.new, one.new, one.changes))
-            if result
-        ]
-        columns = {"Profile": [row[0] for row in rows], "Build": [row[1] for row in rows]}
-        columns |= result_columns([row[2] for row in rows])
-        changes = [row[3] for row in rows]
-        return Table.of(columns | ({"Change": changes} if any(changes) else {}))
-
-    def _reasons(self) -> list[Finding | tuple[str, str]]:
-        lines: list[Finding | tuple[str, str]] = []
-        for one in self.hearings:
-            if not one.new.passed:
-                lines.append(reason(f"{one.profile} on {self.new}", one.new))
-            if one.new.is_bad and one.old and one.old.is_bad:
-                lines.append(
-                    ("note", f"{one.profile} fails on {self.old} too, so this is not new.")
-                )
-        if not self.ok and any(one.new.passed and not one.is_slower for one in self.hearings):
-            lines.append(("note", "To go by some profiles only, name them with --profile."))
-        return lines
-
-
-def _commit_list(news: News, most: int | None) -> Page:
-    """Newest first. Of a long list, the marked commits have first claim on the room."""
-    commits = list(reversed(news.commits or ()))
-    marks = {one.hash: ", ".join(_AREAS[a] for a in one.areas if a in _AREAS) for one in commits}
-    by_claim = sorted(commits, key=lambda one: not marks[one.hash])
-    kept = {one.hash for one in by_claim[:most]}
-    shown = [one for one in commits if one.hash in kept]
-    rows = tuple((one.tag or one.hash[:9], marks[one.hash], one.subject) for one in shown)
-    page: Page = [Table(("Commit", "Touches", "Subject"), rows)] if rows else []
-    if left_out := len(commits) - len(shown):
-        page.append(("note", f"And {left_out:,} more, listed by: llamakiln upgrade --check"))
-    return page
+        if plan.judge:
+            details["judge"] = shlex.join(plan.judge)
+        if plan.rounds != usual.rounds:
+            details["rounds"] = str(plan.rounds)
+        if plan.silence_seconds != usual.silence_seconds:
+            details["hang_after"] = f"{plan.silence_seconds:g}"
+        if self.stopped_servers:
+            details["stop_running"] = ""
+        return Fix.by("bisect", "Find the commit.", **details)
 
 
 def upgrade_choices() -> Choices:
@@ -238,9 +330,12 @@ def upgrade(
         return outcome
     old, news, profiles = _old(orders), outcome.news, _profiles(orders, watcher)
     if not profiles:
-        fix = "Name one with --profile. To build with no trial: llamakiln build --like current"
+        untried = Fix.by(
+            "build", "Or build it with no trial.", like="current", ref=news.source.ref or "latest"
+        )
+        fix = untried.after(Fix.by("retry", "Name one to try it on.", profile="NAME"))
         message = "No profile follows the current build, so there is nothing to try a new one on."
-        raise Refused("profile-missing", message, f"{fix} --ref {news.source.ref or 'latest'}")
+        raise Refused("profile-missing", message, fix)
     orders = orders.replace(choices=orders.choices.replace(source=news.source), ref=news.source.ref)
     depends_on = (outcome.old, news.commit, profiles, orders.recorded()["choices"])
     with open_experiment(
@@ -248,15 +343,15 @@ def upgrade(
     ) as running:
         running.expect(builds=1, trials=2 * orders.repeats * len(profiles))
         new, absorbed = _new_build(running, orders, news, old)
-        hearings = []
+        results = []
         for done, (name, profile) in enumerate(profiles.items()):
             running.expect(trials=2 * orders.repeats * (len(profiles) - done))
-            hearings.append(_try_profile(running, orders, name, profile, old, new))
+            results.append(_try_profile(running, orders, name, profile, old, new))
         outcome = outcome.replace(
-            verdict=decide(hearings),
+            verdict=decide(results),
             new=new.name,
             absorbed=absorbed,
-            hearings=hearings,
+            hearings=results,
             stopped_servers=orders.stop_running,
             can_bisect=bool(news.commits),
         )

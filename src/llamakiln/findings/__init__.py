@@ -10,11 +10,15 @@ from llamakiln.findings.finding import (
     warning,
     worst_first,
 )
+from llamakiln.findings.fix import Fix
+from llamakiln.findings.ids import CauseId
 
 __all__ = [
     "BadInput",
     "Cancelled",
+    "CauseId",
     "Finding",
+    "Fix",
     "KilnError",
     "Refused",
     "Severity",

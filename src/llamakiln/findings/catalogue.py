@@ -1,13 +1,15 @@
-"""Every known cause of a failure. The entries are data, in causes/BOUNDARY.toml."""
+"""Every known cause of a failure. The entries are data, in causes/STAGE.toml."""
 
 import functools
 import tomllib
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from pydantic import ConfigDict
 
 from llamakiln.findings.finding import Finding
+from llamakiln.findings.fix import Fix
+from llamakiln.findings.ids import CauseId
 from llamakiln.values import Value
 
 Stage = Literal["toolchain", "build", "host", "device", "model"]
@@ -21,14 +23,15 @@ class Cause(Value):
     id: str
     kind_of: str = ""
     """The wider cause that findings name, when this entry only words one case of it better."""
-    boundary: Stage
+    stage: Stage
     message: str
     named: str = ""
     """The message when a pattern captures (?P<name>…), with {name} in its place."""
     unsure: str = ""
     """The message when only a symptom or a warning points here."""
     why: str
-    fix: str
+    fix: Fix
+    """A sentence, or a table with its `text` and the `action` that llamakiln can take."""
     sample: str = ""
     """A few lines of a log that show it. Absent where no log can."""
 
@@ -52,15 +55,19 @@ class Cause(Value):
     during_build: str = ""
     """The cause that the same lines mean in a build log."""
 
+    @property
+    def reported_as(self) -> CauseId:
+        return cast(CauseId, self.kind_of or self.id)
+
 
 @functools.cache
 def causes() -> dict[str, Cause]:
-    """The catalogue by id, in the order of the road."""
+    """The catalogue by id, from the toolchain to the model."""
     found = {}
-    for boundary in get_args(Stage):
-        path = Path(__file__).with_name("causes") / f"{boundary}.toml"
+    for stage in get_args(Stage):
+        path = Path(__file__).with_name("causes") / f"{stage}.toml"
         for name, entry in tomllib.loads(path.read_text(encoding="utf-8")).items():
-            found[name] = Cause(id=name, boundary=boundary, **entry)
+            found[name] = Cause(id=name, stage=stage, **entry)
     return found
 
 

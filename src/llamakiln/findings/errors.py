@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar, Self
 
-from llamakiln.findings.finding import Finding, Offer, error, worst_first
+from llamakiln.findings.finding import Finding, error, worst_first
+from llamakiln.findings.fix import Fix
+from llamakiln.findings.ids import CauseId
 
 _BAD_PATH = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
@@ -13,12 +15,17 @@ _BAD_PATH = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 class KilnError(Exception):
     exit_status: ClassVar[int] = 1
 
-    def __init__(self, cause: str, message: str, fix: str = "", evidence: str = "") -> None:
+    def __init__(
+        self, cause: CauseId, message: str, fix: Fix | str = "", evidence: str = ""
+    ) -> None:
         super().__init__(message)
         self.findings: tuple[Finding, ...] = (error(cause, message, fix, evidence),)
         self.log: Path | None = None
         """The log that the findings' line numbers point into."""
-        self.offers: tuple[Offer, ...] = ()
+        self.fixes: tuple[Fix, ...] = ()
+        """Those worked out for this very failure, the best first."""
+        self.profile: str | None = None
+        """The one that failed."""
 
     @classmethod
     def of(cls, findings: Iterable[Finding], log: Path | None = None) -> Self:
@@ -32,9 +39,9 @@ class KilnError(Exception):
         return self.findings[0]
 
     @property
-    def findings_beside_offers(self) -> tuple[Finding, ...]:
-        """For a view that lists the offers too, so that the first is not said twice."""
-        if self.offers and self.finding.fix == self.offers[0].sentence:
+    def findings_beside_fixes(self) -> tuple[Finding, ...]:
+        """For a view that lists the fixes too, so that the first is not said twice."""
+        if self.finding.fix in self.fixes:
             return (self.finding.replace(fix=""), *self.findings[1:])
         return self.findings
 
@@ -54,9 +61,9 @@ class Cancelled(KilnError):
 
     def __init__(
         self,
-        cause: str = "cancelled",
+        cause: CauseId = "cancelled",
         message: str = "Cancelled. Nothing was changed.",
-        fix: str = "",
+        fix: Fix | str = "",
     ) -> None:
         super().__init__(cause, message, fix)
 
@@ -68,7 +75,7 @@ def from_os_error(failure: OSError) -> KilnError:
         return Refused(
             "disk-full",
             f"The disk filled up while writing{where or ' a file'}.",
-            "Free some space (llamakiln builds prune), or set LLAMAKILN_HOME to a larger disk.",
+            Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space."),
         )
     if failure.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         return Refused(

@@ -4,11 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from llamakiln import paths
 from llamakiln.findings import note
 from llamakiln.fitting.workload import Workload
-from llamakiln.machine.order import VISIBLE_DEVICES
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.options import Option
+from llamakiln.llamacpp.settings import Argument, as_written
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.models.memory import Corrections, doubts_about
 from llamakiln.models.model import stamps
@@ -78,7 +81,8 @@ def settings_key(workload: Workload) -> str:
         return ""
     places = place(len(load.shape.layers), load.setup, devices)
     names = [device.uuid or device.label for device in devices]
-    return short_hash(load.having(tensor_split=()).setup, load.doubts, places, names)
+    order = [load.setup.overrides_before_moe] if load.setup.overrides_before_moe else []
+    return short_hash(load.having(tensor_split=()).setup, load.doubts, places, names, *order)
 
 
 def same_launch(workload: Workload, measurements: Sequence[Measurement]) -> Measurement | None:
@@ -131,51 +135,52 @@ def record(
     return measurement
 
 
-def ask_oracle(workload: Workload, predicted: Estimate) -> tuple[Use, ...] | None:
+def _ask_fit_params(workload: Workload, predicted: Estimate) -> tuple[Use, ...] | None:
     """The main model's memory in each predicted place. None where the build cannot say."""
     build = workload.build
     program = build.program("llama-fit-params") if build else None
     if not build or not program:
         return None
-    env = build.environment(workload.profile.env | _visible_cards(workload))
+    env = build.environment(workload.settings.env)
     outcome = run(_command(program, workload), timeout=_SECONDS, env=env)
     return lined_up(from_fit_params(outcome.stdout), predicted) if outcome.ok else None
 
 
-def mirrors_server(workload: Workload) -> bool:
+def _fit_params_mirrors_server(workload: Workload) -> bool:
     """It has no way to be told of a unified cache, or of drafting."""
     setup = workload.load.setup
     return not (setup.unified and setup.parallel > 1) and not (setup.mtp or setup.drafted)
 
 
-def _visible_cards(workload: Workload) -> dict[str, str]:
-    return {VISIBLE_DEVICES: ",".join(workload.profile.gpus)} if workload.profile.gpus else {}
-
-
 def _command(program: Path, workload: Workload) -> list[str]:
     setup, devices = workload.load.setup, workload.hardware.devices
-    overrides = (f"{o.pattern}={o.device or 'CPU'}" for o in setup.overrides)
-    options = {
-        "--fit-print": "on",
-        "-m": workload.model,
-        "--rpc": ",".join(workload.profile.rpc),
-        "--device": ",".join(device.name for device in devices) or "none",
-        "-c": setup.context,
-        "-np": setup.parallel,
-        "-ngl": "all" if setup.gpu_layers is None else setup.gpu_layers,
-        "-ts": ",".join(f"{share:.9g}" for share in shares(setup, devices)),
-        "-fa": "on" if setup.flash_attention else "off",
-        "-ctk": setup.cache_type_k,
-        "-ctv": setup.cache_type_v,
-        "-b": setup.ubatch,
-        "-ub": setup.ubatch,
-        "--n-cpu-moe": setup.cpu_moe_layers,
-        "-ot": ",".join(overrides),
-    }
-    words = [word for flag, value in options.items() if value != "" for word in (flag, str(value))]
+    overrides = [f"{one.pattern}={one.device or 'CPU'}" for one in setup.overrides]
+    given: list[tuple[Option[Any], object]] = [
+        (options.FIT_PRINT, "on"),
+        (options.MODEL, workload.model),
+        (options.RPC, ",".join(workload.settings.workers)),
+        (options.DEVICES, ",".join(device.name for device in devices) or "none"),
+        (options.CONTEXT, setup.context),
+        (options.PARALLEL, setup.parallel),
+        (options.GPU_LAYERS, "all" if setup.gpu_layers is None else setup.gpu_layers),
+        (options.TENSOR_SPLIT, ",".join(f"{share:.9g}" for share in shares(setup, devices))),
+        (options.FLASH_ATTENTION, "on" if setup.flash_attention else "off"),
+        (options.CACHE_TYPE_K, setup.cache_type_k),
+        (options.CACHE_TYPE_V, setup.cache_type_v),
+        (options.BATCH, setup.ubatch),
+        (options.UBATCH, setup.ubatch),
+        (options.TENSOR_OVERRIDE, ",".join(overrides[: setup.overrides_before_moe])),
+        (options.CPU_MOE_LAYERS, setup.cpu_moe_layers),
+        (options.TENSOR_OVERRIDE, ",".join(overrides[setup.overrides_before_moe :])),
+    ]
+    words = as_written(Argument.of(option, value) for option, value in given if value != "")
     # Weights repacked for the CPU would be left out of its figure for the host.
-    switches = {"--no-repack": True, "--swa-full": setup.swa_full, "-nkvo": not setup.kv_offload}
-    return [str(program), *words, *(flag for flag, wanted in switches.items() if wanted)]
+    switches = [options.REPACK.off_flags[0]]
+    if setup.swa_full:
+        switches.append(options.SWA_FULL.flag)
+    if not setup.kv_offload:
+        switches.append(options.KV_OFFLOAD.off_flags[0])
+    return [str(program), *words, *switches]
 
 
 def corrected(workload: Workload) -> Workload:
@@ -198,12 +203,12 @@ def best_estimate(workload: Workload, *, probe: bool) -> Estimate:
         actual = (*launch.actual[:-1], launch.actual[-1].replace(weights=alone.host.weights))
         outcome = amended(whole, predicted, actual, ("weights", "context", "compute"))
         return _with_main_model_known(workload, outcome).replace(basis="measured")
-    if not (answer := ask_oracle(workload, alone)):
+    if not (answer := _ask_fit_params(workload, alone)):
         return workload.estimate()
     # Its compute figures reserve logits for a whole batch, which a server does not.
     outcome = amended(whole, predicted, answer, ("weights", "context"))
     outcome = _with_main_model_known(workload, outcome).replace(basis="llama-fit-params")
-    if mirrors_server(workload):
+    if _fit_params_mirrors_server(workload):
         return outcome
     message = "llama-fit-params cannot mirror a unified cache or drafting, so it is only close."
     remark = note("memory-inexact", message, "Set the number of slots, or launch once.")

@@ -1,10 +1,10 @@
 """A profile's memory: estimated, fitted to the machine, and checked against real launches."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from llamakiln.findings import BadInput, KilnError, note
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, note, warning
 from llamakiln.fitting.evidence import (
     Measurement,
     best_estimate,
@@ -14,8 +14,8 @@ from llamakiln.fitting.evidence import (
     record,
     same_launch,
 )
-from llamakiln.fitting.loads import rules_of
-from llamakiln.fitting.workload import Workload, usable_cards, workload_of
+from llamakiln.fitting.workload import Workload, usable_gpus, with_workers, workload_of
+from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import VISIBLE_DEVICES
 from llamakiln.models import reports
@@ -23,22 +23,18 @@ from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Choice, context_presets, fit, fitting_split
 from llamakiln.models.memory import estimate
 from llamakiln.models.setup import Setup
-from llamakiln.profiles.profile import (
-    Profile,
-    effective,
-    keeps_every_expert_on_cpu,
-    lifted,
-    named_devices,
-    split_mode,
-    value_of,
-)
+from llamakiln.profiles.profile import Profile
+from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
 from llamakiln.store.verdicts import unserved_gpus
-from llamakiln.toolbox.text import counted
+from llamakiln.toolbox.text import listed, suggestion
 from llamakiln.values import Value
 
 _REFITS = 3
 _NAMES_A_DEVICE = ("CUDA", "RPC")
+
+Kept = Choice | Literal["gpus"]
+"""What a fit can be told to leave as it is."""
 
 
 class Fit(Value):
@@ -46,6 +42,12 @@ class Fit(Value):
     estimate: Estimate
     """With every card that was considered, even those that the profile then leaves out."""
     gave_up: tuple[str, ...]
+    measurement: Measurement | None = None
+    """This model's last launch, for comparison."""
+
+    @property
+    def concessions(self) -> list[Finding]:
+        return [warning("gave-up-to-fit", f"To fit: {what}") for what in self.gave_up]
 
 
 class Preset(Value):
@@ -57,8 +59,9 @@ class Preset(Value):
     """With the layers divided otherwise between the same devices."""
 
 
-def _situation(profile: Profile, machine: Machine, build: Build | None, probe: bool) -> Workload:
-    return corrected(workload_of(profile, machine, build, probe=probe))
+def _workload(profile: Profile, machine: Machine, build: Build | None, probe: bool) -> Workload:
+    machine = with_workers(machine, profile.settings, build) if probe else machine
+    return corrected(workload_of(profile.settings, machine, build))
 
 
 def estimate_profile(
@@ -66,7 +69,7 @@ def estimate_profile(
 ) -> Estimate:
     """Without `probe` no program is run, once the build's flags have been read."""
     probe = probe and not machine.from_file
-    workload = _situation(profile, machine, build, probe)
+    workload = _workload(profile, machine, build, probe)
     if not workload.left_to_server or workload.estimate().fits:
         return best_estimate(workload, probe=probe)
     likely = fit(workload.load, workload.hardware, workload.left_to_server)
@@ -74,14 +77,14 @@ def estimate_profile(
     remark = note(
         "left-to-llama-cpp",
         "llama.cpp will shrink the unset settings to fit. These are about what it will choose.",
-        "Let Fit for me (llamakiln fit) set them, to know beforehand.",
+        Fix.by("fit", "To know beforehand, have them chosen to fit."),
         " ".join(likely.gave_up),
     )
     return outcome.replace(exact=False, remarks=(remark, *outcome.remarks))
 
 
 def presets_for(profile: Profile, machine: Machine, build: Build | None) -> list[Preset]:
-    workload = _situation(profile, machine, build, probe=False)
+    workload = _workload(profile, machine, build, probe=False)
     presets, hardware = [], workload.hardware
     for context in context_presets(workload.load.shape):
         load = workload.load.having(context=context)
@@ -98,83 +101,82 @@ def presets_for(profile: Profile, machine: Machine, build: Build | None) -> list
     return presets
 
 
-def given_settings(profile: Profile) -> set[str]:
-    """The settings that a profile has a value for, as `fit_profile` names them."""
-    settled = effective(profile)
-    given = {
-        "context": settled.context is not None,
-        "gpu_layers": settled.gpu_layers not in (None, "auto"),
-        "tensor_split": bool(settled.tensor_split),
-        "cache_type": bool(settled.cache_type_k or settled.cache_type_v),
-        "cpu_moe_layers": settled.cpu_moe_layers is not None,
-        "gpus": bool(settled.gpus),
+def given_settings(profile: Profile) -> set[Kept]:
+    """The settings that a profile has a value for."""
+    given: dict[Kept, object] = {
+        "context": profile.value("context") is not None,
+        "gpu_layers": profile.value("gpu_layers") not in (None, "auto"),
+        "tensor_split": profile.value("tensor_split"),
+        "cache_type": profile.value("cache_type_k") or profile.value("cache_type_v"),
+        "cpu_moe_layers": profile.value("cpu_moe_layers") is not None,
+        "gpus": profile.gpus,
     }
     return {setting for setting, is_given in given.items() if is_given}
 
 
-def for_a_bare_model(profile: Profile, machine: Machine, build: Build | None) -> Profile:
-    """One slot unless more are asked for, and a split that counts the machine's cards in order."""
-    settled = effective(profile)
-    profile = profile.replace(parallel=settled.parallel or 1)
-    cards = [gpu.uuid for gpu in usable_cards(machine, build) if gpu.visible]
-    count = len(settled.rpc) + len(cards)
-    if len(settled.tensor_split) > max(count, 1):
-        message = f"The split has {len(settled.tensor_split)} shares for {counted(count, 'card')}."
-        raise BadInput("split-too-long", message, "Give one share for each card.")
-    return profile.replace(gpus=cards) if settled.tensor_split else profile
+def kept_from(typed: Iterable[str]) -> set[Kept]:
+    names: tuple[Kept, ...] = (*get_args(Choice), "gpus")
+    known = {str(name): name for name in names}
+    for name in set(typed) - known.keys():
+        fix = suggestion(name, known) or f"Use {listed(known, 'or')}."
+        raise BadInput("option-invalid", f"A fit does not choose {name!r}.", fix)
+    return {known[name] for name in typed}
 
 
 def fit_profile(
     profile: Profile,
     machine: Machine,
     build: Build | None,
-    keep: Collection[str] = ("context",),
+    keep: Collection[Kept] = ("context", "cache_type"),
     ceiling: int | None = None,
 ) -> Fit:
-    """Choose every setting that is not in `keep`: those of `Setting`, and "gpus".
+    """Choose every setting that is not in `keep`.
 
     A kept setting without a value is chosen too. `ceiling` is the most context worth having.
     """
     kept = set(keep) & given_settings(profile)
-    if keeps_every_expert_on_cpu(profile):
+    if profile.settings[options.CPU_MOE]:
         kept.add("cpu_moe_layers")
-    profile = lifted(profile)
-    picks_cards = not kept & {"gpus", "tensor_split"} and not _numbers_cards(profile)
-    if picks_cards:
-        profile = profile.replace(gpus=_candidate_cards(machine, build))
-    if not rules_of(build).fits_itself and not profile.flash_attention:
-        profile = profile.replace(flash_attention="on")
     choose = frozenset(setting for setting in get_args(Choice) if setting not in kept)
+    picks_gpus = not kept & {"gpus", "tensor_split"} and not _numbers_gpus(profile)
+    if picks_gpus:
+        profile = profile.changed(gpus=_candidate_gpus(machine, build))
+    if not rules_of(build).fits_itself and not profile.value("flash_attention"):
+        profile = profile.changed(flash_attention="on")
+    if "cpu_moe_layers" in choose:  # one use of it, in the place where the choice will stand
+        profile = profile.changed(cpu_moe_layers=0)
+    if "tensor_split" in choose:
+        profile = profile.changed(tensor_split=())
     probe = not machine.from_file
-    workload = _situation(profile, machine, build, probe)
-    if picks_cards and (projector := workload.load.projector):
+    workload = _workload(profile, machine, build, probe)
+    if picks_gpus and (projector := workload.load.projector):
         workload = workload.holding(
             replace(workload.load, projector=replace(projector, follows=True))
         )
     for _ in range(_REFITS):
         fitted = fit(workload.load, workload.hardware, choose, ceiling)
-        settled = _with_choices(workload.profile, fitted.load.setup, choose)
-        chosen = replace(workload, load=fitted.load, profile=settled)
+        result = _with_choices(profile, fitted.load.setup, choose)
+        chosen = replace(workload, load=fitted.load, settings=result.settings)
         outcome = best_estimate(chosen, probe=probe)
         if not (better := recalibrated(chosen, outcome)):
             break
         workload = workload.holding(replace(workload.load, corrections=better))
-    profile = _with_choices(profile, fitted.load.setup, choose)
-    if picks_cards:
-        profile = _on_used_cards(profile, outcome)
-    return Fit(profile=profile, estimate=outcome, gave_up=fitted.gave_up)
+    if picks_gpus:
+        result = _on_used_gpus(result, outcome)
+    return Fit(profile=result, estimate=outcome, gave_up=fitted.gave_up)
 
 
-def _numbers_cards(profile: Profile) -> bool:
+def _numbers_gpus(profile: Profile) -> bool:
     """Whether hiding a card would change what the profile's own words refer to."""
+    settings = profile.settings
     numbered = any(name in word for word in profile.args for name in _NAMES_A_DEVICE)
     visible = not profile.gpus and VISIBLE_DEVICES in profile.env
-    main = split_mode(profile) == "none" or value_of(profile, "-mg", "--main-gpu")
-    return bool(numbered or visible or main or named_devices(profile))
+    main = settings.split_mode == "none" or options.MAIN_GPU in settings
+    return bool(numbered or visible or main or settings.devices)
 
 
-def _candidate_cards(machine: Machine, build: Build | None) -> tuple[str, ...]:
-    cards = [gpu.uuid for gpu in usable_cards(machine, build) if gpu.visible]
+def _candidate_gpus(machine: Machine, build: Build | None) -> tuple[str, ...]:
+    cards = [gpu.uuid for gpu in usable_gpus(machine, build) if gpu.visible]
     failing = {card.uuid for card in unserved_gpus(build, machine)} if build else set()
     return tuple(uuid for uuid in cards if uuid not in failing) or tuple(cards)
 
@@ -188,18 +190,18 @@ def _with_choices(profile: Profile, setup: Setup, choose: Collection[Choice]) ->
         "cache_type": {"cache_type_k": quantised, "cache_type_v": quantised},
         "cpu_moe_layers": {"cpu_moe_layers": setup.cpu_moe_layers or None},
     }
-    return profile.replace(**{k: v for setting in choose for k, v in values[setting].items()})
+    return profile.changed(**{k: v for setting in choose for k, v in values[setting].items()})
 
 
-def _on_used_cards(profile: Profile, outcome: Estimate) -> Profile:
+def _on_used_gpus(profile: Profile, outcome: Estimate) -> Profile:
     """A card that the server can see costs a CUDA context, even with nothing on it."""
     if not outcome.devices:
-        return profile.replace(gpu_layers=None) if profile.gpu_layers == "all" else profile
+        return profile.changed(gpu_layers=None) if profile.gpu_layers == "all" else profile
     used = [use for use in outcome.devices if use.total or not use.uuid]
     if not any(use.uuid for use in used):
         return profile
     split = [use.layers for use in used] if len(used) > 1 else []
-    return profile.replace(gpus=[use.uuid for use in used if use.uuid], tensor_split=split)
+    return profile.changed(gpus=[use.uuid for use in used if use.uuid], tensor_split=split)
 
 
 def record_measured(
@@ -217,13 +219,13 @@ def record_measured(
     """
     uses = reports.from_event(reported or {}) or reports.from_log(log_text)
     try:
-        return record(workload_of(profile, machine, build, probe=False), uses, held or {})
+        return record(workload_of(profile.settings, machine, build), uses, held or {})
     except (KilnError, OSError):
         return None
 
 
 def last_measured(profile: Profile, machine: Machine, build: Build | None) -> Measurement | None:
     """The launch with these very settings, or else this model's latest on this build."""
-    workload = workload_of(profile, machine, build, probe=False)
+    workload = workload_of(profile.settings, machine, build)
     measurements = measurements_of(workload)
     return same_launch(workload, measurements) or next(iter(measurements), None)

@@ -2,23 +2,29 @@
 
 import os
 import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from llamakiln.findings import Finding, note, warning
-from llamakiln.fitting.loads import load_of, model_path, rules_of
-from llamakiln.llamacpp.values import NO
+from llamakiln.findings import Finding, Fix, error, note, warning
+from llamakiln.fitting.loads import load_of, model_path
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Settings
+from llamakiln.machine.bandwidth import bandwidth
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Gpu, Machine
-from llamakiln.machine.order import VISIBLE_DEVICES, selected
-from llamakiln.models.bandwidth import bandwidth
+from llamakiln.machine.order import VISIBLE_DEVICES, Order, order_assumed, visible_to
+from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Choice
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Device, Hardware
 from llamakiln.models.reports import worker_buffer
-from llamakiln.profiles.profile import Profile, effective, named_devices, split_mode, value_of
+from llamakiln.server.servers import running_server
+from llamakiln.server.supervisor.records import Server
+from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import MIB, counted, listed
@@ -26,117 +32,161 @@ from llamakiln.toolbox.text import MIB, counted, listed
 _SYSTEM_KEEPS_MIB = 2048
 """Of a machine whose free memory is not known."""
 _WORKER_SECONDS = 10
+
+_CONNECT_SECONDS = 3
 _LISTED_WORKER = re.compile(r"^\s*RPC\S*: (.+) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
 
-_Offer = tuple[tuple[int | None, int | None], ...]
-_UNKNOWN: _Offer = ((None, None),)
-_answered: dict[str, _Offer] = {}
-"""By address, the memory and free memory of each device that a worker last offered."""
+
+def machine_for(name: str | None, described: Machine | None = None) -> Machine:
+    """The machine in a machine file, or else this one as a launch of this profile would find it.
+
+    What the profile's own server holds counts as free, since the launch would take its place.
+    """
+    if described and described.from_file:
+        return described
+    machine = detect_gpus()  # free memory changes from one minute to the next
+    server = running_server(name) if name else None
+    if not server:
+        return machine
+    held = server.run.peak_gpu_bytes | held_by(server, machine)
+    return released(machine, held, server.run.peak_host_bytes or 0)
 
 
-def usable_cards(machine: Machine, build: Build | None) -> tuple[Gpu, ...]:
-    """On paper, a build lends only its generation's rules."""
+def held_by(server: Server, machine: Machine) -> dict[str, int]:
+    """Its bytes on each card at this moment, where the driver tells."""
+    readings = read_gpus([server.pid]) if server.pid and machine.gpus else ()
+    return {gpu.uuid: gpu.memory_server for gpu in readings if gpu.uuid and gpu.memory_server}
+
+
+def released(machine: Machine, held: Mapping[str, int], held_on_host: int = 0) -> Machine:
+    """The machine once a running server has given its memory back, as it will for a relaunch."""
+
+    def more(free_mib: int | None, count: int, memory_mib: int | None) -> int | None:
+        return None if free_mib is None else min(free_mib + count // MIB, memory_mib or free_mib)
+
+    system = machine.system
+    return machine.replace(
+        system=system.replace(free_mib=more(system.free_mib, held_on_host, system.memory_mib)),
+        gpus=[
+            gpu.replace(free_mib=more(gpu.free_mib, held.get(gpu.uuid, 0), gpu.memory_mib))
+            for gpu in machine.gpus
+        ],
+    )
+
+
+def usable_gpus(machine: Machine, build: Build | None) -> tuple[Gpu, ...]:
+    """For a machine file, a build lends only its generation's rules."""
     return machine.gpus if machine.from_file or not build or build.has_cuda else ()
 
 
-def _cuda_order(gpus: Sequence[Gpu], profile: Profile) -> tuple[list[Gpu], bool]:
-    """The cards as CUDA numbers them, and whether that is certain."""
-    by_bus = sorted(gpus, key=lambda gpu: (gpu.pci_bus_id or "", gpu.index))
-    order = profile.env.get("CUDA_DEVICE_ORDER") or os.environ.get("CUDA_DEVICE_ORDER")
-    if order == "PCI_BUS_ID" or len({gpu.name for gpu in gpus}) < 2:
-        return by_bus, True
-    return sorted(by_bus, key=lambda gpu: -bandwidth(gpu)), False
+def gpus_seen(settings: Settings, machine: Machine, build: Build | None) -> Order:
+    """The cards that the server will see, from its CUDA0 on."""
+    gpus = usable_gpus(machine, build)
+    environ = {**({} if machine.from_file else os.environ), **settings.env}
+    seen = visible_to(gpus, environ)
+    if VISIBLE_DEVICES in environ:
+        return seen
+    return seen._replace(gpus=[gpu for gpu in seen.gpus if gpu.visible])
 
 
-def cards_of(
-    profile: Profile, machine: Machine, build: Build | None
-) -> tuple[list[Gpu], list[Finding]]:
-    order, certain = _cuda_order(usable_cards(machine, build), profile)
-    inherited = None if machine.from_file else os.environ.get(VISIBLE_DEVICES)
-    setting = ",".join(profile.gpus) or profile.env.get(VISIBLE_DEVICES, inherited)
-    visible = [gpu for gpu in order if gpu.visible]
-    cards = visible if setting is None else selected(setting, order)
-    # Detection has asked CUDA which cards the shell's numbers mean, and `order` is only a guess.
-    hidden_by_shell = setting == inherited and not certain and len(visible) < len(order)
-    if hidden_by_shell and not all(gpu.visible for gpu in cards):
-        cards = visible
-    if certain or not cards or (setting or "").startswith(("GPU-", "MIG-")):
-        return cards, []
-    message = f"CUDA numbers unlike cards by speed; {order[0].short_name} is taken to be its first."
-    return cards, [note("card-order-assumed", message, "Name the cards in gpus to be sure.")]
+def gpus_used(settings: Settings, machine: Machine, build: Build | None) -> list[Gpu]:
+    """Those of them that it will put something on."""
+    if settings.keeps_to_cpu or (build and not build.has_cuda):
+        return []
+    seen, names = gpus_seen(settings, machine, build).gpus, settings.devices
+    return [gpu for at, gpu in enumerate(seen) if names is None or f"CUDA{at}" in names]
 
 
-def ask_workers(profile: Profile, build: Build) -> None:
-    """Learn the memory of the profile's workers, through the build that will use them."""
-    for address in profile.rpc:
-        outcome = run(
-            [build.server, "--rpc", address, "--list-devices"],
-            timeout=_WORKER_SECONDS,
-            env=build.environment({VISIBLE_DEVICES: ""}),
-        )
-        rows = _LISTED_WORKER.findall(outcome.stdout)
-        _answered[address] = tuple((int(all_) * MIB, int(free) * MIB) for _, all_, free in rows)
+def worker_fault(address: str) -> Finding | None:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as failure:
+        message = f"The RPC worker at {address} does not answer."
+        fix = "Start ggml-rpc-server there, or remove it from the profile's rpc."
+        return error("rpc-worker-failed", message, fix, str(failure))
+    return None
 
 
-def _workers(profile: Profile) -> list[Device]:
-    offered = [
-        (address, worker_buffer(address, within), memory)
-        for address in profile.rpc
-        for within, memory in enumerate(_answered.get(address) or _UNKNOWN)
-    ]
-    return [
-        Device(f"RPC{index}", address, memory=memory, free=free, buffer=buffer)
-        for index, (address, buffer, (memory, free)) in enumerate(offered)
-    ]
+def with_workers(machine: Machine, settings: Settings, build: Build | None) -> Machine:
+    """The machine with the memory of these RPC workers, asked through the build that uses them."""
+    if machine.from_file or not build:
+        return machine
+    for address in settings.workers:
+        if address in machine.workers:
+            continue
+        rows = []
+        if not worker_fault(address):
+            command = [str(build.server), options.RPC.flag, address, options.LIST_DEVICES.flag]
+            env = build.environment({VISIBLE_DEVICES: ""})
+            rows = _LISTED_WORKER.findall(run(command, timeout=_WORKER_SECONDS, env=env).stdout)
+        devices = [(int(total) * MIB, int(free) * MIB) for _, total, free in rows]
+        machine = machine.replace(workers=machine.workers | {address: devices})
+    return machine
+
+
+def _workers(settings: Settings, machine: Machine) -> list[Device]:
+    devices: list[Device] = []
+    for address in settings.workers:
+        for within, (memory, free) in enumerate(machine.workers.get(address) or [(None, None)]):
+            name, buffer = f"RPC{len(devices)}", worker_buffer(address, within)
+            devices.append(Device(name, address, memory=memory, free=free, buffer=buffer))
+    return devices
 
 
 def hardware_of(
-    profile: Profile, machine: Machine, build: Build | None
+    settings: Settings, machine: Machine, build: Build | None
 ) -> tuple[Hardware, list[Finding]]:
     system = machine.system
     spare = max(system.memory_mib - _SYSTEM_KEEPS_MIB, system.memory_mib // 2)
     memory = system.memory_mib * MIB
     free = (spare if system.free_mib is None else system.free_mib) * MIB
-    cards, remarks = cards_of(profile, machine, build)
-    devices = _workers(profile)
-    for index, gpu in enumerate(cards):
-        own = None if gpu.memory_mib is None else gpu.memory_mib * MIB
-        own_free = own if gpu.free_mib is None else gpu.free_mib * MIB
-        devices.append(
-            Device(
-                name=f"CUDA{index}",
-                label=f"GPU {gpu.index} ({gpu.short_name})",
-                uuid=gpu.uuid,
-                memory=memory if own is None else own,
-                free=free if own is None else own_free,
-                speed=bandwidth(gpu),
-                shares_host=own is None,
-            )
-        )
-    chosen = _chosen(profile, devices)
+    seen = gpus_seen(settings, machine, build)
+    cards = [_device(gpu, f"CUDA{at}", memory, free) for at, gpu in enumerate(seen.gpus)]
+    chosen = _chosen(settings, [*_workers(settings, machine), *cards])
+    remarks = [order_assumed(machine)] if seen.guessed and seen.gpus else []
     if silent := [device.label for device in chosen if device.free is None]:
         message = f"The free memory of {listed(silent)} is not known, so it is not checked."
         remarks.append(warning("worker-memory-unknown", message, "Start the workers first."))
-    if machine.visible_gpus and not usable_cards(machine, build) and build:
+    if machine.visible_gpus and not usable_gpus(machine, build) and build:
         message = f"Build {build.name} has no CUDA code, so the cards are left out."
-        remarks.append(note("build-without-cuda", message, "Make one that has: llamakiln build"))
+        remarks.append(note("build-without-cuda", message, Fix.by("build", "Make one that has.")))
+    remarks += split_mismatch(settings, len(chosen))
     return Hardware(tuple(chosen), memory, free), remarks
 
 
-def _chosen(profile: Profile, devices: list[Device]) -> list[Device]:
-    if (names := named_devices(profile)) is not None:
+def _device(gpu: Gpu, name: str, host_memory: int, host_free: int) -> Device:
+    device = Device(name, f"GPU {gpu.index} ({gpu.short_name})", gpu.uuid, speed=bandwidth(gpu))
+    if gpu.memory_mib is None:
+        return replace(device, memory=host_memory, free=host_free, shares_host=True)
+    free_mib = gpu.memory_mib if gpu.free_mib is None else gpu.free_mib
+    return replace(device, memory=gpu.memory_mib * MIB, free=free_mib * MIB)
+
+
+def _chosen(settings: Settings, devices: list[Device]) -> list[Device]:
+    if (names := settings.devices) is not None:
         by_name = {device.name: device for device in devices}
         devices = [by_name[name] for name in dict.fromkeys(names) if name in by_name]
-    if split_mode(profile) != "none":
+    if settings.split_mode != "none":
         return devices
-    main = value_of(profile, "-mg", "--main-gpu", variable="LLAMA_ARG_MAIN_GPU") or "0"
-    return [device for index, device in enumerate(devices) if str(index) == main]
+    main = settings[options.MAIN_GPU] or 0
+    return devices[main : main + 1]
+
+
+def split_mismatch(settings: Settings, devices: int) -> list[Finding]:
+    shares = settings[options.TENSOR_SPLIT] or ()
+    if not shares or not devices or len(shares) == devices or settings.split_mode == "none":
+        return []
+    counts = f"The split has {counted(len(shares), 'share')} for {counted(devices, 'device')}."
+    fix = "Give one share for each."
+    if len(shares) > devices:
+        return [warning("split-too-long", f"{counts} The last shares are ignored.", fix)]
+    return [warning("split-mismatch", f"{counts} The rest get no layers.", fix)]
 
 
 @dataclass(frozen=True)
 class Workload:
-    profile: Profile
-    """With every key holding what the server will use."""
+    settings: Settings
     build: Build | None
     model: Path
     load: Load
@@ -157,32 +207,21 @@ class Workload:
     @property
     def left_to_server(self) -> frozenset[Choice]:
         """What llama.cpp will choose by itself at launch, should the defaults not fit."""
-        profile, setup = self.profile, self.load.setup
-        own_fit = value_of(profile, "-fit", "--fit", variable="LLAMA_ARG_FIT") or "on"
-        if not setup.rules.fits_itself or own_fit in NO or not self.hardware.devices:
+        settings, setup, devices = self.settings, self.load.setup, self.hardware.devices
+        if not setup.rules.fits_itself or settings[options.OWN_FIT] == "off" or not devices:
             return frozenset()
-        settings: set[Choice] = {"context"} if profile.context is None else set()
-        split_given = any(setup.tensor_split) and len(self.hardware.devices) > 1
+        choices: set[Choice] = set()
+        if settings[options.CONTEXT] is None:
+            choices.add("context")
+        split_given = any(setup.tensor_split) and len(devices) > 1
         placed = split_given or setup.overrides or setup.cpu_moe_layers
-        if profile.gpu_layers in (None, "auto", -1) and not placed:
-            settings |= {"gpu_layers", "tensor_split", "cpu_moe_layers"}
-        return frozenset(settings)
+        if settings[options.GPU_LAYERS] in (None, "auto", -1) and not placed:
+            choices |= {"gpu_layers", "tensor_split", "cpu_moe_layers"}
+        return frozenset(choices)
 
 
-def workload_of(
-    profile: Profile, machine: Machine, build: Build | None, *, probe: bool
-) -> Workload:
-    """With `probe`, the profile's RPC workers are asked for their memory."""
-    settled = effective(profile)
-    model = model_path(settled)
-    if probe and build:
-        ask_workers(settled, build)
-    hardware, remarks = hardware_of(settled, machine, build)
-    count = len(hardware.devices)
-    if count and any(settled.tensor_split[count:]):
-        message = (
-            f"The split has {len(settled.tensor_split)} shares for {counted(count, 'device')}."
-        )
-        remarks.append(warning("split-too-long", message, "llama.cpp ignores the last ones."))
-    load = load_of(settled, hardware.devices, rules_of(build))
-    return Workload(settled, build, model, load, hardware, tuple(remarks), machine.from_file)
+def workload_of(settings: Settings, machine: Machine, build: Build | None) -> Workload:
+    model = model_path(settings)
+    hardware, remarks = hardware_of(settings, machine, build)
+    load = load_of(settings, hardware.devices, rules_of(build))
+    return Workload(settings, build, model, load, hardware, tuple(remarks), machine.from_file)

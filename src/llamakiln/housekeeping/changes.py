@@ -1,11 +1,14 @@
-"""Noticing that cards, driver or toolkits have changed, and which builds that leaves behind."""
+"""What a change of build, cards, driver or toolkits leaves unable to run."""
 
 from pathlib import Path
 from typing import Self
 
 from llamakiln import paths
-from llamakiln.findings import Finding, warning
+from llamakiln.experiments.records import unfinished
+from llamakiln.findings import CauseId, Finding, Fix, note, warning
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
+from llamakiln.server.servers import list_servers
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
 from llamakiln.store.verdicts import lost_libraries, unserved_gpus
@@ -41,8 +44,30 @@ class SeenMachine(Value):
         return [*changes, *(f"{name} has gone" for name in gone)]
 
 
+def make_current(name: str | None) -> tuple[Build, list[Finding]]:
+    """That build, or with None the one before. The findings are the cards that it cannot serve."""
+    build = builds.use_build(name) if name else builds.rollback()
+    unserved = unserved_gpus(build, detect_gpus()) if build.has_cuda else ()
+    return build, [gpu.finding for gpu in unserved if gpu.finding]
+
+
 def seen_path() -> Path:
     return paths.state_dir() / "world.json"
+
+
+def since_last_time(machine: Machine) -> list[Finding]:
+    """What is worth a word when llamakiln opens."""
+    if machine.from_file:
+        return []
+    news = []
+    if names := listed(server.profile for server in list_servers()):
+        news.append(note("server-running", f"Still running: {names}.", Fix.by("monitor", "Watch.")))
+    if behind := builds_left_behind(machine):
+        news.append(behind)
+    for kind, title in unfinished().items():
+        fix = Fix.by(kind, "Go on with it.", resume="")
+        news.append(note("unfinished", f"Unfinished: {title}.", fix))
+    return news
 
 
 def builds_left_behind(machine: Machine) -> Finding | None:
@@ -60,10 +85,10 @@ def builds_left_behind(machine: Machine) -> Finding | None:
         names = [other for other, _ in others]
         many = len(names) > _BUILDS_NAMED
         sentences.append(f"Also affected: {f'{len(names)} more' if many else listed(names)}.")
-    return warning(cause, " ".join(sentences), "See them with: llamakiln builds list")
+    return warning(cause, " ".join(sentences), Fix.by("list-builds", "See them."))
 
 
-def _fault(build: Build, machine: Machine) -> tuple[str, str] | None:
+def _fault(build: Build, machine: Machine) -> tuple[CauseId, str] | None:
     if unserved := unserved_gpus(build, machine):
         return unserved[0].cause or "no-kernel-image", f"cannot run on {unserved[0].label}"
     if lost := lost_libraries(build):

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import psutil
 
-from llamakiln.findings import Refused
+from llamakiln.findings import Fix, Refused
 from llamakiln.profiles.saved import list_profiles, profile_path
 from llamakiln.server.servers import list_servers
 from llamakiln.store import builds
 from llamakiln.toolbox.files import folder_size
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value
+
+_ALL_THE_SAME = Fix.by("retry", "Or remove it all the same.", force="")
 
 
 class Pruning(Value):
@@ -67,9 +69,9 @@ def check_removable(name: str, *, force: bool = False) -> str:
         return name
     if profiles := profile_users().get(name):
         message = f"{name} is used by {listed(profiles)}."
-        raise Refused("build-in-use", message, "Choose another build there, or pass --force.")
+        raise Refused("build-in-use", message, _ALL_THE_SAME.after("Choose another build there."))
     if name == builds.current_name() and len(builds.build_names()) > 1:
-        fix = "Make another one current first (llamakiln builds use NAME), or pass --force."
+        fix = _ALL_THE_SAME.after(Fix.by("use-build", "Make another one current first."))
         raise Refused("build-in-use", f"{name} is the current build.", fix)
     return name
 

@@ -1,44 +1,33 @@
 """Everything that can be known to go wrong with a launch, before it is tried."""
 
 import os
-import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamakiln.findings import Finding, KilnError, error, errors_in, note, warning, worst_first
+from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
 from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.workload import gpus_used, with_workers, worker_fault
 from llamakiln.launch.gpu_checks import (
-    check_cards,
     check_cuda_starts,
+    check_gpus,
     check_kernels,
     check_miscompiles,
-    used_cards,
 )
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.help import Flags
+from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
+from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.library import downloaded, is_repository
 from llamakiln.models.model import Model, projector_mismatch, read_model
-from llamakiln.profiles.profile import Profile, effective, overridden, values_of
-from llamakiln.profiles.secrets import KEY_VARIABLE, read_keys, read_secret_env, split_secrets
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.secrets import read_keys, read_secret_env
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, is_loopback, stray_variables
-from llamakiln.store.abilities import Flags, flags_of, knows_architecture
+from llamakiln.store.abilities import flags_of, knows_architecture
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed
-
-_READS_A_FILE = (
-    "--chat-template-file",
-    "--grammar-file",
-    "--json-schema-file",
-    "--lora",
-    "--control-vector",
-    "--ssl-key-file",
-    "--ssl-cert-file",
-    "--models-preset",
-    "--models-dir",
-    "--slot-save-path",
-)
-
-_WORKER_SECONDS = 3
 
 
 @dataclass
@@ -48,45 +37,77 @@ class Files:
     findings: list[Finding] = field(default_factory=list)
 
 
-def check_files(settled: Profile, build: Build) -> Files:
+def check_files(settings: Settings, build: Build) -> Files:
     files = Files()
-    if settled.cwd and not os.path.isdir(folder := settled.path(".")):  # noqa: PTH112
-        message = f"The profile's working folder {folder} does not exist."
+    if settings.cwd and not os.path.isdir(settings.cwd):  # noqa: PTH112
+        message = f"The profile's working folder {settings.cwd} does not exist."
         files.findings.append(error("file-missing", message, "Correct or remove its cwd."))
-    model = _read(settled.model or _from_hub(settled, files), settled, files)
-    projector = _read(settled.mmproj, settled, files)
-    draft = _read(settled.draft_model, settled, files)
+    model = _read(settings.file(options.MODEL) or _from_hub(settings, files), files)
+    projector = _read(settings.file(options.PROJECTOR), files)
+    draft = _read(settings.file(options.DRAFT_MODEL), files)
     if model and projector and (mismatch := projector_mismatch(model, projector)):
         files.findings.append(mismatch)
     files.models = [one for one in (model, draft) if one]
     files.findings += [problem for one in files.models if (problem := _unloadable(one, build))]
-    files.findings += [*_named_in_args(settled), *_secret_files(settled)]
+    files.findings += _other_files(settings)
     return files
 
 
-def _read(written: str | None, settled: Profile, files: Files) -> Model | None:
+def _read(path: Path | None, files: Files) -> Model | None:
     try:
-        return read_model(settled.path(written)) if written else None
+        return read_model(path) if path else None
     except KilnError as failure:
         files.findings += failure.findings
         return None
 
 
-def _from_hub(settled: Profile, files: Files) -> str | None:
-    if not settled.hf:
+def _from_hub(settings: Settings, files: Files) -> Path | None:
+    repository = settings[options.REPOSITORY]
+    if not repository:
         return None
-    if not is_repository(settled.hf):
-        message = f"{settled.hf!r} is not a Hugging Face repository."
+    if not is_repository(repository):
+        message = f"{repository!r} is not a Hugging Face repository."
         fix = "Write it as owner/name, or owner/name:Q4_K_M."
         files.findings.append(error("profile-invalid", message, fix))
         return None
-    if values_of(settled, "-hff", "--hf-file"):
+    if options.REPOSITORY_FILE in settings:
         return None  # the server picks that file, whatever else of the repository is here
-    if path := downloaded(settled.hf, os.environ | settled.env):
-        return str(path)
-    message = f"The server will download {settled.hf} first, so the model could not be checked."
+    if path := downloaded(repository, {**os.environ, **settings.env}):
+        return path
+    message = f"The server will download {repository} first, so the model could not be checked."
     files.findings.append(note("model-not-downloaded", message))
     return None
+
+
+def _other_files(settings: Settings) -> Iterator[Finding]:
+    fix = "Correct the path in args. A relative one starts from the profile's cwd."
+    for argument in settings.in_order:
+        option = argument.option
+        if not option or not option.is_path or option.key:
+            continue
+        for written in argument.value.split(",") if option.adds_up else [argument.value]:
+            if written and not os.path.exists(path := settings.path(written)):  # noqa: PTH110
+                yield error(
+                    "file-missing", f"{argument.flag} names {path}, which does not exist.", fix
+                )
+
+
+def _check_secret_files(launch: Launch) -> Iterator[Finding]:
+    """Those that the launch is about to write are sound."""
+    key_file = None if launch.secrets.api_keys else launch.api_key_file
+    env_file = None if launch.secrets.variables else launch.secret_env_file
+    try:
+        if key_file and not read_keys(key_file):
+            message = f"{key_file} holds no key, so the server would let anyone in."
+            yield error("file-invalid", message, Fix.by("make-key", "Make one.", launch.profile))
+        if env_file:
+            read_secret_env(env_file)
+    except KilnError as failure:
+        yield from failure.findings
+        return
+    for path in filter(None, (key_file, env_file)):
+        if path.stat().st_mode & 0o077:
+            yield warning("key-exposed", f"Other users can read {path}.", f"Run: chmod 600 {path}")
 
 
 def _unloadable(model: Model, build: Build) -> Finding | None:
@@ -98,64 +119,29 @@ def _unloadable(model: Model, build: Build) -> Finding | None:
             "model-arch-unknown",
             f"Build {build.name} does not know {model.architecture}, "
             f"the architecture of {model.path.name}.",
-            "Make a newer build with: llamakiln upgrade",
+            Fix.by("upgrade", "Make a newer build."),
         )
     return None
 
 
-def _named_in_args(settled: Profile) -> list[Finding]:
-    fix = "Correct the path in args. A relative one starts from the profile's cwd."
-    return [
-        error("file-missing", f"{flag} names {settled.path(value)}, which does not exist.", fix)
-        for flag in _READS_A_FILE
-        for values in values_of(settled, flag)
-        for value in (values.split(",") if flag in ("--lora", "--control-vector") else [values])
-        if value and not os.path.exists(settled.path(value))  # noqa: PTH110
-    ]
-
-
-def _secret_files(settled: Profile) -> list[Finding]:
-    findings: list[Finding] = []
-    for written, read in (
-        (settled.api_key_file, read_keys),
-        (settled.secret_env_file, read_secret_env),
-    ):
-        if not written:
-            continue
-        path = settled.path(written)
-        try:
-            empty = not read(path) and read is read_keys
-        except KilnError as failure:
-            findings += failure.findings
-            continue
-        if empty:
-            message = f"{path} holds no key, so the server would let anyone in."
-            findings.append(error("file-invalid", message, "Make one with: llamakiln profile key"))
-        if path.stat().st_mode & 0o077:
-            message = f"Other users can read {path}."
-            findings.append(warning("key-exposed", message, f"Run: chmod 600 {path}"))
-    return findings
-
-
 def check_exposure(name: str, profile: Profile) -> list[Finding]:
     """Needs no build and no machine, so it is also told when a profile is made."""
-    settled, findings = effective(profile), []
+    settings, findings = profile.settings, []
     has_key = (
-        settled.api_key_file
-        or values_of(settled, "--api-key-file")
-        or split_secrets(profile)[1]
-        or os.environ.get(KEY_VARIABLE)
+        options.API_KEY_FILE in settings
+        or profile.without_secrets()[2].api_keys
+        or os.environ.get(options.KEY_VARIABLE)
     )
-    if not is_loopback(settled.host) and not has_key:
+    if not is_loopback(settings.host) and not has_key:
         findings.append(
             warning(
                 "open-to-network",
-                f"The server listens on {settled.host} without an API key, "
+                f"The server listens on {settings.host} without an API key, "
                 "so anyone who can reach this machine can use it.",
-                f"Make a key with: llamakiln profile key {name}. Or set host to 127.0.0.1.",
+                Fix.by("make-key", "Listen on 127.0.0.1 alone, or make a key.", name),
             )
         )
-    if settled.rpc:
+    if settings.workers:
         findings.append(
             warning(
                 "rpc-unauthenticated",
@@ -171,10 +157,11 @@ def check_overridden(profile: Profile) -> list[Finding]:
     return [
         warning(
             "setting-overridden",
-            f"{option} in args is ignored, because the profile also sets {key}.",
+            f"{argument} in args is ignored, because the profile also sets {argument.option.key}.",
             "Remove one of the two.",
         )
-        for key, option in overridden(profile)
+        for argument in profile.overridden()
+        if argument.option
     ]
 
 
@@ -184,60 +171,58 @@ def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:
         message = f"Your environment sets {listed(stray)}, which the server will not be given."
         fix = "To use such a variable, put it in the profile's [env]."
         findings.append(warning("stray-variable", message, fix))
-    # --help does not mention these files, but they came in the same generation as --load-mode.
+    # The help does not mention these files, but they came in the same generation as this option.
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    for path in (Path("/etc"), own) if flags.accepts("--load-mode") else ():
+    for path in (Path("/etc"), own) if flags.of(options.LOAD_MODE) else ():
         if os.path.isfile(file := path / "llama.cpp/config.ini"):  # noqa: PTH113
             message = f"This build also reads {file}, whose settings are not checked."
             findings.append(warning("stray-settings", message, "Move them into the profile."))
     return findings
 
 
-def check_workers(settled: Profile) -> list[Finding]:
-    findings = []
-    for worker in settled.rpc:
-        host, _, port = worker.rpartition(":")
-        try:
-            socket.create_connection((host, int(port)), _WORKER_SECONDS).close()
-        except (OSError, UnicodeError) as failure:
-            message = f"The RPC worker at {worker} does not answer."
-            fix = "Start ggml-rpc-server there, or remove it from the profile's rpc."
-            findings.append(error("rpc-worker-failed", message, fix, str(failure)))
-    return findings
-
-
 def preflight(
     launch: Launch, profile: Profile, build: Build, machine: Machine
 ) -> tuple[Finding, ...]:
-    """Errors first. For a machine on paper, no card is probed and no worker is contacted."""
-    settled, flags = effective(profile), flags_of(build)
-    probe = not machine.from_file
-    files = check_files(settled, build)
-    used = used_cards(settled, build, machine)
+    """Errors first. For a machine file, no card is probed and no worker is contacted."""
+    settings, flags, probe = profile.settings, flags_of(build), not machine.from_file
+    files = check_files(settings, build)
+    files.findings += _check_secret_files(launch)
+    on_gpus = bool(gpus_used(settings, machine, build))
     findings = [
         *files.findings,
         *launch.findings,
-        *check_cards(settled, build, machine),
-        *check_miscompiles(build, used, files.models),
-        *check_kernels(settled, build, flags, on_cards=bool(used)),
+        *check_kernels(settings, build, flags, on_gpus=on_gpus),
         *check_exposure(launch.profile, profile),
         *check_other_settings(profile, flags),
     ]
-    obstacle = None if machine.from_file else servers.obstacle_to(launch)
-    silent = check_workers(settled) if probe else []
-    if probe and used and not errors_in(findings):
-        findings += check_cuda_starts(settled, launch)
-    # A running server's own memory would be counted against it.
-    running = obstacle and obstacle.cause == "already-running"
-    if files.models and not errors_in(files.findings) and not running:
-        findings += _fit(profile, build, machine, probe=probe and not silent)
-    return worst_first([*findings, *filter(None, [obstacle]), *silent])
+
+    def on_the_cards(ordered: Machine) -> list[Finding]:
+        used = gpus_used(settings, ordered, build)
+        found = check_gpus(launch.profile, settings, build, ordered)
+        found += check_miscompiles(build, used, files.models)
+        if files.models and not errors_in(files.findings):
+            found += _check_memory(launch.profile, profile, build, ordered)
+        return found
+
+    findings += whatever_the_order(with_workers(machine, settings, build), on_the_cards)
+    if probe and on_gpus and not errors_in(findings):
+        findings += check_cuda_starts(settings, launch)
+    if probe:
+        findings += filter(
+            None, [servers.obstacle_to(launch), *map(worker_fault, settings.workers)]
+        )
+    return worst_first(findings)
 
 
-def _fit(profile: Profile, build: Build, machine: Machine, *, probe: bool) -> list[Finding]:
+def _check_memory(name: str, profile: Profile, build: Build, machine: Machine) -> list[Finding]:
     try:
-        findings = estimate_profile(profile, machine, build, probe=probe).findings
+        findings = estimate_profile(profile, machine, build).findings
     except KilnError as failure:
         message = "Its memory could not be worked out, so whether it fits is not known."
         return [note("fit-unknown", message, evidence=failure.finding.message)]
-    return list(findings)
+    # Here a split that is wrong either way has one cause.
+    splits = (
+        one.replace(cause="split-mismatch") if one.cause == "split-too-long" else one
+        for one in findings
+    )
+    return [finding.about(name) for finding in splits]

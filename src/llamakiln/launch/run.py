@@ -1,4 +1,4 @@
-"""From a profile's name to a server that answers."""
+"""From a profile's name to a server that answers, or to why it does not."""
 
 import contextlib
 import os
@@ -7,19 +7,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from llamakiln import diagnose
-from llamakiln.advice.fixes import Advised, Remedy, name_of
+from llamakiln.advice.fixes import name_of
 from llamakiln.advice.servers import advise_server, latest_failure
-from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, Refused, errors_in
+from llamakiln.diagnose.explain import CPU_FALLBACK
+from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.fit import record_measured
+from llamakiln.fitting.workload import held_by, machine_for, with_workers
 from llamakiln.launch.checks import preflight
-from llamakiln.launch.gpu_checks import CPU_FALLBACK
-from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
-from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.library import download_folders, is_repository
-from llamakiln.profiles.profile import Profile, asks_for_gpu, effective
-from llamakiln.profiles.saved import load_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -68,7 +67,7 @@ class Started:
     measurement: Measurement | None = None
 
 
-def prepare(
+def check_launch(
     name: str,
     profile: Profile | None = None,
     *,
@@ -79,7 +78,7 @@ def prepare(
     profile = profile or load_profile(name)
     build = build or get_build(profile.build)
     planned = prepare_launch(name, profile, build)
-    findings = preflight(planned, profile, build, machine or detect_gpus())
+    findings = preflight(planned, profile, build, machine or machine_for(name))
     return CheckedLaunch(planned, profile, build, findings)
 
 
@@ -89,13 +88,20 @@ def launch(
     *,
     build: Build | None = None,
     force: bool = False,
+    restart: bool = False,
     on_finding: Callable[[Finding], object] | None = None,
     on_progress: Callable[[str], object] | None = None,
     cancel: threading.Event | None = None,
 ) -> Started:
-    """Check, start, and wait until it answers. `force` turns the checks' errors into warnings."""
-    machine = detect_gpus()  # free memory changes from one minute to the next
-    prepared = prepare(name, profile, build=build, machine=machine)
+    """Check, start, and wait until it answers.
+
+    `force` turns the checks' errors into warnings. `restart` first stops its running server.
+    """
+    launched = profile or load_profile(name)
+    if restart:
+        servers.stop_named(name)
+    machine = with_workers(machine_for(name), launched.settings, build or get_build(launched.build))
+    prepared = check_launch(name, profile, build=build, machine=machine)
     if not (prepared.ok or force):
         raise advise_server(name, machine, prepared.refusal(), profile=profile, build=build)
     findings = [finding.as_warning() for finding in prepared.findings]
@@ -103,6 +109,7 @@ def launch(
     for finding in findings:
         tell(finding)
     raise_if_cancelled(cancel)
+    keep_secrets(name, launched.secrets)
     server = servers.start(prepared.launch)
     try:
         server = _ready(server, prepared, on_progress or (lambda _: None), cancel)
@@ -129,7 +136,7 @@ def _ready(
 ) -> Server:
     loading = told = f"Loading {server.profile} on build {server.build}"
     on_progress(loading)
-    repository = effective(prepared.profile).hf
+    repository = prepared.profile.value("hf")
     while repository and server.state == "loading" and not (cancel and cancel.is_set()):
         arrived = bytes_arriving(repository, os.environ | prepared.launch.env)
         news = loading if arrived is None else f"Downloading {repository}: {size(arrived)} so far"
@@ -143,15 +150,14 @@ def _cpu_fallback(server: Server, prepared: CheckedLaunch, *, force: bool) -> Fi
     """llama.cpp serves happily without its cards. A profile that asked for them is stopped."""
     logged = diagnose.explain_file(server.log) if prepared.launch.expects_gpu else ()
     found = next((finding for finding in logged if finding.cause in CPU_FALLBACK), None)
-    if found and asks_for_gpu(prepared.profile) and not force:
+    if found and prepared.profile.settings.asks_for_gpu and not force:
         message = f"{server.profile} fell back to the CPU, and has been stopped. {found.message}"
         raise Refused.of([found.replace(severity="error", message=message)], server.log)
     return found.as_warning() if found else None
 
 
 def _measure(server: Server, prepared: CheckedLaunch, machine: Machine) -> Measurement | None:
-    readings = read_gpus([server.pid]) if server.pid and machine.gpus else ()
-    held = {card.uuid: card.memory_server for card in readings if card.uuid and card.memory_server}
+    held = held_by(server, machine)
     with contextlib.suppress(KilnError, OSError):
         with server.log.open("rb") as file, servers.client_for(server) as client:
             log, reported = decode(file.read(_START_OF_LOG)), client.reported_memory()
@@ -163,18 +169,21 @@ def trouble_with(name: str) -> KilnError | None:
     return next(_troubles(name), None)
 
 
-def remedy_named(name: str, wanted: str) -> Remedy:
+def fix_named(name: str, wanted: str) -> Fix:
     for trouble in _troubles(name):
-        for remedy in trouble.remedies if isinstance(trouble, Advised) else ():
-            if name_of(remedy) == wanted:
-                return remedy
-    fix = f"See which are on offer now with: llamakiln explain --profile {name}"
-    raise BadInput("fix-missing", f"There is no fix {wanted} for {name}.", fix)
+        for fix in trouble.fixes:
+            if name_of(fix.text) == wanted:
+                return fix
+    others = Fix.by("explain-profile", "See which are on offer now.", name)
+    raise BadInput("fix-missing", f"There is no fix {wanted} for {name}.", others)
 
 
 def _troubles(name: str) -> Iterator[KilnError]:
-    machine, server = detect_gpus(), servers.get_server(name)
-    if not (server and server.alive) and not (prepared := prepare(name, machine=machine)).ok:
+    machine = machine_for(name)
+    if (
+        not servers.running_server(name)
+        and not (prepared := check_launch(name, machine=machine)).ok
+    ):
         yield advise_server(name, machine, prepared.refusal())
     if last_run := latest_failure(name, machine):
         yield last_run

@@ -1,71 +1,148 @@
-"""Finding the options that a build would reject, before it is started."""
+"""The flags that a build's --help lists, and finding those that it would reject."""
 
 import difflib
 import re
 from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-from llamakiln.findings import Finding, error
+from llamakiln.findings import Finding, Fix, error
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument
 from llamakiln.llamacpp.values import NO, YES
-from llamakiln.store.abilities import Flag, Flags
-from llamakiln.toolbox.text import counted, listed, suggestion
+from llamakiln.toolbox.text import (
+    MIB,
+    counted,
+    listed,
+    plain,
+    suggestion,
+)
+from llamakiln.values import Value
+
+_LONGEST_HELP = 1 * MIB
+_LONGEST_LINE = 2000
+_HEAD = re.compile(r"(--?[A-Za-z][\w.-]*(?:, +--?[A-Za-z][\w.-]*)*)( .*)?")
+_BRACKETED = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\{[^{}]*\}")
+_CHOICE_HINT = re.compile(r"\{([\w,-]+)\}|\[([\w-]+(?:\|[\w-]+)+)\]")
+_ALLOWED = re.compile(r"allowed values: (\w+(?:, \w+)*)")
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|0x[0-9a-f]+|-?inf", re.IGNORECASE)
-_DO_NOT_SERVE = ("--help", "--version", "--list-devices", "--cache-list", "--completion-bash")
 
 
-def check_flags(options: Sequence[Argument], flags: Flags, build: str) -> list[Finding]:
+class Flag(Value):
+    names: tuple[str, ...]
+    hint: str = ""
+    """What follows it, as in N or FNAME SCALE."""
+    description: str = ""
+
+    @property
+    def arity(self) -> int:
+        """How many values it takes. Brackets, as in [on|off|auto], do not make one optional."""
+        return len(_BRACKETED.sub("x", self.hint).split())
+
+    @property
+    def removed(self) -> bool:
+        """Still listed, but fatal to use."""
+        return "has been removed" in self.description
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        listing = _CHOICE_HINT.fullmatch(self.hint) or _ALLOWED.search(self.description)
+        return tuple(re.findall(r"[\w-]+", listing[listing.lastindex or 1])) if listing else ()
+
+
+class Flags(Value):
+    format: int = 1
+    flags: tuple[Flag, ...] = ()
+    """Empty where the help is in a layout that we cannot read."""
+
+    @cached_property
+    def by_name(self) -> dict[str, Flag]:
+        return {name: flag for flag in self.flags for name in flag.names}
+
+    def get(self, name: str) -> Flag | None:
+        return self.by_name.get(name)
+
+    def accepts(self, name: str) -> bool:
+        flag = self.get(name)
+        return flag is not None and not flag.removed
+
+    def of(self, option: Option[Any]) -> Flag | None:
+        """The option under whichever spelling this build accepts."""
+        return next((self.by_name[name] for name in option.on_flags if self.accepts(name)), None)
+
+
+def parse_help(text: str) -> Flags:
+    """Options start in the first column, and their descriptions go on in indented lines."""
+    entries: list[tuple[list[str], str, list[str]]] = []
+    for line in plain(text[:_LONGEST_HELP]).splitlines():
+        line = line[:_LONGEST_LINE].rstrip()
+        if head := _HEAD.fullmatch(line):
+            hint, _, description = (head[2] or "").partition("  ")
+            entries.append((head[1].replace(",", " ").split(), hint.strip(), description.split()))
+        elif entries and line.startswith(" "):
+            entries[-1][2].extend(line.split())
+    return Flags(
+        flags=tuple(
+            Flag(names=tuple(names), hint=hint, description=" ".join(words))
+            for names, hint, words in entries
+        )
+    )
+
+
+def check_flags(arguments: Sequence[Argument], flags: Flags, build: str) -> list[Finding]:
     if not flags.flags:
         return []
-    return [problem for option in options if (problem := _problem(option, flags, build))]
+    return [problem for argument in arguments if (problem := _problem(argument, flags, build))]
 
 
-def _problem(option: Argument, flags: Flags, build: str) -> Finding | None:
-    flag = flags.get(option.flag)
-    if not option.flag:
+def _problem(argument: Argument, flags: Flags, build: str) -> Finding | None:
+    flag = flags.get(argument.flag)
+    if not argument.flag:
         fix = "Put a flag before it, or remove it from args."
-        return error("flag-invalid", f"The argument {option.value!r} follows no flag.", fix)
+        return error("flag-invalid", f"The argument {argument.value!r} follows no flag.", fix)
     if flag is None:
         return error(
-            "flag-invalid", f"Build {build} has no flag {option.flag}.", _nearest(option, flags)
+            "flag-invalid", f"Build {build} has no flag {argument.flag}.", _nearest(argument, flags)
         )
     if flag.removed:
         advice = flag.description.partition("removed.")[2].partition("(env:")[0].strip()
         fix = f"{advice[:1].upper()}{advice[1:]}." if advice else "Remove it from args."
-        return error("flag-invalid", f"Build {build} no longer accepts {option.flag}.", fix)
-    if set(flag.names) & set(_DO_NOT_SERVE):
-        message = f"With {option.flag}, llama-server prints its answer and exits."
+        return error("flag-invalid", f"Build {build} no longer accepts {argument.flag}.", fix)
+    if any(options.BY_FLAG.get(name) in options.QUESTIONS for name in flag.names):
+        message = f"With {argument.flag}, llama-server prints its answer and exits."
         return error("flag-invalid", message, "Remove it from args.")
-    if len(option.values) != flag.arity:
+    if len(argument.values) != flag.arity:
         return error(
             "flag-invalid",
-            f"{option.flag} takes {counted(flag.arity, 'value') if flag.arity else 'no value'} "
-            f"on build {build}, and has {len(option.values) or 'none'}.",
-            f"Write it as: {option.flag} {flag.hint}".rstrip(),
-            evidence=str(option),
+            f"{argument.flag} takes {counted(flag.arity, 'value') if flag.arity else 'no value'} "
+            f"on build {build}, and has {len(argument.values) or 'none'}.",
+            f"Write it as: {argument.flag} {flag.hint}".rstrip(),
+            evidence=str(argument),
         )
-    return _wrong_value(option, flag, build)
+    return _wrong_value(argument, flag, build)
 
 
-def _nearest(option: Argument, flags: Flags) -> str:
-    if option.flag == "--rpc":
-        return "Make a build with RPC: llamakiln build -D GGML_RPC=ON"
+def _nearest(argument: Argument, flags: Flags) -> Fix | str:
+    if argument.option is options.RPC:
+        return Fix.by("build", "Make a build with RPC.", define="GGML_RPC=ON")
     names = {name.lstrip("-"): name for name in flags.by_name if flags.accepts(name)}
-    near = difflib.get_close_matches(option.flag.lstrip("-").lower(), names, n=1, cutoff=0.7)
+    near = difflib.get_close_matches(argument.flag.lstrip("-").lower(), names, n=1, cutoff=0.7)
     otherwise = "remove it from args, or choose a build that has it."
     return f"Did you mean {names[near[0]]}? If not, {otherwise}" if near else otherwise.capitalize()
 
 
-def _wrong_value(option: Argument, flag: Flag, build: str) -> Finding | None:
+def _wrong_value(argument: Argument, flag: Flag, build: str) -> Finding | None:
     accepted = (*flag.choices, *YES, *NO, "-1") if "on" in flag.choices else flag.choices
-    if accepted and option.value not in accepted:
+    if accepted and argument.value not in accepted:
         return error(
             "kv-type-unsupported" if "cache-type" in " ".join(flag.names) else "flag-invalid",
-            f"Build {build} does not accept {option}.",
-            suggestion(option.value, flag.choices) or f"Use {listed(flag.choices, 'or')}.",
+            f"Build {build} does not accept {argument}.",
+            suggestion(argument.value, flag.choices) or f"Use {listed(flag.choices, 'or')}.",
         )
-    word = f"'{option.value}'" in flag.description  # as in: an exact number, 'auto', or 'all'
-    if flag.hint == "N" and not word and not _NUMBER.fullmatch(option.value):
-        message = f"{option.flag} needs a number, not {option.value!r}."
+    word = f"'{argument.value}'" in flag.description  # as in: an exact number, 'auto', or 'all'
+    if flag.hint == "N" and not word and not _NUMBER.fullmatch(argument.value):
+        message = f"{argument.flag} needs a number, not {argument.value!r}."
         return error("flag-invalid", message, "Write it in digits alone.")
     return None

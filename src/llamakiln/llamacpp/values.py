@@ -1,9 +1,10 @@
-"""A profile's values as people write them: "32k", "3/2", "ALL", one string of arguments."""
+"""An option's value as people write it: "32k", "3/2", "ALL". A wrong one is a ValueError."""
 
 import math
 import re
 import shlex
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 from llamakiln.models.tensor_types import CACHE_TYPES
 from llamakiln.toolbox.text import suggestion
@@ -18,7 +19,7 @@ _UUID = re.compile(r"(GPU|MIG)-(\w[\w/-]*)", re.IGNORECASE)
 _WORKER = re.compile(r"[\w.-]+:([0-9]{1,5})")
 
 
-def count(value: Any) -> Any:
+def _count(value: Any) -> Any:
     """A whole number. k is 1024, as in a context of 32k."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
@@ -37,47 +38,70 @@ def count(value: Any) -> Any:
     return int(number)
 
 
-def layers(value: Any) -> Any:
-    word = value.strip().lower() if isinstance(value, str) else None
-    if word in ("all", "auto"):
-        return word
+def number_from(lowest: int, highest: int = (1 << 31) - 1) -> Callable[[Any], int | None]:
+    def read(value: Any) -> int | None:
+        number = _count(value)
+        if number is None:
+            return None
+        is_whole = isinstance(number, int) or (isinstance(number, float) and number.is_integer())
+        if not is_whole or not lowest <= number <= highest:
+            raise ValueError(f"{value!r} is not a whole number from {lowest} to {highest:,}")
+        return int(number)
+
+    return read
+
+
+def layers(value: Any) -> int | Literal["all", "auto"] | None:
+    match str(value).strip().lower():
+        case "all":
+            return "all"
+        case "auto":
+            return "auto"
     try:
-        number = count(value)
+        return number_from(-2)(value)
     except ValueError:
-        number = ""
-    if number is not None and not (isinstance(number, int) and -2 <= number < 1 << 31):
-        raise ValueError(f'{value!r} is not a number of layers, "all" or "auto"')
-    return number
+        raise ValueError(f'{value!r} is not a number of layers, "all" or "auto"') from None
 
 
-def switch(value: Any) -> Any:
-    """on, off or auto."""
+def on_off_or_auto(value: Any) -> Literal["on", "off", "auto"] | None:
     word = str(value).strip().lower()
     if value is None or not word:
         return None
-    if word not in (*YES, *NO, "auto", "-1"):
-        raise ValueError(f'{value!r} is not "on", "off" or "auto"')
-    return "on" if word in YES else "off" if word in NO else "auto"
+    if word in YES:
+        return "on"
+    if word in NO:
+        return "off"
+    if word in ("auto", "-1"):
+        return "auto"
+    raise ValueError(f'{value!r} is not "on", "off" or "auto"')
 
 
-def text(value: Any) -> Any:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return str(value)  # a build named 8679
-    return _without_nul(value).strip() or None if isinstance(value, str) else value
+def switch(value: Any) -> bool:
+    return str(value).lower() not in NO
 
 
-def cache_type(value: Any) -> Any:
+def text(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | int | float):  # a build named 8679
+        raise ValueError(f"{value!r} is not text")
+    return _without_nul(str(value)).strip() or None
+
+
+def cache_type(value: Any) -> str | None:
     """Builds differ in the types they have, so only the spelling is checked here."""
-    word = text(value)
-    if isinstance(word, str) and not re.fullmatch(r"[a-z][a-z0-9_]*", word := word.lower()):
+    word = (text(value) or "").lower()
+    if word and not re.fullmatch(r"[a-z][a-z0-9_]*", word):
         raise ValueError(f"{value!r} is not a cache type. {suggestion(word, CACHE_TYPES)}".strip())
-    return word
+    return word or None
 
 
 def _items(value: Any, separators: str) -> list[Any]:
     if isinstance(value, str):
         return [item for item in re.split(f"[{separators}\\s]+", value.strip("[] ")) if item]
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None else [value]
 
 
 def shares(value: Any) -> tuple[float, ...]:
@@ -96,7 +120,7 @@ def uuids(value: Any) -> tuple[str, ...]:
         if not (match := _UUID.fullmatch(str(item).strip())):
             raise ValueError(
                 f"{item!r} is not a card's UUID, such as GPU-5b1e…. Numbers are not used, because "
-                "nvidia-smi and CUDA count differently; llamakiln detect lists the UUIDs"
+                "nvidia-smi and CUDA count differently; nvidia-smi -L lists the UUIDs"
             )
         found.append(f"{match[1].upper()}-{match[2]}")
     if len({uuid.lower() for uuid in found}) < len(found):
@@ -158,3 +182,10 @@ def _without_nul(value: str) -> str:
     if re.search(r"[\0\ud800-\udfff]", value):
         raise ValueError("it holds a NUL, or bytes that are not UTF-8")
     return value
+
+
+def spelled(value: object) -> str:
+    """A value as llama-server takes it."""
+    if isinstance(value, tuple):
+        return ",".join(map(spelled, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

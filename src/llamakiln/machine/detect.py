@@ -3,24 +3,24 @@
 import os
 import platform
 import shutil
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
-from llamakiln.findings import BadInput, Finding, KilnError, error
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, error
 from llamakiln.machine import places
 from llamakiln.machine.compilers import compiler_candidates, probe_compiler
 from llamakiln.machine.gpus import GpuProbe, probe_gpus
 from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
-from llamakiln.machine.order import with_visibility
+from llamakiln.machine.order import as_cuda_sees
 from llamakiln.machine.system import probe_system
 from llamakiln.machine.toolkits import each_once, probe_toolkit
+from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.preferences import load_preferences, update_preferences, with_folder
 
 # Without the persistence daemon, NVML takes a second or two to wake each card.
 NVML_SECONDS = 20.0
-_PROBES_AT_ONCE = 32
 
 
 def machine_from(path: Path | None, *, gpus_only: bool = False) -> Machine:
@@ -32,23 +32,21 @@ def machine_from(path: Path | None, *, gpus_only: bool = False) -> Machine:
 
 def detect_gpus() -> Machine:
     """This machine without its toolkits and compilers, which only a build needs."""
-    return _with_cards(_start_probing_cards())
+    return _with_gpus(_start_probing_gpus())
 
 
 def detect() -> Machine:
-    cards = _start_probing_cards()
+    cards = _start_probing_gpus()
     added, unreadable = _added_folders()
     path_nvcc = shutil.which("nvcc")
-    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
-        toolkits = [
-            pool.submit(probe_toolkit, nvcc, on_path=bool(path_nvcc and nvcc.samefile(path_nvcc)))
-            for nvcc in places.nvcc_candidates(os.environ, added)
-        ]
-        compilers = pool.map(
-            probe_compiler, compiler_candidates(places.compiler_folders(os.environ, added))
-        )
-        machine = _with_cards(cards)
-        answers = [*(probe.result() for probe in toolkits), *compilers, *unreadable]
+    probes: list[Future[Toolkit | Compiler | Finding | None]] = []
+    for nvcc in places.nvcc_candidates(os.environ, added):
+        on_path = bool(path_nvcc and nvcc.samefile(path_nvcc))
+        probes.append(in_background(partial(probe_toolkit, nvcc, on_path=on_path)))
+    for compiler in compiler_candidates(places.compiler_folders(os.environ, added)):
+        probes.append(in_background(partial(probe_compiler, compiler)))
+    machine = _with_gpus(cards)
+    answers = [*(probe.result() for probe in probes), *unreadable]
     return machine.replace(
         toolkits=each_once(one for one in answers if isinstance(one, Toolkit)),
         compilers=sorted(
@@ -77,26 +75,16 @@ def _added_folders() -> tuple[list[Path], list[Finding]]:
         return [], [failure.finding.as_warning()]
 
 
-def _start_probing_cards() -> Future[GpuProbe]:
-    """In a thread that nothing waits for at exit: a wedged driver never returns."""
-    answer: Future[GpuProbe] = Future()
-
-    def probe() -> None:
-        try:
-            answer.set_result(with_visibility(probe_gpus(), os.environ))
-        except Exception as failure:
-            answer.set_exception(failure)
-
-    threading.Thread(target=probe, daemon=True).start()
-    return answer
+def _start_probing_gpus() -> Future[GpuProbe]:
+    return in_background(lambda: as_cuda_sees(probe_gpus(), os.environ))
 
 
-def _with_cards(probe: Future[GpuProbe]) -> Machine:
+def _with_gpus(probe: Future[GpuProbe]) -> Machine:
     system = probe_system()
     try:
         cards = probe.result(NVML_SECONDS)
     except TimeoutError:
         message = f"The NVIDIA driver did not answer within {NVML_SECONDS:g} s."
-        fix = "Look for an Xid in the kernel log (journalctl -k | llamakiln explain -), or reboot."
+        fix = Fix.by("explain-kernel-log", "Reboot, or look for an Xid in the kernel log.")
         cards = GpuProbe(problems=(error("gpu-hang", message, fix),))
     return Machine(name=platform.node(), system=system, **cards._asdict())

@@ -9,10 +9,10 @@ from pydantic import Field, ValidationError
 
 from llamakiln.cuda import releases
 from llamakiln.cuda.architectures import Capability, Target
-from llamakiln.findings import Finding
+from llamakiln.findings import Finding, Fix
 from llamakiln.toolbox.documents import read_object, validated
 from llamakiln.toolbox.files import short_hash
-from llamakiln.toolbox.text import plain
+from llamakiln.toolbox.text import listed, plain
 from llamakiln.values import Value, Version
 
 Layout = Literal["nvidia", "debian", "conda", "wheel", "hpc-sdk"]
@@ -28,6 +28,17 @@ _PUBLISHED = {
     "toolkits": {"version", "nvcc", "on_path", "missing"},
     "compilers": {"family", "version", "cc", "cxx", "default"},
     "problems": {"cause", "severity", "message", "fix"},
+}
+
+
+PART_NAMES = {
+    "cublas": "cuBLAS",
+    "cudart": "the CUDA runtime",
+    "cccl": "the CCCL headers",
+    "crt": "the crt headers",
+    "nvml": "nvml.h",
+    "nvvm": "NVVM",
+    "driver-stub": "the libcuda stub",
 }
 
 
@@ -62,6 +73,8 @@ class Gpu(Value):
     """None on a card that shares the system's memory."""
     free_mib: int | None = Field(default=None, ge=0)
     pci_bus_id: str | None = None
+    cuda_index: int | None = Field(default=None, exclude_if=lambda index: index is None)
+    """Where CUDA puts it among unlike cards, when CUDA could be asked."""
     bandwidth_gbs: float | None = None
     """Peak memory bandwidth, which decides how fast a card generates."""
     visible: bool = True
@@ -113,6 +126,10 @@ class Toolkit(Value):
         return self.max_clang or (release.max_clang if release else None)
 
 
+def parts_in_words(parts: tuple[str, ...] | list[str]) -> str:
+    return listed(PART_NAMES.get(part, part) for part in parts)
+
+
 class Compiler(Value):
     family: Literal["gcc", "clang"]
     version: Version
@@ -143,6 +160,8 @@ class Machine(Value):
     from_file: bool = Field(default=False, exclude=True)
     """Read from a file: none of its paths or cards may be touched."""
     file: Path | None = Field(default=None, exclude=True)
+    workers: dict[str, tuple[tuple[int, int], ...]] = Field(default={}, exclude=True)
+    """By address, the memory and free memory of each device of the RPC workers asked so far."""
 
     @property
     def visible_gpus(self) -> tuple[Gpu, ...]:
@@ -170,7 +189,7 @@ class Machine(Value):
 
 
 def read_machine(path: Path) -> Machine:
-    fix = "Make one on that machine with: llamakiln detect --json > machine.json"
+    fix = Fix.by("write-machine-file", "Make one on that machine.")
     data = read_object(path, "machine file", fix, parse_float=str)
     machine = validated(tidied(data, Machine), path, Machine, "machine file", fix)
     return machine.replace(name=machine.name or plain(path.stem), from_file=True, file=path)

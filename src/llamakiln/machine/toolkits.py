@@ -9,7 +9,7 @@ from pathlib import Path
 
 from llamakiln.cuda.architectures import Target
 from llamakiln.cuda.releases import version_from_number, with_suffixes
-from llamakiln.findings import Finding, error, warning
+from llamakiln.findings import Finding, error
 from llamakiln.machine.model import Layout, Toolkit
 from llamakiln.machine.places import distinct, is_program, matching
 from llamakiln.toolbox.processes import Outcome, run
@@ -192,7 +192,7 @@ def _listed_targets(toolkit: Toolkit) -> tuple[Target, ...] | None:
 
 def _unusable(nvcc: Path, answer: Outcome, on_path: bool) -> Toolkit | Finding:
     what = "does not answer" if answer.timed_out else "does not run"
-    said = (
+    problem = error(
         "toolkit-incomplete",
         f"{nvcc} {what}.",
         f"See why with: {nvcc} --version",
@@ -200,5 +200,5 @@ def _unusable(nvcc: Path, answer: Outcome, on_path: bool) -> Toolkit | Finding:
     )
     version = version_on_disk(nvcc)
     if version is None:
-        return warning(*said)
-    return Toolkit(version=version, nvcc=nvcc, on_path=on_path, problem=error(*said))
+        return problem.as_warning()
+    return Toolkit(version=version, nvcc=nvcc, on_path=on_path, problem=problem)

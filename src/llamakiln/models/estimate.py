@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import computed_field
 
-from llamakiln.findings import Finding, error, warning
+from llamakiln.findings import Finding, Fix, error, warning
 from llamakiln.toolbox.text import size
 from llamakiln.values import Value
 
@@ -83,7 +83,7 @@ def _breakdown(use: Use) -> str:
 
 def _short_device(use: Use, *, exact: bool) -> Finding:
     """An error only when the exact parts alone are too large: an estimate never bars a launch."""
-    fix = "Let Fit for me (llamakiln fit) choose, or lower the context."
+    fix = Fix.by("fit", "Lower the context, or have the settings chosen to fit.")
     if exact and use.weights + use.context > (use.free or 0):
         message = f"This does not fit on {use.label}: it is {size(use.shortfall)} over."
         return error("gpu-out-of-memory", message, fix, _breakdown(use))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, Fix
 from llamakiln.models.tensor_types import TENSOR_TYPES
 from llamakiln.toolbox.text import MIB, size
 
@@ -135,7 +135,7 @@ def file_status(path: Path) -> os.stat_result:
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        fix = "Check the path, or see the models on this machine with: llamakiln models"
+        fix = Fix.by("list-models", "Check the path, or see the models on this machine.")
         raise BadInput("model-file-missing", f"There is no model file at {path}.", fix) from None
     except OSError as failure:
         raise _unreadable(path, failure) from None

@@ -121,7 +121,9 @@ def _describe(path: Path, header: Header) -> Model:
     if not isinstance(architecture, str) or not architecture:
         raise bad_model(f"{path} names no architecture, so it is not a model.", "Check the path.")
     if header.metadata.get("general.type") == "adapter":
-        raise bad_model(f"{path} is an adapter, not a model.", "Pass it with --lora instead.")
+        raise bad_model(
+            f"{path} is an adapter, not a model.", "Name it as a LoRA adapter, beside its model."
+        )
     by_type: Counter[str] = Counter()
     for tensor in header.tensors:
         by_type[tensor.type] += tensor.size

@@ -107,12 +107,18 @@ class Weights:
 
 
 def weights_of(shape: Shape, setup: Setup) -> Weights:
-    return _weights(shape, setup.overrides, setup.cpu_moe_layers, setup.mtp, setup.rules)
+    earlier = setup.overrides[: setup.overrides_before_moe]
+    return _weights(shape, setup.overrides, earlier, setup.cpu_moe_layers, setup.mtp, setup.rules)
 
 
 @functools.lru_cache(maxsize=64)
 def _weights(
-    shape: Shape, overrides: tuple[Override, ...], cpu_moe_layers: int, mtp: bool, rules: Rules
+    shape: Shape,
+    overrides: tuple[Override, ...],
+    before_moe: tuple[Override, ...],
+    cpu_moe_layers: int,
+    mtp: bool,
+    rules: Rules,
 ) -> Weights:
     output = len(shape.layers)
     by_layer, largest = [0] * (output + 1), [0] * (output + 1)
@@ -121,7 +127,7 @@ def _weights(
     for layer, expert, override, size in _sorted_tensors(shape, overrides, rules):
         if layer is not None and shape.trunk <= layer < output and not mtp:
             continue
-        if expert and layer is not None and layer < cpu_moe_layers:
+        if expert and layer is not None and layer < cpu_moe_layers and override not in before_moe:
             override = Override(EXPERTS, None)
         if layer is None or override:
             device = override.device if override else None

@@ -1,6 +1,6 @@
 """Everything besides the model that decides how much memory a server takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MAX_SLOTS = 256
 
@@ -59,6 +59,9 @@ class Setup:
     cache_type_v: str = "f16"
     cpu_moe_layers: int = 0
     overrides: tuple[Override, ...] = ()
+    """In the order of the command line. A tensor obeys the first that matches it."""
+    overrides_before_moe: int = field(default=0, repr=False)
+    """How many of them come before `cpu_moe_layers`, and so win over it."""
     flash_attention: bool = True
     ubatch: int = 512
     swa_full: bool = False

@@ -11,9 +11,8 @@ from llamakiln.findings import Finding, KilnError, error, warning
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.monitor.endpoints import Endpoint
 from llamakiln.monitor.local import LogFollower, Processes
-from llamakiln.monitor.poller import Poller, Round, now
+from llamakiln.monitor.poller import Poller, Round, now, parse_progress
 from llamakiln.monitor.rates import Meter
-from llamakiln.monitor.replies import parse_progress
 from llamakiln.monitor.sample import Sample
 from llamakiln.toolbox.background import BackgroundCall
 from llamakiln.toolbox.text import MIB, duration, listed, plain, size
@@ -85,11 +84,11 @@ def stall(seconds: float, *, generating: bool) -> list[Finding]:
 
 
 class Attachment:
-    def __init__(self, target: Endpoint, meter: Meter, log: LogFollower | None) -> None:
-        self.target, self._meter, self._log = target, meter, log
+    def __init__(self, endpoint: Endpoint, meter: Meter, log: LogFollower | None) -> None:
+        self.endpoint, self._meter, self._log = endpoint, meter, log
         self.round: Round | None = None
-        self._poller = Poller(target)
-        self._processes = Processes(target.process) if target.process else None
+        self._poller = Poller(endpoint)
+        self._processes = Processes(endpoint.process) if endpoint.process else None
         self._rounds: BackgroundCall[Round] = BackgroundCall()
         self._pulse: BackgroundCall[bool] = BackgroundCall()
         self._has_pulse: bool | None = None
@@ -110,7 +109,7 @@ class Attachment:
 
     def sample(self) -> Sample:
         """Never takes much longer than half a second, whatever the server does."""
-        may_sleep = self.target.sleeps is not False or bool(self.round and self.round.models)
+        may_sleep = self.endpoint.sleeps is not False or bool(self.round and self.round.models)
         stirring = self._meter.working or bool(
             may_sleep and self._processes and self._processes.stirring()
         )
@@ -137,7 +136,7 @@ class Attachment:
             self._meter.restarted(now())
             self._queued = self._progress = None
         if answer.status == "up" and (before is None or before.status != "up"):
-            self.up_since, log = now(), self.target.log
+            self.up_since, log = now(), self.endpoint.log
             self.fallback_line = fallback_line(log) if log else None
         if self._processes and before and answer.models != before.models:
             self._processes.pids(fresh=True)
@@ -158,8 +157,8 @@ class Attachment:
 
     def _silence(self) -> Finding | None:
         """Tells a server that is deep in a batch from one that has stopped answering."""
-        if self.target.process and self._rounds.age and self.target.process.paused:
-            pid = self.target.process.pid
+        if self.endpoint.process and self._rounds.age and self.endpoint.process.paused:
+            pid = self.endpoint.process.pid
             return error("server-paused", "The server is paused.", f"Resume it: kill -CONT {pid}")
         if self._rounds.age < _SLOW_SECONDS:
             return None

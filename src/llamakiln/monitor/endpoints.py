@@ -1,6 +1,7 @@
 """What can be watched: our own servers, others in this machine's process table, and addresses."""
 
 import contextlib
+import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,11 +9,12 @@ from urllib.parse import parse_qs, urlsplit, urlunsplit
 
 import psutil
 
-from llamakiln.findings import BadInput
-from llamakiln.profiles.profile import DEFAULT_PORT
+from llamakiln.findings import BadInput, Fix
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings
 from llamakiln.profiles.saved import profile_names
 from llamakiln.server import servers
-from llamakiln.server.launch import Invocation, is_loopback
+from llamakiln.server.launch import api_key_of, is_loopback, url_of
 from llamakiln.server.supervisor.health import UNIX_SCHEME
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import Server
@@ -49,28 +51,28 @@ class Endpoint:
         return bool(self.profile or self.process or by_address)
 
 
-def own_target(server: Server) -> Endpoint:
-    invocation, launch = servers.invocation_of(server), servers.launch_of(server)
+def own_endpoint(server: Server) -> Endpoint:
+    settings, launch = servers.settings_of(server), servers.launch_of(server)
     return Endpoint(
         name=server.profile,
         url=server.url,
-        api_key=invocation.api_key,
+        api_key=api_key_of(settings),
         profile=server.profile,
         process=server.process,
         log=server.log,
-        sleeps=invocation.sleeps,
+        sleeps=settings.sleeps,
         gpus=launch.gpus,
         expects_gpu=launch.expects_gpu,
     )
 
 
-def own_targets() -> list[Endpoint]:
+def own_endpoints() -> list[Endpoint]:
     """Our running servers, the latest first."""
     running = sorted(servers.list_servers(), key=lambda server: -server.run.started)
-    return [own_target(server) for server in running]
+    return [own_endpoint(server) for server in running]
 
 
-def other_targets() -> list[Endpoint]:
+def other_endpoints() -> list[Endpoint]:
     """The llama-servers that we did not start. Nothing is contacted to find them."""
     found = {}
     for process in psutil.process_iter():
@@ -78,13 +80,13 @@ def other_targets() -> list[Endpoint]:
             if _is_server(process.cmdline()) and not _is_trial(process):
                 found[process.pid] = process
     ours = {server.pid for server in servers.list_servers()}
-    targets = []
+    endpoints = []
     for pid, process in found.items():
         with contextlib.suppress(psutil.Error, OSError, ValueError):
             # A router's children are reached through the router.
             if pid not in ours and process.ppid() not in found.keys() | ours:
-                targets.append(_target_of(process))
-    return targets
+                endpoints.append(_endpoint_of(process))
+    return endpoints
 
 
 def _is_server(argv: list[str]) -> bool:
@@ -99,34 +101,30 @@ def _is_trial(process: psutil.Process) -> bool:
         return False
 
 
-def _target_of(process: psutil.Process) -> Endpoint:
+def _endpoint_of(process: psutil.Process) -> Endpoint:
     env: dict[str, str] = {}
     cwd, output, ports = Path("/"), None, []
     with contextlib.suppress(psutil.AccessDenied, PermissionError):  # another user's
         env, cwd = process.environ(), Path(process.cwd())
         ports = [each.laddr.port for each in process.net_connections() if each.status == "LISTEN"]
         output = Path(f"/proc/{process.pid}/fd/2").readlink()
-    invocation = Invocation(process.cmdline()[1:], env, cwd)
-    host = invocation.value("--host", variable="LLAMA_ARG_HOST") or "127.0.0.1"
-    named_port = int(invocation.value("--port", variable="LLAMA_ARG_PORT") or 0)
-    port = named_port or min(ports, default=DEFAULT_PORT)  # the default differs by generation
-    model = invocation.value("-a", "--alias", "-m", "--model", "-hf", "--hf-repo") or "llama-server"
-    layers = invocation.value(
-        "-ngl", "--gpu-layers", "--n-gpu-layers", variable="LLAMA_ARG_N_GPU_LAYERS"
-    )
-    logs = [path for path in (invocation.log_file, output) if path and path.is_file()]
+    settings = Settings.of(process.cmdline()[1:], env, cwd)
+    port = settings[options.PORT] or min(ports, default=DEFAULT_PORT)  # it differs by generation
+    names = (settings[option] for option in (options.ALIAS, options.MODEL, options.REPOSITORY))
+    model = next(filter(None, names), "llama-server")
+    logs = [path for path in (settings.file(options.LOG_FILE), output) if path and path.is_file()]
     return Endpoint(
         name=plain(Path(model).name.removesuffix(".gguf")),
-        url=plain(invocation.url(host.partition(",")[0], port)),
-        api_key=invocation.api_key,
+        url=plain(url_of(settings, settings.host.partition(",")[0], port)),
+        api_key=api_key_of(settings),
         process=ProcessId.of(process.pid),
         log=logs[0] if logs else None,
-        sleeps=invocation.sleeps,
-        expects_gpu=layers not in (None, "0"),
+        sleeps=settings.sleeps,
+        expects_gpu=settings[options.GPU_LAYERS] not in (None, 0),
     )
 
 
-def url_target(typed: str, api_key: str | None = None) -> Endpoint:
+def endpoint_at(typed: str, api_key: str | None = None) -> Endpoint:
     """An address as people type it: 8080, :8080, host:8080 or a URL, with ?model= for a router."""
     text = typed.strip()
     text = f"127.0.0.1:{text.lstrip(':')}" if re.fullmatch(r":?[0-9]{1,5}", text) else text
@@ -150,19 +148,19 @@ def url_target(typed: str, api_key: str | None = None) -> Endpoint:
     )
 
 
-def identified(target: Endpoint) -> Endpoint:
+def identified(endpoint: Endpoint) -> Endpoint:
     """An address, with what this machine knows of the process behind it, if it is here."""
-    for known in [*own_targets(), *other_targets()] if target.is_local else ():
-        if _same_place(known.url, target.url):
+    for known in [*own_endpoints(), *other_endpoints()] if endpoint.is_local else ():
+        if _same_place(known.url, endpoint.url):
             return replace(
                 known,
-                url=target.url,
-                api_key=target.api_key or known.api_key,
-                model=target.model,
-                by_address=target.by_address,
-                sleeps=target.sleeps or known.sleeps,
+                url=endpoint.url,
+                api_key=endpoint.api_key or known.api_key,
+                model=endpoint.model,
+                by_address=endpoint.by_address,
+                sleeps=endpoint.sleeps or known.sleeps,
             )
-    return target
+    return endpoint
 
 
 def _same_place(first: str, second: str) -> bool:
@@ -173,28 +171,42 @@ def _same_place(first: str, second: str) -> bool:
     return both_here and UNIX_SCHEME not in (one.scheme, other.scheme) and one.port == other.port
 
 
-def find_target(typed: str | None) -> Endpoint:
+def find_endpoint(
+    typed: str | None, api_key: str | None = None, model: str | None = None, *, sleeps: bool = False
+) -> Endpoint:
+    """What is given wins over what this machine knows of the server."""
+    found = _named_endpoint(typed)
+    inherited_key = os.environ.get(options.KEY_VARIABLE, "").partition(",")[0]
+    return replace(
+        found,
+        api_key=api_key or found.api_key or inherited_key,
+        model=model or found.model,
+        sleeps=sleeps or found.sleeps,
+    )
+
+
+def _named_endpoint(typed: str | None) -> Endpoint:
     """A profile or an address; with neither, our latest server or else the only other one."""
     if typed is None:
-        return _only_target()
+        return _only_endpoint()
     if is_name(typed):
         if server := servers.get_server(typed):
-            return own_target(server)
+            return own_endpoint(server)
         if typed in profile_names():
             return Endpoint(name=typed, url="", profile=typed)
         if not typed.isdecimal():
             fix = suggestion(typed, profile_names()) or "For an address, write http://HOST:PORT"
             raise BadInput("profile-missing", f"There is no profile named {typed}.", fix)
-    return identified(url_target(typed))
+    return identified(endpoint_at(typed))
 
 
-def _only_target() -> Endpoint:
-    found = own_targets()[:1] or other_targets()
+def _only_endpoint() -> Endpoint:
+    found = own_endpoints()[:1] or other_endpoints()
     if len(found) == 1:
         return found[0]
     if not found:
-        fix = "Start one with llamakiln run PROFILE, or give an address."
+        fix = Fix.by("run", "Give an address, or start one.")
         raise BadInput("server-missing", "No llama-server is running on this machine.", fix)
-    evidence = "\n".join(f"{target.url}  {target.name}" for target in found)
+    evidence = "\n".join(f"{endpoint.url}  {endpoint.name}" for endpoint in found)
     message = "Several servers are running."
-    raise BadInput("server-ambiguous", message, "Name one: llamakiln monitor URL", evidence)
+    raise BadInput("server-ambiguous", message, Fix.by("monitor", "Name one.", "URL"), evidence)

@@ -84,7 +84,7 @@ def _cpu_seconds(pids: Iterable[int]) -> float:
     return total
 
 
-class Cards:
+class GpuReader:
     """The latest readings. A driver that hangs leaves them unknown, and holds up nothing."""
 
     def __init__(self) -> None:

@@ -1,16 +1,22 @@
-"""One round of questions to a server: as few as will do, and none that would keep it awake."""
+"""One round of questions to a server, and its replies as values. No prompt text is kept."""
 
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from llamakiln.findings import Finding, KilnError, note
-from llamakiln.monitor import replies
+from llamakiln.findings import Finding, Fix, KilnError, note
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Settings
 from llamakiln.monitor.endpoints import Endpoint
-from llamakiln.monitor.replies import Counters, Props, RouterModel, SlotReply
 from llamakiln.server.client import Client, RequestFailed
-from llamakiln.server.launch import Invocation
+from llamakiln.toolbox.text import plain
+
+MOST_SLOTS = 1024
+MOST_MODELS = 1024
+_LARGEST = 10**15
+_METRIC = re.compile(r"^llamacpp:(\w+)(?:\{[^}\n]*\})? +(\d+(?:\.\d+)?(?:e[+-]?\d+)?)\r?$", re.M)
 
 T = TypeVar("T")
 
@@ -21,6 +27,140 @@ _COUNTERS_EVERY_SECONDS = 0.9
 _LOADING, _TURNED_OFF = 503, (403, 404, 501)
 
 _BOOT = time.time() - time.monotonic()
+
+
+@dataclass(frozen=True)
+class SlotReply:
+    id: int
+    busy: bool
+    task: int | None = None
+    context: int | None = None
+    decoded: int | None = None
+    """On older servers, the previous request's count until this one's prompt is read."""
+    has_next: bool = True
+    processed: int | None = None
+    """Prompt tokens computed so far. Only the newest servers give this and the next two."""
+    cached: int | None = None
+    held: int | None = None
+
+
+@dataclass(frozen=True)
+class Counters:
+    generated: float
+    generation_seconds: float
+    prompt: float
+    prompt_seconds: float
+    processing: int | None = None
+    deferred: int | None = None
+    lets_sleep: bool = False
+    """From a generation in which asking for them does not count as work."""
+
+
+@dataclass(frozen=True)
+class Props:
+    router: bool = False
+    sleeping: bool | None = None
+    """None from a server too old to sleep."""
+    slots: int | None = None
+    context: int | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class RouterModel:
+    name: str
+    status: str
+    args: tuple[str, ...] = ()
+
+
+def _at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _count(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value < _LARGEST else None
+
+
+def _name(value: Any) -> str | None:
+    return " ".join(plain(value[:500]).split()) if isinstance(value, str) else None
+
+
+def parse_slots(reply: Any) -> tuple[SlotReply, ...] | None:
+    if not isinstance(reply, list) or len(reply) > MOST_SLOTS:
+        return None
+    slots = {}
+    for entry in reply:
+        number, busy = _count(_at(entry, "id")), _at(entry, "is_processing")
+        if number is None or not isinstance(busy, bool):
+            return None
+        token = entry.get("next_token")
+        token = token[0] if isinstance(token, list) and token else token
+        slots[number] = SlotReply(
+            id=number,
+            busy=busy,
+            task=_count(entry.get("id_task")),
+            context=_count(entry.get("n_ctx")),
+            decoded=_count(_at(token, "n_decoded")),
+            has_next=_at(token, "has_next_token") is not False,
+            processed=_count(entry.get("n_prompt_tokens_processed")),
+            cached=_count(entry.get("n_prompt_tokens_cache")),
+            held=_count(entry.get("n_prompt_tokens")),
+        )
+    return tuple(slots.values())
+
+
+def parse_metrics(text: str) -> Counters | None:
+    numbers = ((name, float(number)) for name, number in _METRIC.findall(text))
+    found = {name: number for name, number in numbers if number < _LARGEST}
+    whole = {name: int(number) for name, number in found.items()}
+    try:
+        return Counters(
+            generated=found["tokens_predicted_total"],
+            generation_seconds=found["tokens_predicted_seconds_total"],
+            prompt=found["prompt_tokens_total"],
+            prompt_seconds=found["prompt_seconds_total"],
+            processing=whole.get("requests_processing"),
+            deferred=whole.get("requests_deferred"),
+            lets_sleep="prompt_tokens_cached_total" in found,
+        )
+    except KeyError:
+        return None
+
+
+def parse_props(reply: Any) -> Props | None:
+    if not isinstance(_at(reply, "default_generation_settings"), dict):
+        return None
+    sleeping, slots = reply.get("is_sleeping"), _count(reply.get("total_slots"))
+    model = _name(reply.get("model_alias")) or _name(reply.get("model_path")) or ""
+    return Props(
+        router=reply.get("role") == "router",
+        sleeping=sleeping if isinstance(sleeping, bool) else None,
+        slots=slots if slots is not None and slots <= MOST_SLOTS else None,
+        context=_count(_at(reply, "default_generation_settings", "n_ctx")),
+        model=model.rpartition("/")[2].removesuffix(".gguf") or None,
+    )
+
+
+def parse_router_models(reply: Any) -> tuple[RouterModel, ...] | None:
+    entries = _at(reply, "data")
+    if not isinstance(entries, list):
+        return None
+    models = []
+    for entry in entries[:MOST_MODELS]:
+        name, status = _at(entry, "id"), _name(_at(entry, "status", "value"))
+        args = _at(entry, "status", "args")
+        if isinstance(name, str) and name.isprintable() and status:
+            words = tuple(map(str, args)) if isinstance(args, list) else ()
+            models.append(RouterModel(name, status, words))
+    return tuple(models)
+
+
+def parse_progress(event: Any) -> float | None:
+    """How far loading has come, from an event of /models/sse."""
+    value = _at(event, "data", "progress", "value")
+    return float(value) if type(value) in (int, float) and 0 <= value <= 1 else None
 
 
 def now() -> float:
@@ -43,10 +183,10 @@ class Round:
 
 
 class Poller:
-    def __init__(self, target: Endpoint) -> None:
-        self._target = target
-        self.client = Client(target.url, target.api_key, verify=target.process is None)
-        self._sleeps = target.sleeps
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self.client = Client(endpoint.url, endpoint.api_key, verify=endpoint.process is None)
+        self._sleeps = endpoint.sleeps
         self._router = False
         self._forget()
 
@@ -85,12 +225,12 @@ class Poller:
 
     def _through_router(self, stirring: bool) -> Round:
         watched, self.client.model = self.client.model, None
-        models = self._ask("/models", replies.parse_router_models)
-        model = _choose(models, self._target.model, watched)
+        models = self._ask("/models", parse_router_models)
+        model = _choose(models, self._endpoint.model, watched)
         if model is None or model.name != watched:
             self._forget()
         if model is None or model.status not in ("loaded", "loading", "sleeping"):
-            what = f"{self._target.model} is not" if self._target.model else "No model is"
+            what = f"{self._endpoint.model} is not" if self._endpoint.model else "No model is"
             said = note("router-idle", f"{what} loaded in this router. Watching never loads one.")
             return Round("up", slots=(), models=models, findings=(said,))
         self.client.model = model.name
@@ -100,13 +240,13 @@ class Poller:
             )
             return Round(status, models=models, model=model.name)
         if model.args:
-            self._sleeps = self._target.sleeps or Invocation(model.args).sleeps
+            self._sleeps = self._endpoint.sleeps or Settings.of(model.args).sleeps
         return replace(self._direct(stirring), models=models, model=model.name)
 
     def _direct(self, stirring: bool) -> Round:
         working = any(slot.busy for slot in self._last.slots or ())
         if self._props is None or (self._may_sleep and not working):
-            self._props = self._ask("/props", replies.parse_props)
+            self._props = self._ask("/props", parse_props)
         props = self._props
         if props.router and not self._router:
             self._router = True
@@ -126,9 +266,7 @@ class Poller:
             careful = self._sleeps or self._metrics_let_it_sleep
             if careful and not (counters and counters.processing):
                 return None, counters, now()
-        slots = self._if_offered(
-            "/slots", lambda: self._ask("/slots", replies.parse_slots, slow=True)
-        )
+        slots = self._if_offered("/slots", lambda: self._ask("/slots", parse_slots, slow=True))
         answered = now()
         due = answered - self._counters_asked > _COUNTERS_EVERY_SECONDS
         changed = _occupants(slots) != _occupants(self._last.slots)
@@ -150,7 +288,7 @@ class Poller:
         text = self._if_offered(
             "/metrics", lambda: self.client.text("/metrics", _BETWEEN_BATCHES_SECONDS)
         )
-        self._counters = replies.parse_metrics(text) if text else None
+        self._counters = parse_metrics(text) if text else None
         return self._counters
 
     def _if_offered(self, path: str, ask: Callable[[], T]) -> T | None:
@@ -173,7 +311,7 @@ class Poller:
     def is_blind(self) -> bool:
         """Whether its replies cannot show that it is at work."""
         if self._may_sleep and self._sleeps and not self._metrics_let_it_sleep:
-            return self._target.process is None
+            return self._endpoint.process is None
         return self._turned_off >= {"/slots", "/metrics"}
 
     def _limits(self) -> tuple[Finding, ...]:
@@ -181,16 +319,24 @@ class Poller:
         found = []
         if "/slots" in self._turned_off:
             left = ["/metrics"] * ("/metrics" not in self._turned_off)
-            left += ["the log"] * bool(self._target.log)
+            left += ["the log"] * bool(self._endpoint.log)
             rest = f"rates come from {' and '.join(left)}, as requests end"
             message = f"/slots is turned off, so {rest if left else 'its work cannot be seen'}."
-            found.append(note("slots-off", message, "For live rates, start it with --slots."))
+            found.append(
+                note(
+                    "slots-off",
+                    message,
+                    f"For live rates, start it with {options.SLOTS_ENDPOINT.flag}.",
+                )
+            )
         elif self.is_blind:
             message = "Asking for its work would keep this server awake, so the rates are unknown."
             found.append(note("sleep-hides-work", message, "Watch it from its own machine."))
         if self._may_sleep and self._sleeps is None and not self._metrics_let_it_sleep:
             message = "If this server is set to sleep when idle, watching it keeps it awake."
-            fix = "It does not tell. In that case watch with --let-sleep, or z in the app."
+            fix = Fix.by(
+                "monitor", "It does not tell. In that case, let it sleep.", "URL", let_sleep=""
+            )
             found.append(note("sleep-unknown", message, fix))
         return tuple(found)
 

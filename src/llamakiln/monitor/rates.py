@@ -8,7 +8,7 @@ that is taken from the log's timings, or else from the growth of the counters in
 import math
 from collections.abc import Iterable
 
-from llamakiln.monitor.replies import Counters, Props, SlotReply
+from llamakiln.monitor.poller import Counters, Props, SlotReply
 from llamakiln.monitor.sample import Request, Slot
 from llamakiln.monitor.tasks import Growth, Task, Window
 from llamakiln.server.supervisor.logs import LogEvent

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from llamakiln.monitor.replies import SlotReply
+from llamakiln.monitor.poller import SlotReply
 from llamakiln.monitor.sample import Phase, Request
 from llamakiln.server.supervisor.logs import LogEvent
 

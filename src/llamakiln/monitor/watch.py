@@ -1,4 +1,4 @@
-"""A steady stream of samples from one target, across its crashes and restarts."""
+"""A steady stream of samples from one endpoint, across its crashes and restarts."""
 
 import contextlib
 import threading
@@ -10,19 +10,17 @@ from typing import Self
 from llamakiln.findings import Finding, KilnError, Refused, errors_in, note, worst_first
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.monitor.attachment import Attachment, card_warnings, cpu_fallback
-from llamakiln.monitor.endpoints import Endpoint, identified, own_target
-from llamakiln.monitor.local import Cards, LogFollower
-from llamakiln.monitor.poller import now
+from llamakiln.monitor.endpoints import Endpoint, identified, own_endpoint
+from llamakiln.monitor.local import GpuReader, LogFollower
+from llamakiln.monitor.poller import RouterModel, now
 from llamakiln.monitor.rates import REQUESTS_SHOWN, Meter
-from llamakiln.monitor.replies import RouterModel
 from llamakiln.monitor.sample import Request, Sample, tokens_per_joule
 from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client
-from llamakiln.server.endings import describe_ending, summary_of_crashes
+from llamakiln.server.endings import describe_ending, failure_of, summary_of_crashes
 from llamakiln.server.history import server_folder
 from llamakiln.server.supervisor.records import RECORD, Server
 from llamakiln.toolbox.background import BackgroundCall
-from llamakiln.views.monitor import number, rate
 
 INTERVAL_SECONDS = 0.5
 
@@ -31,21 +29,21 @@ _MOST_TOKENS = 256
 
 
 class Watch:
-    def __init__(self, target: Endpoint, show_log: Callable[[list[str]], object] | None = None):
+    def __init__(self, endpoint: Endpoint, show_log: Callable[[list[str]], object] | None = None):
         """`show_log` gets the log's new lines, on the thread that asks for samples."""
-        self.target = self._asked_for = target
+        self.endpoint = self._asked_for = endpoint
         self.server: Server | None = None
         """The record, for one of our own."""
         self.failure: KilnError | None = None
         self._show_log = show_log
-        self._meter, self._cards = Meter(), Cards()
+        self._meter, self._cards = Meter(), GpuReader()
         self._log: LogFollower | None = None
         self._attachment: Attachment | None = None
         self._record_stamp: object = None
         self._explanation: BackgroundCall[KilnError | None] = BackgroundCall()
         self._looked_up = True
         self._requests: dict[tuple[int, float | None], Request] = {}
-        self._attach(target)
+        self._attach(endpoint)
 
     def __enter__(self) -> Self:
         return self
@@ -67,8 +65,8 @@ class Watch:
             yield self.sample()
 
     def sample(self) -> Sample:
-        if self.target.profile:
-            self._follow_record(self.target.profile)
+        if self.endpoint.profile:
+            self._follow_record(self.endpoint.profile)
         if self._attachment:
             sample = self._attachment.sample()
             self._follow_process(sample)
@@ -76,22 +74,22 @@ class Watch:
             sample = Sample(time=now(), state="down")
             if self._log:
                 self._log.events()
-        return self._completed(self._with_record(sample) if self.target.profile else sample)
+        return self._completed(self._with_record(sample) if self.endpoint.profile else sample)
 
-    def _attach(self, target: Endpoint) -> None:
+    def _attach(self, endpoint: Endpoint) -> None:
         if self._attachment:
             self._attachment.close()
         self._meter.restarted(now())
-        if self._log is None or target.log != self.target.log:
+        if self._log is None or endpoint.log != self.endpoint.log:
             if self._log:
                 self._log.close()
-            self._log = LogFollower(target.log, self._show_log) if target.log else None
+            self._log = LogFollower(endpoint.log, self._show_log) if endpoint.log else None
             for event in self._log.events() if self._log else ():
                 self._meter.saw_event(now(), event, earlier=True)
-        self.target = target
+        self.endpoint = endpoint
         # Once ours has ended, whatever answers on its port is somebody else's.
-        ended = target.profile and target.process is None
-        self._attachment = None if ended else Attachment(target, self._meter, self._log)
+        ended = endpoint.profile and endpoint.process is None
+        self._attachment = None if ended else Attachment(endpoint, self._meter, self._log)
 
     def _follow_record(self, profile: str) -> None:
         stamp = None
@@ -106,28 +104,28 @@ class Watch:
         if server is None:
             return
         if server.state in ("failed", "restarting"):
-            self._explanation.send(lambda: servers.failure_of(server))
+            self._explanation.send(lambda: failure_of(server))
         if server.state == "stopped" and self._asked_for.by_address:
             self.server = self._record_stamp = None
             self._attach(self._address())
-        elif server.process != self.target.process or self._log is None:
-            own, asked = own_target(server), self._asked_for
+        elif server.process != self.endpoint.process or self._log is None:
+            own, asked = own_endpoint(server), self._asked_for
             self._attach(replace(own, model=asked.model, api_key=own.api_key or asked.api_key))
 
     def _follow_process(self, sample: Sample) -> None:
         """Somebody else's server, once it answers again, may be another process."""
         if sample.state == "down":
             self._looked_up = False
-        elif not self.target.profile:
-            process = self.target.process
+        elif not self.endpoint.profile:
+            process = self.endpoint.process
             if not self._looked_up or (process and not process.alive):
                 self._looked_up = True
-                target = identified(self._address())
-                if target.process != process:
-                    self._attach(target)
+                endpoint = identified(self._address())
+                if endpoint.process != process:
+                    self._attach(endpoint)
 
     def _address(self) -> Endpoint:
-        """The target, less all that was learnt from the process that was behind it."""
+        """The endpoint, less all that was learnt from the process that was behind it."""
         asked = self._asked_for
         return Endpoint(
             name=asked.name,
@@ -142,7 +140,7 @@ class Watch:
         server = self.server
         self.failure = self._explanation.collect(0.1) or self.failure
         if server is None:
-            name = self.target.profile
+            name = self.endpoint.profile
             return _down(sample, note("server-stopped", f"{name} is not running."))
         if server.state in ("failed", "restarting"):
             return _down(sample, *(self.failure.findings if self.failure else ()))
@@ -160,11 +158,11 @@ class Watch:
     def _completed(self, sample: Sample) -> Sample:
         attachment = self._attachment
         pids = attachment.pids if attachment else set
-        cards = self._cards.latest(pids) if self.target.is_local else ()
+        cards = self._cards.latest(pids) if self.endpoint.is_local else ()
         used = self._cards_used(cards)
         found = card_warnings(used or cards, working=sample.state == "busy")
         has_model = sample.state in ("idle", "busy") and (sample.model or not self.models)
-        if attachment and has_model and self.target.expects_gpu:
+        if attachment and has_model and self.endpoint.expects_gpu:
             # Readings lag by a second, and may be from before it loaded or woke.
             settled = cards if now() - attachment.up_since > 3 else ()
             found += cpu_fallback(attachment.fallback_line, settled)
@@ -179,7 +177,7 @@ class Watch:
 
     def _cards_used(self, cards: tuple[GpuReading, ...]) -> list[GpuReading]:
         maybe = [card for card in cards if card.memory_server != 0]
-        named = [card for card in maybe if card.uuid in self.target.gpus or card.lost]
+        named = [card for card in maybe if card.uuid in self.endpoint.gpus or card.lost]
         return named if any(card.uuid for card in named) else maybe
 
     def _recent_requests(self) -> tuple[Request, ...]:
@@ -201,24 +199,17 @@ def send_prompt(
     on_text: Callable[[str], None] | None = None,
     cancel: threading.Event | None = None,
 ) -> Answer:
-    target = watch.target
+    endpoint = watch.endpoint
     if latest.state == "down":
         if errors_in(latest.findings):
             raise Refused.of(latest.findings)
-        raise Refused("server-stopped", f"{target.name} is not running.", "Start it first.")
-    model = (latest.model or target.model) if watch.models else None
+        raise Refused("server-stopped", f"{endpoint.name} is not running.", "Start it first.")
+    model = (latest.model or endpoint.model) if watch.models else None
     if watch.models and model is None:
         raise Refused(
             "router-idle", "No model is loaded in this router.", "Choose one of its models."
         )
-    with Client(target.url, target.api_key, verify=target.process is None, model=model) as client:
+    with Client(
+        endpoint.url, endpoint.api_key, verify=endpoint.process is None, model=model
+    ) as client:
         return client.chat(prompt, max_tokens=_MOST_TOKENS, on_text=on_text, cancel=cancel)
-
-
-def describe_answer(answer: Answer) -> str:
-    first, timings = answer.first_token_seconds, answer.timings
-    return (
-        f"first token after {number(first and first * 1000, ' ms')} · "
-        f"{number(timings.predicted_n)} tokens at {rate(timings.predicted_per_second)} tok/s · "
-        f"prompt {rate(timings.prompt_per_second)} tok/s"
-    )

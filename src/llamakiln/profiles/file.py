@@ -11,9 +11,10 @@ from pydantic import ValidationError
 from tomlkit.exceptions import TOMLKitError
 
 from llamakiln.findings import BadInput
+from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in, as_written
 from llamakiln.llamacpp.values import is_flag_with_value, spread
-from llamakiln.profiles.profile import Profile, names_a_model, nearest_key
+from llamakiln.profiles.profile import KEYS, Profile, nearest_key
 from llamakiln.toolbox.documents import check_format, first_problem
 
 _TYPOGRAPHY = str.maketrans({"“": '"', "”": '"', "„": '"', "‘": "'", "’": "'", "\u00a0": " "})
@@ -24,7 +25,7 @@ _LONGEST_LINE = 72
 def normal_key(written: str) -> str:
     """GPU-Layers and gpuLayers are gpu_layers."""
     squeezed = re.sub(r"[-_\s]", "", written.lower())
-    known = (key for key in Profile.model_fields if key.replace("_", "") == squeezed)
+    known = (key for key in KEYS if key.replace("_", "") == squeezed)
     return next(known, written.strip().lower().replace("-", "_"))
 
 
@@ -41,13 +42,13 @@ def parse_profile(text: str, path: Path, *, needs_model: bool = True) -> Profile
             values["args"] = spread(values["args"])
         profile = Profile.model_validate(values)
         if api_key:
-            profile = profile.replace(args=(*profile.args, "--api-key", str(api_key)))
+            profile = profile.replace(args=(*profile.args, options.API_KEY.flag, str(api_key)))
     except ValidationError as failure:
         key = written.get(str(failure.errors()[0]["loc"][0]), "")
         raise _invalid(text, path, key, first_problem(failure), "Correct that value.") from None
     except ValueError as failure:
         raise _invalid(text, path, "args", f"args: {failure}", "Close the quote.") from None
-    if needs_model and not names_a_model(profile):
+    if needs_model and not profile.settings.names_a_model:
         fix = 'Add model = "~/models/file.gguf", or hf = "owner/repository".'
         raise _invalid(text, path, "", "it names no model", fix)
     return profile
@@ -74,13 +75,13 @@ def _check_keys(text: str, path: Path, table: dict[str, Any]) -> None:
     seen = set()
     for written, value in table.items():
         key = normal_key(written)
-        if key not in (*Profile.model_fields, "api_key"):
+        if key not in (*KEYS, "api_key"):
             raise _invalid(text, path, written, f"there is no key {written!r}", nearest_key(key))
         if key in seen:
             raise _invalid(text, path, written, f"{key} is set twice", "Remove one of them.")
         seen.add(key)
         if key == "env" and isinstance(value, dict):
-            for name in value.keys() & Profile.model_fields.keys():
+            for name in value.keys() & set(KEYS):
                 problem = f"{name} is below [env], so it would become a variable"
                 raise _invalid(text, path, name, problem, "Move it above the [env] line.")
 
@@ -107,7 +108,8 @@ def render_profile(profile: Profile, earlier: str = "", path: Path = Path("profi
         raise BadInput("profile-invalid", message, "Edit it by hand.", str(failure)) from None
     written = {normal_key(key): key for key in document}
     document.pop(written.get("api_key", ""), None)
-    for key, value in dict(profile).items():
+    for key in KEYS:
+        value = getattr(profile, key)
         wanted = profile.is_set(key) or key in (_ALWAYS_WRITTEN if not earlier else ("format",))
         if value == getattr(before, key) and (key in written or not wanted):
             continue
@@ -142,9 +144,9 @@ def _arguments(words: tuple[str, ...], earlier: str) -> Any:
         return shlex.join(words)  # in a list, that word would be read back as two
     above, beside = _comments(earlier)
     lines = []
-    for option in arguments_in(words):
-        items = ", ".join(tomlkit.string(word).as_string() for word in as_written([option]))
-        lines += [*above.pop(option.flag, []), f"{items},{beside.pop(option.flag, '')}"]
+    for argument in arguments_in(words):
+        items = ", ".join(tomlkit.string(word).as_string() for word in as_written([argument]))
+        lines += [*above.pop(argument.flag, []), f"{items},{beside.pop(argument.flag, '')}"]
     lines += [comment for comments in above.values() for comment in comments]
     if "#" not in earlier and len(short := " ".join(lines)) < _LONGEST_LINE:
         return tomlkit.array(f"[{short.removesuffix(',')}]")

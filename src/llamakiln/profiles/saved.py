@@ -1,26 +1,29 @@
 """The user's profiles, one TOML file each, and the starters that ship with the product."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
 from llamakiln import paths
-from llamakiln.findings import BadInput, Finding, KilnError, Refused
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.findings.errors import from_os_error
 from llamakiln.profiles.file import parse_profile, render_profile
-from llamakiln.profiles.profile import Profile, lifted, names_a_model
-from llamakiln.profiles.secrets import (
-    key_path,
-    put_away_secrets,
-    secret_env_path,
-    split_secrets,
-    write_keys,
+from llamakiln.profiles.profile import Edits, Profile, Secrets
+from llamakiln.profiles.secrets import key_path, secret_env_path, with_secrets_apart, write_secrets
+from llamakiln.toolbox.files import (
+    checked_name,
+    is_name,
+    read_text,
+    read_text_to_rewrite,
+    unused_name,
+    write_atomically,
 )
-from llamakiln.toolbox.files import checked_name, is_name, read_text, unused_name, write_atomically
 from llamakiln.toolbox.text import MIB, suggestion
 from llamakiln.values import Value
+
+_LARGEST = 1 * MIB
 
 
 class Starter(Value):
@@ -50,24 +53,34 @@ def _lock() -> FileLock:
 def existing_path(name: str) -> Path:
     path = profile_path(name)
     if not (path.exists() or path.is_symlink()):
-        fix = suggestion(name, profile_names()) or "See them with: llamakiln profile list"
+        fix = suggestion(name, profile_names()) or Fix.by("list-profiles", "See which there are.")
         raise BadInput("profile-missing", f"There is no profile named {name}.", fix)
     return path
 
 
 def profile_text(name: str) -> str:
-    return read_text(existing_path(name), "profile", limit=1 * MIB)
+    """To change or copy."""
+    return read_text_to_rewrite(existing_path(name), "profile", _LARGEST)
 
 
 def load_profile(name: str) -> Profile:
-    """Never holds a secret: one typed into the file is put away, and the file made private."""
-    path = profile_path(name)
-    profile = parse_profile(profile_text(name), path)
-    if split_secrets(profile)[0] == profile:
-        return profile
-    with contextlib.suppress(OSError):
-        path.chmod(0o600)
-    return put_away_secrets(name, profile)
+    """Writes nothing. A secret that was typed into the file is set apart, and shows nowhere."""
+    path = existing_path(name)
+    profile = parse_profile(read_text(path, "profile", _LARGEST), path)
+    if "\N{REPLACEMENT CHARACTER}" in repr(profile):
+        profile_text(name)  # refuses stray bytes, which only a comment can do without
+    return with_secrets_apart(name, profile) if profile.has_secrets else profile
+
+
+def edit_profile(name: str, edits: Edits, *, unless_changed_from: Profile | None = None) -> Profile:
+    """The one way to save: only these edits, into the file as it is now."""
+    existing_path(name)
+    with _lock():
+        profile = load_profile(name)
+        if unless_changed_from not in (None, profile):
+            message = f"{name} has been edited since this fix was worked out."
+            raise Refused("profile-changed", message, "Launch it again. Nothing was changed.")
+        return _write(name, profile.changed(**edits), profile_text(name))
 
 
 def list_profiles() -> tuple[dict[str, Profile], dict[str, Finding]]:
@@ -85,7 +98,7 @@ def list_profiles() -> tuple[dict[str, Profile], dict[str, Finding]]:
 
 def check_new_name(name: str) -> str:
     if profile_path(name).exists():
-        fix = f"Choose another name, or first run: llamakiln profile remove {name}"
+        fix = Fix.by("remove-profile", "Choose another name, or remove that one first.", name)
         raise Refused("name-taken", f"A profile named {name} already exists.", fix)
     return name
 
@@ -96,30 +109,14 @@ def free_name(wanted: str) -> str:
     return unused_name(safe or "profile", profile_names())
 
 
-def save_profile(name: str, profile: Profile) -> Profile:
-    """Create or update, keeping the file's comments. Returns what was saved, secrets put away."""
-    path = profile_path(name)
-    with _lock():
-        return _write(name, profile, profile_text(name) if path.exists() else "")
-
-
-def update_profile(name: str, change: Callable[[Profile], Profile]) -> Profile:
-    """Read, change and save in one turn, so that two writers cannot undo each other."""
-    existing_path(name)
-    with _lock():
-        return _write(name, change(load_profile(name)), profile_text(name))
-
-
 def set_keys(name: str, api_keys: Sequence[str] | None) -> Profile:
     """Replace a profile's API keys, or with None take them away."""
-    if api_keys is not None and not api_keys:
+    if api_keys is None:
+        return edit_profile(name, {"api_key_file": None})
+    if not api_keys:
         raise BadInput("profile-invalid", "No key was given.", "Give one on each line.")
-
-    def change(profile: Profile) -> Profile:
-        path = str(write_keys(key_path(name), api_keys)) if api_keys else None
-        return lifted(profile, ("api_key_file",)).replace(api_key_file=path)
-
-    return update_profile(name, change)
+    secrets = load_profile(name).secrets.replace(api_keys=api_keys)
+    return edit_profile(name, {"api_key_file": None, "secrets": secrets})
 
 
 def create_profile(name: str, profile: Profile, like: str = "") -> Profile:
@@ -129,28 +126,44 @@ def create_profile(name: str, profile: Profile, like: str = "") -> Profile:
         return _write(check_new_name(name), profile, like)
 
 
-def save_text(name: str, text: str) -> Profile:
-    """Replace a profile's file with a text that the user edited, if it is valid."""
+def save_text(name: str, text: str, opened: str | None = None) -> Profile:
+    """Save a text that the user edited. What the file has gained since it was `opened` stays."""
+    path = profile_path(name)
+    profile = parse_profile(text, path)
     with _lock():
-        return _write(name, parse_profile(text, profile_path(name)), text)
+        if opened is not None and (now := profile_text(name)) != opened:
+            before = parse_profile(opened, path, needs_model=False)
+            ours, theirs = before.edits_to(profile), before.edits_to(parse_profile(now, path))
+            profile = profile.changed(**{key: theirs[key] for key in theirs.keys() - ours.keys()})
+        return _write(name, profile, text)
 
 
 def _write(name: str, profile: Profile, earlier: str) -> Profile:
-    if not names_a_model(profile):
+    if not profile.settings.names_a_model:
         fix = "Give it a model's path, or a Hugging Face repository."
         raise BadInput("profile-invalid", f"Profile {name} names no model.", fix)
-    path = profile_path(name)
-    parse_profile(earlier, path, needs_model=False)  # before any key file is touched
-    profile = put_away_secrets(name, profile)
-    write_atomically(path, render_profile(profile, earlier, path))
-    return profile
+    profile = with_secrets_apart(name, profile)
+    text = render_profile(profile, earlier, profile_path(name))  # before any key file is touched
+    write_secrets(profile.secrets, key_path(name), secret_env_path(name))
+    write_atomically(profile_path(name), text)
+    return profile.replace(secrets=Secrets())
 
 
-def duplicate_profile(name: str, new_name: str) -> Profile:
-    return create_profile(new_name, load_profile(name), like=profile_text(name))
+def keep_secrets(name: str, secrets: Secrets) -> None:
+    """Before a profile is used: write the secrets that were typed into it, and make it private."""
+    if secrets != Secrets():
+        write_secrets(secrets, key_path(name), secret_env_path(name))
+        with contextlib.suppress(OSError):
+            profile_path(name).chmod(0o600)
 
 
-def remove_profile(name: str) -> None:
+def duplicate_profile(name: str, new_name: str, edits: Edits | None = None) -> Profile:
+    return create_profile(
+        new_name, load_profile(name).changed(**edits or {}), like=profile_text(name)
+    )
+
+
+def delete_profile(name: str) -> None:
     """Its private files go too, unless another profile names them."""
     path = existing_path(name)
     with _lock():
@@ -158,7 +171,7 @@ def remove_profile(name: str) -> None:
         own = [key for key in (key_path(name), secret_env_path(name)) if key.exists()]
         for other in profile_names() if own else ():
             with contextlib.suppress(KilnError):
-                text = profile_text(other)
+                text = read_text(profile_path(other), "profile", _LARGEST)
                 own = [key for key in own if f"/{key.name}" not in text]
         for key in own:
             key.unlink(missing_ok=True)
@@ -178,6 +191,6 @@ def starters() -> list[Starter]:
 def get_starter(name: str) -> Starter:
     by_name = {starter.name: starter for starter in starters()}
     if name not in by_name:
-        fix = suggestion(name, by_name) or "See them with: llamakiln profile starters"
+        fix = suggestion(name, by_name) or Fix.by("list-starters", "See which there are.")
         raise BadInput("profile-missing", f"There is no starter named {name}.", fix)
     return by_name[name]

@@ -1,23 +1,16 @@
 """API keys and tokens, kept in files that only their owner can read."""
 
 import contextlib
-import json
-import re
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 
 from llamakiln import paths
 from llamakiln.findings import BadInput
-from llamakiln.llamacpp.settings import arguments_in, as_written
-from llamakiln.profiles.profile import Profile
+from llamakiln.llamacpp import options
+from llamakiln.profiles.profile import Profile, Secrets
 from llamakiln.toolbox.documents import read_document
 from llamakiln.toolbox.files import checked_name, read_text, write_atomically
-from llamakiln.toolbox.text import is_secret_name
 from llamakiln.values import Value
-
-KEY_VARIABLE = "LLAMA_API_KEY"
-_TOKEN_FLAGS = {"-hft": "HF_TOKEN", "--hf-token": "HF_TOKEN"}
 
 
 class SecretVariables(Value):
@@ -50,65 +43,69 @@ def read_secret_env(path: Path) -> dict[str, str]:
     return read_document(path, SecretVariables, "file of secret variables").variables
 
 
-def write_private(path: Path, content: str) -> Path:
+def _write_private(path: Path, content: str) -> None:
     with contextlib.suppress(OSError, UnicodeDecodeError):
         if path.read_text() == content and not path.stat().st_mode & 0o077:
-            return path
+            return
     path.parent.mkdir(parents=True, exist_ok=True)
     path.parent.chmod(0o700)
     write_atomically(path, content, private=True)
-    return path
 
 
-def write_keys(path: Path, keys: Sequence[str]) -> Path:
-    """In llama.cpp's own format: one key on each line, and nothing else."""
-    if any(key.startswith("#") or len(key.splitlines()) != 1 for key in keys):
+def with_secrets_apart(name: str, profile: Profile) -> Profile:
+    """The profile as it will be stored, naming its own private files. Nothing is written yet."""
+    args, env, typed = profile.without_secrets()
+    keys = typed.api_keys or profile.secrets.api_keys
+    variables = profile.secrets.variables | typed.variables
+    key_file, env_file = profile.api_key_file, profile.secret_env_file
+    if key_file:
+        held = profile.settings.path(key_file)
+        if not keys and _is_anothers(held, key_path(name)):
+            keys = tuple(read_keys(held))
+        elif keys and held.parent != keys_dir():
+            args = (*args, options.API_KEY_FILE.flag, key_file)
+    if env_file:
+        held = profile.settings.path(env_file)
+        if (variables and held.is_file()) or _is_anothers(held, secret_env_path(name)):
+            variables = read_secret_env(held) | variables
+    return profile.replace(
+        args=args,
+        env=env,
+        api_key_file=str(key_path(name)) if keys else key_file,
+        secret_env_file=str(secret_env_path(name)) if variables else env_file,
+        secrets=Secrets(api_keys=keys, variables=variables),
+    )
+
+
+def _is_anothers(held: Path, own: Path) -> bool:
+    """A copy of a profile must outlive the one that it was made from."""
+    return held.parent == keys_dir() and held != own and held.is_file()
+
+
+def write_secrets(secrets: Secrets, key_file: Path | None, env_file: Path | None) -> None:
+    """Keys go in llama.cpp's own format: one on each line, and nothing else."""
+    if any(key.startswith("#") or len(key.splitlines()) != 1 for key in secrets.api_keys):
         raise BadInput(
             "profile-invalid",
             "An API key cannot start with # or span lines: llama.cpp would not read it.",
             "Choose another key.",
         )
-    return write_private(path, "".join(f"{key}\n" for key in dict.fromkeys(keys)))
+    if secrets.api_keys and key_file:
+        _write_private(key_file, "".join(f"{key}\n" for key in dict.fromkeys(secrets.api_keys)))
+    if secrets.variables and env_file:
+        document = SecretVariables(variables=secrets.variables).model_dump_json(indent=2)
+        _write_private(env_file, f"{document}\n")
 
 
-def split_secrets(profile: Profile) -> tuple[Profile, list[str], dict[str, str]]:
-    """The profile without any secret, its API keys, and its secret variables."""
-    env, kept = dict(profile.env), []
-    given = [env.pop(KEY_VARIABLE, "")]
-    for option in arguments_in(profile.args):
-        if option.flag == "--api-key" and option.values:
-            given += option.values
-        elif option.flag in _TOKEN_FLAGS and option.values:
-            env[_TOKEN_FLAGS[option.flag]] = option.value
-        else:
-            kept.append(option)
-    keys = [key for listing in given for key in listing.split(",") if key]
-    hidden = {
-        name: value
-        for name, value in env.items()
-        if value and (is_secret_name(name) or set(keys) & set(re.split(r"[\s,=\"']", value)))
-    }
-    public = {name: value for name, value in env.items() if name not in hidden}
-    return profile.replace(args=as_written(kept), env=public), keys, hidden
+def api_keys_of(profile: Profile) -> list[str]:
+    """Whether they have been written yet or not. Likewise `secret_variables_of`."""
+    waiting = profile.without_secrets()[2].api_keys or profile.secrets.api_keys
+    file = profile.settings.file(options.API_KEY_FILE)
+    return list(waiting) if waiting or not file else read_keys(file)
 
 
-def put_away_secrets(name: str, profile: Profile) -> Profile:
-    """Move secrets into this profile's own private files, and refer to those."""
-    profile, keys, hidden = split_secrets(profile)
-    if profile.api_key_file:
-        held = profile.path(profile.api_key_file)
-        if held.parent == keys_dir() and held.is_file():
-            keys = keys or read_keys(held)  # a copy must outlive the profile it was made from
-        elif keys and held.parent != keys_dir():
-            profile = profile.replace(args=(*profile.args, "--api-key-file", profile.api_key_file))
-    if keys:
-        profile = profile.replace(api_key_file=str(write_keys(key_path(name), keys)))
-    if profile.secret_env_file:
-        held = profile.path(profile.secret_env_file)
-        if held.is_file() and (hidden or held.parent == keys_dir()):
-            hidden = read_secret_env(held) | hidden
-    if hidden:
-        content = json.dumps(SecretVariables(variables=hidden).model_dump(), indent=2) + "\n"
-        path = write_private(secret_env_path(name), content)
-        profile = profile.replace(secret_env_file=str(path))
-    return profile
+def secret_variables_of(profile: Profile) -> dict[str, str]:
+    waiting = profile.secrets.variables | profile.without_secrets()[2].variables
+    if profile.secrets.variables or not profile.secret_env_file:
+        return waiting
+    return read_secret_env(profile.settings.path(profile.secret_env_file)) | waiting

@@ -9,14 +9,18 @@ import socket
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.toolbox.text import is_secret_name, without_credentials
 
 REMOVED = "[removed]"
 
-_PROMPT_FLAGS = "-p --prompt -sys --system-prompt -r --reverse-prompt --in-prefix --in-suffix"
-_KEY_FLAGS = "--api-key -hft --hf-token --connect-code"
-_PRIVATE_FLAGS = f"{_PROMPT_FLAGS} {_KEY_FLAGS} --chat-template-kwargs --reasoning-budget-message"
+_KEY_FLAGS = "|".join(
+    flag
+    for option in (options.API_KEY, options.TOKEN, options.CONNECT_CODE)
+    for flag in option.on_flags
+)
+_PROMPT_FLAGS = "|".join((*options.PROMPT.on_flags, *options.SYSTEM_PROMPT.on_flags))
 _VALUE = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"']+)"""
 # Names so common in logs that removing them would only destroy the text.
 _EVERYONES = re.compile(
@@ -32,8 +36,8 @@ _SYSLOG_TIME = r"\w+\.? +\d+ [\d:.]{8,}|\d{4}-\d\d-\d\dT\S+"
 _RULES = tuple(
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
-        (rf"((?:{_KEY_FLAGS.replace(' ', '|')})[= ]+){_VALUE}", rf"\1{REMOVED}"),
-        (rf"""((?<!\S)(?:-p|-sys|--(?:system-)?prompt)[= ]+)(?=["']){_VALUE}""", rf"\1{REMOVED}"),
+        (rf"((?:{_KEY_FLAGS})[= ]+){_VALUE}", rf"\1{REMOVED}"),
+        (rf"""((?<!\S)(?:{_PROMPT_FLAGS})[= ]+)(?=["']){_VALUE}""", rf"\1{REMOVED}"),
         (r"(?i)(\bBearer |\bapi[_-]?keys?\"?: *\"?|[?&](?:token|key)=)[^\s\"']+", rf"\1{REMOVED}"),
         (r"\b(?:hf_|sk-|ghp_|github_pat_)[\w-]{16,}", REMOVED),
         (r"((?<![\w.~-])|(?<=-[IL]))/(?:(?:home|Users)/[^/\s\"':;]+|root\b(?![.-]))", "~"),
@@ -91,9 +95,9 @@ class Scrubber:
 def without_private_values(argv: Sequence[str]) -> list[str]:
     """A command line whose prompts and keys are gone, whatever they look like."""
     words: list[str] = []
-    for option in arguments_in(argv):
-        private = option.flag in _PRIVATE_FLAGS.split()
-        words += (option.flag, REMOVED) if private else option.written
+    for argument in arguments_in(argv):
+        is_private = argument.option and argument.option.is_private
+        words += (argument.flag, REMOVED) if is_private else argument.written
     return words
 
 

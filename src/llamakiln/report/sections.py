@@ -1,37 +1,46 @@
-"""A report's sections. Each is a function from the subject to parts, listed in SECTIONS."""
+"""A report's sections, as Markdown. Whatever text they hold stays text."""
 
 import contextlib
 import json
+import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from llamakiln import __version__
 from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.logs import failed_logs
 from llamakiln.diagnose.patterns import without_prompts
 from llamakiln.diagnose.reader import excerpt
-from llamakiln.experiments import records
-from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.compare import stored_cells
-from llamakiln.experiments.results import Summary
-from llamakiln.experiments.upgrade import Upgrade
 from llamakiln.findings import Finding, KilnError, errors_in
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import shell_line
 from llamakiln.machine.xids import describe_xids, recent_xids
 from llamakiln.models.model import read_model
-from llamakiln.profiles.profile import argv_of, effective, env_of, shell_line
-from llamakiln.profiles.secrets import read_keys, read_secret_env
-from llamakiln.report.markdown import Code, Facts, MarkdownTable, Paragraph, Part, section
+from llamakiln.profiles.secrets import api_keys_of, secret_variables_of
 from llamakiln.report.privacy import Scrubber, without_private_values
-from llamakiln.report.subject import STAND_INS, Subject
+from llamakiln.report.subject import STAND_INS, Subject, last_bisection, refused_upgrade
 from llamakiln.store.verdicts import judge_build
 from llamakiln.toolbox.processes import run
-from llamakiln.toolbox.text import counted, size
+from llamakiln.toolbox.text import counted, plain, size
 from llamakiln.views.builds import recipe_facts
-from llamakiln.views.experiments import Page, Table, matrix_table
-from llamakiln.views.machine import CARD_HEADERS, card_row, driver_line, system_line
+from llamakiln.views.experiments import (
+    Page,
+    Table,
+    bisect_page,
+    matrix_table,
+    news_summary,
+    upgrade_page,
+)
+from llamakiln.views.machine import GPU_HEADERS, driver_line, gpu_row, system_line
 
-_STILL_THE_SUBJECT = timedelta(days=2)
+Scrub = Callable[[str], str]
+
+# Also what GitHub would turn into a mention, a link to an issue, or a formula.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|~$&]|(?<!\w)_|_(?!\w)")
+_REFERENCE = re.compile(r"([@#])(?=\w)")
+
 _NEWEST_CELLS = 40
 
 _LINES_BEFORE, _LINES_AFTER = 25, 25
@@ -40,32 +49,59 @@ _VERSION_SECONDS, _LONGEST_VERSION = 30, 4000
 _ABOUT_THE_RUN = ("server-ended", "crash-loop", "last-good-build")
 
 
-def _refused_upgrade(profile: str | None) -> Upgrade | None:
-    with contextlib.suppress(KilnError):
-        last = records.last_outcome("upgrade", Upgrade)
-        heard = profile is None or any(one.profile == profile for one in last.hearings)
-        return last if heard and last.verdict in ("failed", "slower") else None
-    return None
+def _inline(text: str, scrub: Scrub) -> str:
+    escaped = _SPECIAL.sub(r"\\\g<0>", " ".join(scrub(plain(text)).split()))
+    return _REFERENCE.sub("\\1\N{WORD JOINER}", escaped)
 
 
-def _bisection(profile: str | None) -> Bisection | None:
-    with contextlib.suppress(KilnError):
-        last = records.last_outcome("bisect", Bisection)
-        return last if profile in (None, last.profile) else None
-    return None
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+    def markdown(self, scrub: Scrub) -> str:
+        return re.sub(r"^[#+=-]", r"\\\g<0>", _inline(self.text, scrub))
 
 
-def recent_failure(profile: str) -> tuple[str | None, Summary] | None:
-    """A trial's failure, with its build's name if that was kept, for want of a real crash."""
-    since = datetime.now(UTC) - _STILL_THE_SUBJECT
-    if (upgrade := _refused_upgrade(profile)) and upgrade.when > since:
-        for hearing in upgrade.hearings:
-            if hearing.profile == profile and hearing.new.is_bad:
-                return upgrade.new, hearing.new
-    if (found := _bisection(profile)) and found.when > since:
-        result = found.steps[1].result
-        return (None, result) if result and result.is_bad else None
-    return None
+@dataclass(frozen=True)
+class Code:
+    text: str
+    language: str = "text"
+
+    def markdown(self, scrub: Scrub) -> str:
+        text = scrub(plain(self.text)).strip("\n")
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+        return f"{fence}{self.language}\n{text}\n{fence}"
+
+
+@dataclass(frozen=True)
+class MarkdownTable:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[object]]
+
+    def markdown(self, scrub: Scrub) -> str:
+        cells = [[_inline(str(cell), scrub) for cell in row] for row in (self.headers, *self.rows)]
+        cells.insert(1, ["---"] * len(self.headers))
+        return "\n".join(f"| {' | '.join(row)} |" for row in cells)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Named values as a list. Empty ones are left out."""
+
+    values: dict[str, str]
+
+    def markdown(self, scrub: Scrub) -> str:
+        named = ((name, value) for name, value in self.values.items() if value)
+        return "\n".join(f"- **{name}:** {_inline(value, scrub)}" for name, value in named)
+
+
+Part = Paragraph | Code | MarkdownTable | Facts
+
+
+def section(title: str, parts: Iterable[Part], scrub: Scrub) -> str:
+    """Nothing at all when there are no parts."""
+    body = list(filter(None, (part.markdown(scrub) for part in parts)))
+    return "\n\n".join([f"### {title}", *body]) if body else ""
 
 
 def _parts(page: Page) -> Iterator[Part]:
@@ -78,16 +114,16 @@ def _parts(page: Page) -> Iterator[Part]:
 
 
 def upgrade_section(profile: str | None) -> Iterator[Part]:
-    if upgrade := _refused_upgrade(profile):
-        yield Paragraph(f"Tried on {upgrade.when:%F}. {upgrade.news.summary}")
-        yield from _parts(upgrade.page())
+    if upgrade := refused_upgrade(profile):
+        yield Paragraph(f"Tried on {upgrade.when:%F}. {news_summary(upgrade.news)}")
+        yield from _parts(upgrade_page(upgrade))
 
 
 def bisect_section(profile: str | None) -> Iterator[Part]:
-    if found := _bisection(profile):
+    if found := last_bisection(profile):
         driver = f", on driver {found.driver}" if found.driver else ""
         yield Paragraph(f"Bisected on {found.when:%F}{driver}.")
-        yield from _parts(found.page())
+        yield from _parts(bisect_page(found))
 
 
 def comparison_section(profile: str | None) -> Iterator[Part]:
@@ -127,8 +163,8 @@ def _machine(subject: Subject) -> Iterator[Part]:
     if machine.gpus:
         verdicts = judge_build(subject.build, machine) if subject.build else ()
         runs = {one.uuid: one.headline for one in verdicts}
-        rows = [(*card_row(gpu)[:-1], runs.get(gpu.uuid, "")) for gpu in machine.gpus]
-        yield MarkdownTable((*CARD_HEADERS[:-1], "This build"), rows)
+        rows = [(*gpu_row(gpu)[:-1], runs.get(gpu.uuid, "")) for gpu in machine.gpus]
+        yield MarkdownTable((*GPU_HEADERS[:-1], "This build"), rows)
 
 
 def _xids(subject: Subject) -> str:
@@ -151,8 +187,8 @@ def _build(subject: Subject) -> Iterator[Part]:
     manifest = subject.build.manifest
     yield Facts({"Revision": "unknown", "Patches": "none"} | recipe_facts(manifest))
     env = subject.build.environment()
-    version = run([subject.build.server, "--version"], timeout=_VERSION_SECONDS, env=env)
-    yield Code(f"$ llama-server --version\n{version.output[-_LONGEST_VERSION:]}")
+    version = run([subject.build.server, options.VERSION.flag], timeout=_VERSION_SECONDS, env=env)
+    yield Code(f"$ llama-server {options.VERSION.flag}\n{version.output[-_LONGEST_VERSION:]}")
     if manifest.origin == "built" and manifest.recipe:
         yield Code(commands_by_hand(manifest.recipe, manifest.cmake_args), "sh")
     elif manifest.cmake_values:
@@ -165,12 +201,11 @@ def _build(subject: Subject) -> Iterator[Part]:
 def _model(subject: Subject) -> Iterator[Part]:
     if not subject.profile:
         return
-    profile = effective(subject.profile)
-    files = {"Model": profile.model, "Projector": profile.mmproj, "Draft": profile.draft_model}
-    facts = {"Repository": profile.hf or ""}
-    for role, written in files.items():
-        if written:
-            path = profile.path(written)
+    settings = subject.profile.settings
+    files = {"Model": options.MODEL, "Projector": options.PROJECTOR, "Draft": options.DRAFT_MODEL}
+    facts = {"Repository": settings[options.REPOSITORY] or ""}
+    for role, option in files.items():
+        if path := settings.file(option):
             facts[role] = f"{path.name} (unreadable)"
             with contextlib.suppress(KilnError):
                 model = read_model(path)
@@ -185,8 +220,8 @@ def _command(subject: Subject) -> Iterator[Part]:
             shell_line(launch.program, without_private_values(launch.argv), launch.env), "sh"
         )
     elif profile := subject.profile:
-        argv = without_private_values(argv_of(profile))
-        yield Code(shell_line("llama-server", argv, env_of(profile)), "sh")
+        argv = without_private_values(profile.settings.argv)
+        yield Code(shell_line("llama-server", argv, profile.settings.env), "sh")
 
 
 def _request(subject: Subject) -> Iterator[Part]:
@@ -209,9 +244,13 @@ def _request(subject: Subject) -> Iterator[Part]:
     else:
         yield Paragraph(
             "These stand in for the original requests, which are private. They have not been "
-            "shown to reproduce it; llamakiln report --reproduce tries them."
+            "shown to reproduce it."
         )
-    url = subject.launch.url if subject.launch else f"http://127.0.0.1:{subject.profile.port}"
+    url = (
+        subject.launch.url
+        if subject.launch
+        else f"http://127.0.0.1:{subject.profile.settings.port}"
+    )
     curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d"
     bodies = map(json.dumps, requests)
     yield Code("\n".join(f"{curl} {shlex.quote(body)}" for body in bodies), "sh")
@@ -254,13 +293,11 @@ def write_report(subject: Subject) -> str:
 
 def _scrubber(subject: Subject) -> Scrubber:
     secrets, hosts = [], [subject.machine.name]
-    if subject.profile:
-        profile = effective(subject.profile)
-        hosts += [*profile.host.split(","), *(one.rpartition(":")[0] for one in profile.rpc)]
+    if profile := subject.profile:
+        hosts += profile.settings.host.split(",")
+        hosts += [worker.rpartition(":")[0] for worker in profile.settings.workers]
         with contextlib.suppress(KilnError):
-            if profile.api_key_file:
-                secrets += read_keys(profile.path(profile.api_key_file))
+            secrets += api_keys_of(profile)
         with contextlib.suppress(KilnError):
-            if profile.secret_env_file:
-                secrets += read_secret_env(profile.path(profile.secret_env_file)).values()
+            secrets += secret_variables_of(profile).values()
     return Scrubber(secrets, hosts, [gpu.uuid for gpu in subject.machine.gpus])

@@ -4,17 +4,20 @@ import contextlib
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from llamakiln import diagnose
 from llamakiln.advice.servers import latest_failure
 from llamakiln.builder.logs import failed_logs
+from llamakiln.experiments import records
+from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.results import Summary
-from llamakiln.findings import BadInput, Finding, KilnError, Refused
+from llamakiln.experiments.upgrade import Upgrade
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names
-from llamakiln.report.sections import recent_failure
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -22,6 +25,8 @@ from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build
 from llamakiln.verify.requests import TrialPlan, own_requests
 from llamakiln.verify.trial import Trial, run_trial
+
+_STILL_THE_SUBJECT = timedelta(days=2)
 
 STAND_INS = tuple({**body, "max_tokens": 48} for body in own_requests(slot_context=512))
 """Requests that can be published, unlike the user's own."""
@@ -50,7 +55,7 @@ class Subject:
         """After launching it again on a spare port, and sending it our own requests."""
         if not (self.name and self.profile and self.build):
             message = "Only a profile whose build still exists can be tried again."
-            raise BadInput("profile-missing", message, "Name one: llamakiln report PROFILE")
+            raise BadInput("profile-missing", message, Fix.by("report", "Name one.", "PROFILE"))
         plan = TrialPlan(requests=STAND_INS)
         trial = run_trial(
             self.name, self.profile, self.build, None, plan, on_progress=on_progress, cancel=cancel
@@ -107,3 +112,31 @@ def _of_failed_trial(
         launch = prepare_launch(name, profile, build) if build else None
     findings = tuple(filter(None, [result.finding]))
     return Subject(subject.machine, name, profile, build, launch, None, result.log, findings)
+
+
+def refused_upgrade(profile: str | None) -> Upgrade | None:
+    with contextlib.suppress(KilnError):
+        last = records.last_outcome("upgrade", Upgrade)
+        heard = profile is None or any(one.profile == profile for one in last.hearings)
+        return last if heard and last.verdict in ("failed", "slower") else None
+    return None
+
+
+def last_bisection(profile: str | None) -> Bisection | None:
+    with contextlib.suppress(KilnError):
+        last = records.last_outcome("bisect", Bisection)
+        return last if profile in (None, last.profile) else None
+    return None
+
+
+def recent_failure(profile: str) -> tuple[str | None, Summary] | None:
+    """A trial's failure, with its build's name if that was kept, for want of a real crash."""
+    since = datetime.now(UTC) - _STILL_THE_SUBJECT
+    if (upgrade := refused_upgrade(profile)) and upgrade.when > since:
+        for result_of in upgrade.hearings:
+            if result_of.profile == profile and result_of.new.is_bad:
+                return upgrade.new, result_of.new
+    if (found := last_bisection(profile)) and found.when > since:
+        result = found.steps[1].result
+        return (None, result) if result and result.is_bad else None
+    return None

@@ -6,14 +6,17 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 from urllib.parse import unquote, urlsplit
 
 import httpx
 from pydantic import ValidationError
 
-from llamakiln.findings import BadInput, KilnError, Refused
+from llamakiln.findings import BadInput, Fix, KilnError, Refused
+from llamakiln.llamacpp import options
 from llamakiln.server.supervisor.health import UNIX_SCHEME
+from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import MIB, plain, size, without_credentials
 from llamakiln.values import Value
@@ -186,7 +189,8 @@ class Client:
             raise self._unreachable(str(failure)) from None
 
     def _unreachable(self, evidence: str) -> KilnError:
-        message, fix = f"The server at {self.url} does not answer.", "See: llamakiln ps"
+        message = f"The server at {self.url} does not answer."
+        fix = Fix.by("list-servers", "See what runs.")
         return Refused("server-unreachable", message, fix, plain(evidence))
 
 
@@ -209,7 +213,7 @@ def _hanging_up(cancel: threading.Event | None) -> Iterator[Callable[[str, Any],
                     sockets[-1].shutdown(socket.SHUT_RDWR)
 
     if cancel is not None:
-        threading.Thread(target=wait, args=[cancel], daemon=True).start()
+        in_background(partial(wait, cancel))
     try:
         yield trace
     finally:
@@ -253,7 +257,9 @@ def _refusal(status: int, reply: str | Mapping[str, Any]) -> RequestFailed:
         said = httpx.codes.get_reason_phrase(status)
     evidence = plain(f"HTTP {status}: {said}")[:300]
     if status == httpx.codes.UNAUTHORIZED:
-        fix = "Give its key with --api-key-file FILE or in LLAMA_API_KEY."
+        fix = Fix.by("retry", "Or name a file that holds it.", api_key_file="FILE").after(
+            f"Give its key, or set {options.KEY_VARIABLE}."
+        )
         failure = RequestFailed("key-needed", "The server wants a valid API key.", fix, evidence)
     else:
         failure = RequestFailed("request-failed", "The server refused the request.", "", evidence)

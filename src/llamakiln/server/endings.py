@@ -2,10 +2,11 @@
 
 import json
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from llamakiln import diagnose
-from llamakiln.findings import Finding, KilnError, Refused, error, errors_in, note
+from llamakiln.findings import Finding, Fix, KilnError, Refused, error, errors_in, note
 from llamakiln.machine.xids import describe_xids
 from llamakiln.server.history import last_good_build
 from llamakiln.server.supervisor.logs import Tail
@@ -41,14 +42,14 @@ def failure_of(server: Server) -> KilnError | None:
 
 def _unexplained(server: Server, run: Run) -> Finding:
     if run.error:
-        return error(run.error.cause, run.error.message, evidence=run.error.evidence)
+        return Finding(severity="error", **asdict(run.error))
     tail = Tail(server.failure_log, backlog=4096)
     last_words = "\n".join([line for line in tail.read() if line.strip()][-6:])
     tail.close()
     return error(
         "server-failed",
         f"The server of {run.profile} ended, and its log names no cause that llamakiln knows.",
-        f"Read the log with: llamakiln logs {run.profile}",
+        Fix.by("read-log", "Read the log.", run.profile),
         last_words,
     )
 
@@ -75,15 +76,20 @@ def _way_back(server: Server) -> list[Finding]:
     build = last_good_build(server.profile, other_than=server.build)
     if build is None:
         return []
-    fix = f"Go back to it with: llamakiln run {server.profile} --build {build}"
+    fix = Fix.by("run", "Go back to it.", server.profile, build=build)
     return [note("last-good-build", f"{server.profile} last worked on build {build}.", fix)]
 
 
-def main(log: Path, status: int) -> None:
+def _print_first_error(log: Path, status: int) -> None:
+    """For a supervisor, which must stay too small to read logs itself."""
     errors = errors_in(diagnose.explain_file(log, status=status))
-    first = errors[0].model_dump(include={"cause", "message", "evidence"}) if errors else None
+    first = (
+        {key: getattr(errors[0], key) for key in ("cause", "message", "evidence")}
+        if errors
+        else None
+    )
     json.dump(first, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    _print_first_error(Path(sys.argv[1]), int(sys.argv[2]))

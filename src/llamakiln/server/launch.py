@@ -1,47 +1,31 @@
 """A profile and a build, resolved into exactly what will be started, and where it listens."""
 
+import contextlib
 import errno
 import ipaddress
 import os
 import shlex
 import socket
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote
 
 from pydantic import Field
 
 from llamakiln import paths
-from llamakiln.findings import Finding, KilnError, error, note
-from llamakiln.llamacpp.help import check_flags
-from llamakiln.llamacpp.settings import Argument, arguments_in, last
-from llamakiln.llamacpp.translation import draft_kind, translate
-from llamakiln.profiles.profile import (
-    Profile,
-    effective,
-    env_of,
-    has_flag,
-    keeps_to_cpu,
-    options_of,
-    shell_line,
-    value_of,
-)
-from llamakiln.profiles.secrets import (
-    KEY_VARIABLE,
-    key_path,
-    put_away_secrets,
-    read_keys,
-    read_secret_env,
-    split_secrets,
-    write_keys,
-)
+from llamakiln.findings import Finding, Fix, KilnError, error
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.help import Flags, check_flags
+from llamakiln.llamacpp.settings import Argument, Settings, shell_line
+from llamakiln.llamacpp.translation import translate
+from llamakiln.profiles.profile import Profile, Secrets
+from llamakiln.profiles.secrets import key_path, read_keys, read_secret_env, with_secrets_apart
 from llamakiln.server.supervisor.health import UNIX_SCHEME
-from llamakiln.store.abilities import Flags, flags_of
+from llamakiln.store.abilities import flags_of
 from llamakiln.store.manifest import Build
 from llamakiln.values import Value
 
-_KEY_FILE_VARIABLE = "LLAMA_ARG_API_KEY_FILE"
+_KEY_FILE_VARIABLE = options.API_KEY_FILE.variables[0]
 
 _PORTS_TRIED = 200
 _LAST_PORT = 65535
@@ -68,11 +52,13 @@ class Launch(Value):
     restart: bool = False
     findings: tuple[Finding, ...] = Field(default=(), exclude=True)
     """What was translated for this build, and as errors the flags that it would reject."""
+    secrets: Secrets = Field(default=Secrets(), exclude=True, repr=False)
+    """For the two private files, which are written only when it starts."""
 
     @property
     def url(self) -> str:
         """Where a client on this machine finds it."""
-        return Invocation(self.argv, self.env, self.cwd or Path()).url(self.host, self.port)
+        return url_of(Settings.of(self.argv, self.env, self.cwd), self.host, self.port)
 
     @property
     def command(self) -> str:
@@ -93,25 +79,50 @@ def is_loopback(host: str) -> bool:
     return True
 
 
-def options_for(profile: Profile, build: Build) -> tuple[list[Argument], list[Finding]]:
-    """The profile in a build's own words, with what that build would reject and what changed."""
+def url_of(settings: Settings, host: str, port: int) -> str:
+    """Where a client on this machine finds a server that was started so."""
+    prefix = (settings[options.API_PREFIX] or "").rstrip("/")
+    if host.endswith(".sock"):
+        return f"{UNIX_SCHEME}://{quote(str(settings.path(host)), safe='')}{prefix}"
+    scheme = "https" if settings[options.SSL_KEY_FILE] else "http"
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    where = f"[{host}]" if ":" in host else host
+    return f"{scheme}://{where}:{port}{prefix}"
+
+
+def api_key_of(settings: Settings) -> str | None:
+    """A key that a server which was started so accepts, for our own requests to it."""
+    if keys := settings[options.API_KEY] or settings.env.get(options.KEY_VARIABLE):
+        return keys.split(",")[0]
+    with contextlib.suppress(KilnError):
+        if file := settings.file(options.API_KEY_FILE):
+            return next(iter(read_keys(file)), None)
+    return None
+
+
+def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
+    """The settings in a build's own words, with what that build would reject and what changed."""
     flags = flags_of(build)
-    options, notes = translate(options_of(profile), flags)
-    if kind := draft_kind(effective(profile), flags):
-        options.append(kind)
-        notes.append(note("flag-translated", f"Added {kind}, or the draft would go unused."))
-    return options, [*check_flags(options, flags, build.name), *notes]
+    arguments, notes = translate(settings, flags)
+    return arguments, [*check_flags(arguments, flags, build.name), *notes]
 
 
 def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
-    """Starts nothing but the build's --help. The server gets the endpoints that we poll."""
-    if split_secrets(profile)[0] != profile:
-        profile = put_away_secrets(name, profile)
-    settled, flags = effective(profile), flags_of(build)
-    key_file = _key_file(name, settled)
-    options, findings = options_for(profile, build)
-    options += _endpoints(settled, flags, guarded=is_loopback(settled.host) or bool(key_file))
-    env = env_of(profile)
+    """Writes nothing, and runs only the build's help. Adds the endpoints that we poll."""
+    if profile.has_secrets:
+        profile = with_secrets_apart(name, profile)
+    settings, secrets = profile.settings, profile.secrets
+    key_file = settings.file(options.API_KEY_FILE)
+    inherited_keys = [key for key in os.environ.get(options.KEY_VARIABLE, "").split(",") if key]
+    if not key_file and inherited_keys:  # kept, so that our own client finds one later
+        key_file = paths.state_dir() / "keys" / key_path(name).name
+        secrets = secrets.replace(api_keys=inherited_keys)
+    elif not key_file and (inherited_file := os.environ.get(_KEY_FILE_VARIABLE)):
+        key_file = settings.path(inherited_file)
+    arguments, findings = arguments_for(settings, build)
+    guarded = is_loopback(settings.host) or bool(key_file)
+    arguments += _endpoints(settings, flags_of(build), guarded=guarded)
+    env = dict(settings.env)
     inherited = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
     if libraries := build.library_path(inherited):
         env["LD_LIBRARY_PATH"] = libraries
@@ -119,51 +130,36 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
         profile=name,
         build=build.name,
         program=build.server,
-        argv=tuple(word for option in options for word in option.words),
+        argv=tuple(word for argument in arguments for word in argument.words),
         env=env,
-        secret_env_file=profile.path(profile.secret_env_file) if profile.secret_env_file else None,
-        cwd=profile.path(".") if profile.cwd else None,
-        host=settled.host.partition(",")[0].strip(),
-        port=settled.port,
+        secret_env_file=settings.path(profile.secret_env_file) if profile.secret_env_file else None,
+        cwd=settings.cwd,
+        host=settings.host.partition(",")[0].strip(),
+        port=settings.port,
         api_key_file=key_file,
-        gpus=_cards(env.get("CUDA_VISIBLE_DEVICES", "")),
-        expects_gpu=build.has_cuda and not keeps_to_cpu(profile),
+        gpus=settings.gpus,
+        expects_gpu=build.has_cuda and not settings.keeps_to_cpu,
         restart=profile.restart,
         findings=tuple(findings),
+        secrets=secrets,
     )
 
 
-def _key_file(name: str, settled: Profile) -> Path | None:
-    """Where our own client finds a key that the server accepts."""
-    written = settled.api_key_file or value_of(settled, "--api-key-file")
-    if written:
-        return settled.path(written)
-    if inherited := [key for key in os.environ.get(KEY_VARIABLE, "").split(",") if key]:
-        return write_keys(paths.state_dir() / "keys" / key_path(name).name, inherited)
-    inherited_file = os.environ.get(_KEY_FILE_VARIABLE)
-    return settled.path(inherited_file) if inherited_file else None
-
-
-def _endpoints(settled: Profile, flags: Flags, *, guarded: bool) -> list[Argument]:
+def _endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:
     wanted = []
-    if flags.accepts("--metrics") and not has_flag(settled, "--metrics"):
-        wanted.append(Argument("--metrics"))
-    slots = flags.get("--slots")
-    chosen = value_of(settled, "--slots", "--no-slots", variable="LLAMA_ARG_ENDPOINT_SLOTS")
+    if flags.of(options.METRICS) and not settings[options.METRICS]:
+        wanted.append(Argument.of(options.METRICS))
+    slots = flags.of(options.SLOTS_ENDPOINT)
+    is_off = slots and "default: disabled" in slots.description
     # Where /slots is off by default it shows every prompt, so it is not opened to strangers.
-    if slots and "default: disabled" in slots.description and chosen is None and guarded:
-        wanted.append(Argument("--slots"))
+    if is_off and options.SLOTS_ENDPOINT not in settings and guarded:
+        wanted.append(Argument.of(options.SLOTS_ENDPOINT))
     return wanted
-
-
-def _cards(visible: str) -> tuple[str, ...]:
-    entries = tuple(entry.strip() for entry in visible.split(","))
-    return entries if all(entry.startswith(("GPU-", "MIG-")) for entry in entries) else ()
 
 
 def stray_variables() -> list[str]:
     """Those of the user's environment that would change the server behind the profile's back."""
-    names = (name for name in os.environ if name.startswith("LLAMA_ARG_"))
+    names = (name for name in os.environ if name.startswith(options.VARIABLE_PREFIX))
     return sorted(name for name in names if name != _KEY_FILE_VARIABLE)
 
 
@@ -171,56 +167,10 @@ def process_environment(launch: Launch) -> dict[str, str]:
     """Everything that the server is started with, secrets included. Never show or store it."""
     stray = stray_variables()
     inherited = {name: value for name, value in os.environ.items() if name not in stray}
-    secret = read_secret_env(launch.secret_env_file) if launch.secret_env_file else {}
+    secret = launch.secrets.variables
+    if launch.secret_env_file and not secret:
+        secret = read_secret_env(launch.secret_env_file)
     return inherited | secret | launch.env
-
-
-def api_key(launch: Launch) -> str | None:
-    """A key that this server accepts, for our own requests to it."""
-    return next(iter(read_keys(launch.api_key_file)), None) if launch.api_key_file else None
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """A llama-server's arguments and environment. As in llama.cpp, a flag beats a variable."""
-
-    argv: Sequence[str]
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    cwd: Path = Path()
-
-    def value(self, *flags: str, variable: str = "") -> str | None:
-        given = last(arguments_in(self.argv), *flags)
-        return given.value if given else self.env.get(variable)
-
-    def url(self, host: str, port: int) -> str:
-        """Where a client on this machine finds it."""
-        prefix = (self.value("--api-prefix", variable="LLAMA_ARG_API_PREFIX") or "").rstrip("/")
-        if host.endswith(".sock"):
-            return f"{UNIX_SCHEME}://{quote(str(self.cwd / host), safe='')}{prefix}"
-        secure = self.value("--ssl-key-file", variable="LLAMA_ARG_SSL_KEY_FILE")
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        where = f"[{host}]" if ":" in host else host
-        return f"{'https' if secure else 'http'}://{where}:{port}{prefix}"
-
-    @property
-    def api_key(self) -> str | None:
-        if keys := self.value("--api-key", variable="LLAMA_API_KEY"):
-            return keys.split(",")[0]
-        file = self.value("--api-key-file", variable="LLAMA_ARG_API_KEY_FILE")
-        try:
-            return next(iter(read_keys(self.cwd / file)), None) if file else None
-        except KilnError:
-            return None
-
-    @property
-    def sleeps(self) -> bool:
-        seconds = self.value("--sleep-idle-seconds", variable="LLAMA_ARG_SLEEP_IDLE_SECONDS")
-        return seconds not in (None, "-1")
-
-    @property
-    def log_file(self) -> Path | None:
-        name = self.value("--log-file", variable="LLAMA_ARG_LOG_FILE")
-        return self.cwd / name if name else None
 
 
 def port_problem(host: str, port: int) -> Finding | None:
@@ -234,10 +184,12 @@ def port_problem(host: str, port: int) -> Finding | None:
             probe.bind(address)
     except (OSError, UnicodeError, OverflowError) as failure:
         if getattr(failure, "errno", None) == errno.EADDRINUSE:
-            fix = "Stop what listens there (llamakiln ps --all), or give the profile another port."
+            fix = Fix.by(
+                "list-servers", "Give the profile another port, or stop what listens there.", all=""
+            )
             return error("port-in-use", f"Port {port} is already in use on {host}.", fix)
         message = f"Nothing can listen on {host}, port {port}."
-        fix = "Give the profile an address of this machine, and a port above 1023."
+        fix = Fix(text="Give the profile an address of this machine, and a port above 1023.")
         return error("address-invalid", message, fix, evidence=str(failure))
     return None
 

@@ -15,11 +15,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, Refused, error
+from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, error
 from llamakiln.findings.errors import from_os_error
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Settings
+from llamakiln.profiles.saved import profile_names
+from llamakiln.profiles.secrets import write_secrets
 from llamakiln.server.endings import failure_of
 from llamakiln.server.history import history_folder, read_server, read_servers, server_folder
-from llamakiln.server.launch import Invocation, Launch, port_problem, process_environment
+from llamakiln.server.launch import Launch, api_key_of, port_problem, process_environment, url_of
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
 from llamakiln.toolbox.files import remove_tree
@@ -31,31 +35,12 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 _WINDING_UP_SECONDS = 20
 
-__all__ = [
-    "Server",
-    "client_for",
-    "failure_of",
-    "get_server",
-    "invocation_of",
-    "launch_of",
-    "list_servers",
-    "log_path",
-    "obstacle_to",
-    "refresh",
-    "require_server",
-    "start",
-    "stop",
-    "trial_server",
-    "wait_ended",
-    "wait_ready",
-]
-
 
 def start(
     launch: Launch, *, restarts: RestartPolicy | None = None, grace: float = GRACE_SECONDS
 ) -> Server:
     """Start a server that outlives this process. It is still loading when this returns."""
-    if (running := get_server(launch.profile)) and running.alive:
+    if running_server(launch.profile):
         raise _already_running(launch.profile)
     orders = _orders(launch, server_folder(launch.profile))
     policy = (restarts or RestartPolicy()) if launch.restart else None
@@ -96,7 +81,9 @@ def _port_obstacle(launch: Launch) -> Finding | None:
     # Asked of the records too, since a server that has only just started holds no port yet.
     for other in list_servers():
         if (other.launch["host"], other.launch["port"]) == (launch.host, launch.port):
-            fix = f"Run llamakiln stop {other.profile}, or give this profile another port."
+            fix = Fix.by(
+                "stop", f"Give this profile another port, or stop {other.profile}.", other.profile
+            )
             return error("port-in-use", f"Port {launch.port} is in use by {other.profile}.", fix)
     return port_problem(launch.host, launch.port)
 
@@ -104,11 +91,12 @@ def _port_obstacle(launch: Launch) -> Finding | None:
 def _orders(launch: Launch, folder: Path) -> Orders:
     if problem := _port_obstacle(launch):
         raise Refused.of([problem])
+    write_secrets(launch.secrets, launch.api_key_file, launch.secret_env_file)
     cwd, environment = launch.cwd or Path.cwd(), dict(process_environment(launch))
     return Orders(
         launch=launch.replace(cwd=cwd).model_dump(mode="json"),
         environment=environment,
-        url=Invocation(launch.argv, environment, cwd).url(launch.host, launch.port),
+        url=url_of(Settings.of(launch.argv, environment, cwd), launch.host, launch.port),
         folder=folder,
         log=folder / LOG,
     )
@@ -135,7 +123,7 @@ def _hand_over(orders: Orders) -> Server:
 
 
 def _already_running(profile: str) -> KilnError:
-    fix = f"Watch it with llamakiln monitor {profile}, or end it with llamakiln stop {profile}."
+    fix = Fix.by("stop", "Or end it.", profile).after(Fix.by("monitor", "Watch it.", profile))
     return Refused("already-running", f"{profile} is already running.", fix)
 
 
@@ -189,6 +177,22 @@ def stop(server: Server | str) -> Server:
     return refresh(server)
 
 
+def stop_named(profile: str | None) -> list[Server]:
+    """The profile's server, or with None every one. Returns those that were running."""
+    if profile is None:
+        running = list_servers()
+    elif profile in profile_names() and get_server(profile) is None:
+        running = []
+    else:
+        running = [server for server in [require_server(profile)] if server.alive]
+    return [stop(server) for server in running]
+
+
+def running_server(profile: str) -> Server | None:
+    server = get_server(profile)
+    return server if server and server.alive else None
+
+
 def refresh(server: Server) -> Server:
     """What has become of this very server, and never of a later one of the same profile."""
     latest = read_server(server.folder)
@@ -211,7 +215,7 @@ def require_server(profile: str) -> Server:
     if server := get_server(profile):
         return server
     known = (server.profile for server in read_servers())
-    fix = suggestion(profile, known) or "See what runs with: llamakiln ps"
+    fix = suggestion(profile, known) or Fix.by("list-servers", "See what runs.")
     raise BadInput("server-missing", f"No server has been started for {profile}.", fix)
 
 
@@ -224,17 +228,17 @@ def launch_of(server: Server) -> Launch:
     return Launch.model_validate(server.launch)
 
 
-def invocation_of(server: Server) -> Invocation:
+def settings_of(server: Server) -> Settings:
     launch = launch_of(server)
     try:
         environment = process_environment(launch)
     except KilnError:  # its secrets have been removed since it started
         environment = launch.env
-    key_file = ("--api-key-file", str(launch.api_key_file)) if launch.api_key_file else ()
-    return Invocation((*key_file, *launch.argv), environment, launch.cwd or Path())
+    key_file = (options.API_KEY_FILE.flag, str(launch.api_key_file)) if launch.api_key_file else ()
+    return Settings.of((*key_file, *launch.argv), environment, launch.cwd)
 
 
 def client_for(server: Server) -> "Client":
     from llamakiln.server.client import Client  # httpx is slow to load, and `ps` needs none of it
 
-    return Client(server.url, invocation_of(server).api_key, verify=False)
+    return Client(server.url, api_key_of(settings_of(server)), verify=False)

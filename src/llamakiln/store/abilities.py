@@ -1,29 +1,26 @@
 """What a build can do: the flags that it accepts and the model architectures that it knows."""
 
+import functools
 import re
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 
 from llamakiln import paths
 from llamakiln.cuda import elf
 from llamakiln.cuda.binaries import head_of
 from llamakiln.cuda.elf import Damaged, Elf
-from llamakiln.findings import Refused
+from llamakiln.findings import Fix, Refused
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.help import Flags, parse_help
+from llamakiln.models.model import Model, stamps
+from llamakiln.models.setup import APRIL_2026, AUGUST_2025, NEWEST, Rules
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.documents import try_read, try_write
 from llamakiln.toolbox.files import decode, short_hash
 from llamakiln.toolbox.processes import Outcome, run
-from llamakiln.toolbox.text import MIB, describe_exit, last_lines, plain
-from llamakiln.values import Value
+from llamakiln.toolbox.text import describe_exit, last_lines
 
 _HELP_SECONDS = 60
-_LONGEST_HELP = 1 * MIB
-_LONGEST_LINE = 2000
-_HEAD = re.compile(r"(--?[A-Za-z][\w.-]*(?:, +--?[A-Za-z][\w.-]*)*)( .*)?")
-_BRACKETED = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\{[^{}]*\}")
-_CHOICE_HINT = re.compile(r"\{([\w,-]+)\}|\[([\w-]+(?:\|[\w-]+)+)\]")
-_ALLOWED = re.compile(r"allowed values: (\w+(?:, \w+)*)")
 
 ARCHITECTURE_FILES = ("src/llama-arch.cpp", "src/llama.cpp")
 
@@ -35,76 +32,33 @@ _PLACEHOLDERS = ("(unknown)", "clip")
 _ALWAYS_KNOWN = ("gptneox", "starcoder", "baichuan")
 
 
-class Flag(Value):
-    names: tuple[str, ...]
-    hint: str = ""
-    """What follows it, as in N or FNAME SCALE."""
-    description: str = ""
-
-    @property
-    def arity(self) -> int:
-        """How many values it takes. Brackets, as in [on|off|auto], do not make one optional."""
-        return len(_BRACKETED.sub("x", self.hint).split())
-
-    @property
-    def removed(self) -> bool:
-        """Still listed, but fatal to use."""
-        return "has been removed" in self.description
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        listing = _CHOICE_HINT.fullmatch(self.hint) or _ALLOWED.search(self.description)
-        return tuple(re.findall(r"[\w-]+", listing[listing.lastindex or 1])) if listing else ()
-
-
-class Flags(Value):
-    format: int = 1
-    flags: tuple[Flag, ...] = ()
-    """Empty where the help is in a layout that we cannot read."""
-
-    @cached_property
-    def by_name(self) -> dict[str, Flag]:
-        return {name: flag for flag in self.flags for name in flag.names}
-
-    def get(self, name: str) -> Flag | None:
-        return self.by_name.get(name)
-
-    def accepts(self, name: str) -> bool:
-        flag = self.get(name)
-        return flag is not None and not flag.removed
-
-
-def parse_help(text: str) -> Flags:
-    """Options start in the first column, and their descriptions go on in indented lines."""
-    entries: list[tuple[list[str], str, list[str]]] = []
-    for line in plain(text[:_LONGEST_HELP]).splitlines():
-        line = line[:_LONGEST_LINE].rstrip()
-        if head := _HEAD.fullmatch(line):
-            hint, _, description = (head[2] or "").partition("  ")
-            entries.append((head[1].replace(",", " ").split(), hint.strip(), description.split()))
-        elif entries and line.startswith(" "):
-            entries[-1][2].extend(line.split())
-    return Flags(
-        flags=tuple(
-            Flag(names=tuple(names), hint=hint, description=" ".join(words))
-            for names, hint, words in entries
-        )
-    )
-
-
 def flags_of(build: Build) -> Flags:
     """Asks the build once, and again whenever its server has been replaced."""
     cache = _cache_file(build)
-    if known := try_read(cache, Flags):
+    if cache.exists() and (known := _cached_flags(cache, stamps(cache))):
         return known
-    outcome = run([build.server, "--help"], timeout=_HELP_SECONDS, env=build.environment())
+    outcome = run([build.server, options.HELP.flag], timeout=_HELP_SECONDS, env=build.environment())
     flags = parse_help(outcome.stdout)
-    if not flags.accepts("--model"):
+    if not flags.of(options.MODEL):
         if not outcome.ok:
             raise _does_not_start(build, outcome)
         flags = Flags()
     try_write(cache, flags)
     return flags
+
+
+def rules_of(build: Build | None) -> Rules:
+    """The generation that a build's flags place it in."""
+    flags = flags_of(build) if build else Flags()
+    if not flags.flags or flags.of(options.LOAD_MODE):
+        return NEWEST
+    return APRIL_2026 if flags.of(options.OWN_FIT) else AUGUST_2025
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_flags(cache: Path, _stamps: object) -> Flags | None:
+    """The memory bars ask at every key, and a list of flags is slow to read."""
+    return try_read(cache, Flags)
 
 
 def _cache_file(build: Build) -> Path:
@@ -125,8 +79,8 @@ def _does_not_start(build: Build, outcome: Outcome) -> Refused:
     missing_library = "error while loading shared libraries" in outcome.stderr
     return Refused(
         "library-missing" if missing_library else "build-does-not-start",
-        f"Build {build.name} does not start: llama-server --help {ending}.",
-        f"Find out why with: llamakiln verify {build.name}",
+        f"Build {build.name} does not start: llama-server {options.HELP.flag} {ending}.",
+        Fix.by("verify", "Find out why.", build.name),
         last_lines(outcome.stderr, 3),
     )
 
@@ -153,6 +107,12 @@ def knows_architecture(build: Build, architecture: str) -> bool | None:
     # An adopted build's tree may have moved on since, so only its binaries can say no.
     found = found_in_binaries((build.path / name for name in build.manifest.files), [architecture])
     return None if found is None else bool(found)
+
+
+def known_to(build: Build | None, models: Iterable[Model]) -> dict[str, bool | None]:
+    """By the architecture of each model, whether the build can load it."""
+    architectures = {model.architecture for model in models}
+    return {name: knows_architecture(build, name) if build else None for name in architectures}
 
 
 def found_in_binaries(binaries: Iterable[Path], names: Iterable[str]) -> tuple[str, ...] | None:

@@ -12,6 +12,7 @@ from llamakiln.cuda import elf, loader
 from llamakiln.cuda.architectures import Architecture, merged, parse_architectures
 from llamakiln.cuda.binaries import Binary, head_of, is_nvidia_library
 from llamakiln.findings import BadInput, KilnError, Refused
+from llamakiln.llamacpp import options
 from llamakiln.machine.model import Compiler, Toolkit
 from llamakiln.store import builds
 from llamakiln.store.abilities import architectures_of_tree, found_in_binaries
@@ -291,7 +292,7 @@ def _with_version(build: Build) -> Manifest:
     manifest = build.manifest
     if (build.server.resolve().parent.parent / "conda-meta").is_dir():
         return manifest  # conda-forge's builds report their packaging's commit, not llama.cpp's
-    answer = run([build.server, "--version"], timeout=30, env=build.environment())
+    answer = run([build.server, options.VERSION.flag], timeout=30, env=build.environment())
     said = _VERSION.search(answer.output)
     commit = said and (said[2] or said[4])
     if not said or not commit or not re.fullmatch(r"[0-9a-f]{7,40}", commit):

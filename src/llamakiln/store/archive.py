@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from llamakiln.cuda.loader import system_folders
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.builds import check_room
@@ -102,7 +102,7 @@ def import_build(
 
 
 def _check_kind(archive: Path) -> None:
-    fix = "Name a file made by: llamakiln builds export"
+    fix = Fix.by("export-build", "Name a file that was made by exporting a build.")
     if not archive.is_file():
         raise BadInput("file-missing", f"There is no archive at {archive}.", fix)
     with archive.open("rb") as file:

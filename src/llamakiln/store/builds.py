@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llamakiln import paths
-from llamakiln.findings import BadInput, Finding, KilnError, Refused
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.toolbox.files import checked_name, is_name, link_atomically, remove_tree, unused_name
@@ -60,19 +60,19 @@ def existing_name(name: str) -> str:
     if name == CURRENT:
         name = current_name() or ""
         if not name:
-            fix = "Make one with: llamakiln build. Or adopt yours: llamakiln builds adopt PATH"
+            fix = Fix.by("adopt", "Or adopt yours.").after(Fix.by("build", "Make one."))
             if build_names():
-                fix = "Choose one with: llamakiln builds use NAME"
+                fix = Fix.by("use-build", "Choose one.")
             raise BadInput("build-missing", "There is no current build yet.", fix)
     if not (builds_dir() / checked_name(name, "build")).is_dir():
-        fix = suggestion(name, build_names()) or "See them with: llamakiln builds list"
-        raise BadInput("build-missing", f"There is no build named {name}.", fix)
+        nearest = suggestion(name, build_names()) or Fix.by("list-builds", "See which there are.")
+        raise BadInput("build-missing", f"There is no build named {name}.", nearest)
     return name
 
 
 def get_build(name: str = CURRENT) -> Build:
     folder = builds_dir() / existing_name(name)
-    fix = f"Remove it with: llamakiln builds remove {folder.name}"
+    fix = Fix.by("remove-build", "Remove it.", folder.name)
     return Build(path=folder, manifest=read_document(folder / MANIFEST, Manifest, "manifest", fix))
 
 
@@ -104,7 +104,7 @@ def check_new_name(name: str) -> str:
     if checked_name(name, "build") == CURRENT:
         raise BadInput("name-invalid", "A build cannot be named current.", "Choose another name.")
     if (builds_dir() / name).exists():
-        fix = f"Choose another name, or first run: llamakiln builds remove {name}"
+        fix = Fix.by("remove-build", "Choose another name, or remove that one first.", name)
         raise Refused("name-taken", f"A build named {name} already exists.", fix)
     return name
 
@@ -207,7 +207,7 @@ def rollback() -> Build:
     with store_lock():
         name, earlier = previous_name(), _current_before()
         if not name:
-            fix = "Choose one by name: llamakiln builds use NAME"
+            fix = Fix.by("use-build", "Choose one by name.")
             raise Refused("no-earlier-build", "No other build has been current before.", fix)
         build = get_build(name)
         _point_at(name)
@@ -237,6 +237,6 @@ def check_room(place: Path, needed: int, work: str) -> None:
         raise Refused(
             "disk-full",
             f"{work} needs {size(needed + _MARGIN)}, and the disk has {size(free)} free.",
-            "Free some space (llamakiln builds prune), or use a larger disk.",
+            Fix.by("prune", "Use a larger disk, or free some space."),
             evidence=str(existing),
         )

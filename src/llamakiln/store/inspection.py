@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from llamakiln.cuda import releases
-from llamakiln.cuda.binaries import Binary, is_nvidia_library
+from llamakiln.cuda.binaries import Binary, Container, is_nvidia_library
 from llamakiln.cuda.compatibility import Image, names_of, native_target
-from llamakiln.cuda.fatbin import Container
 from llamakiln.cuda.loader import is_ggml_family, split_path
 from llamakiln.cuda.survey import Kind, Survey, survey
-from llamakiln.findings import Finding, errors_in, note, warning, worst_first
+from llamakiln.findings import Finding, Fix, errors_in, note, warning, worst_first
 from llamakiln.machine.model import Machine
 from llamakiln.store.verdicts import GpuVerdict, judge_gpus
 from llamakiln.toolbox.files import is_name, user_path
@@ -106,7 +105,7 @@ def judge_survey(found: Survey, machine: Machine) -> Inspection:
     images = _images(own or nvidias)
     gpus = () if nvidias and not own else judge_gpus([one.images for one in own], machine)
     if found.kind in ("wheel", "pytorch"):
-        gpus = tuple(map(_with_cure_for_a_package, gpus))
+        gpus = tuple(map(_with_fix_for_a_package, gpus))
     findings = worst_first([*found.loaded.unreadable, *_remarks(found, machine, own, nvidias)])
     return Inspection(
         path=found.path,
@@ -149,7 +148,7 @@ def _listings(binary: Binary, machine: Machine) -> Iterable[Listing]:
         )
 
 
-def _with_cure_for_a_package(gpu: GpuVerdict) -> GpuVerdict:
+def _with_fix_for_a_package(gpu: GpuVerdict) -> GpuVerdict:
     """People install wheels rather than build them."""
     card = gpu.compute_capability
     able = releases.releases_for(native_target(card))
@@ -198,6 +197,6 @@ def _about_cards(machine: Machine) -> Iterable[Finding]:
         if not gpu.compute_capability:
             yield warning("gpu-unknown", f"{gpu.label} is not judged: its capability is unknown.")
     if not machine.gpus:
-        fix = "To judge it for another machine, pass --machine FILE."
+        fix = Fix.by("retry", "It can still be judged from a machine file.", machine="FILE")
         yield note("no-gpu-visible", "There is no NVIDIA card here to judge it for.", fix)
         yield from (one.as_warning() for one in errors_in(machine.problems))

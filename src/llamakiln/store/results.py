@@ -13,11 +13,12 @@ from llamakiln.values import Value
 RESULTS = "machines.json"
 
 Status = Literal["tested", "planned", "excluded"]
+Marked = Literal["planned", "excluded"]
 Boundary = Literal["store", "host", "device", "model"]
 
 
 class Step(Value):
-    """One rung of the ladder."""
+    """One check of a verification."""
 
     name: str
     title: str
@@ -101,10 +102,6 @@ def save_result(build: Build, result: MachineResult) -> MachineResult:
     return result
 
 
-def plan_for(build: Build, machine: Machine, note: str = "") -> MachineResult:
-    """Record that the build is meant for a machine where it has not been tried."""
-    return save_result(build, new_result(machine, "planned", note))
-
-
-def exclude(build: Build, machine: Machine, note: str = "") -> MachineResult:
-    return save_result(build, new_result(machine, "excluded", note))
+def mark(build: Build, machine: Machine, status: Marked, note: str = "") -> MachineResult:
+    """Record that the build is, or is not, meant for a machine. Only verifying makes it tested."""
+    return save_result(build, new_result(machine, status, note))

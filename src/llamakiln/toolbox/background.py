@@ -9,6 +9,21 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """On a thread that nothing waits for at exit: a wedged driver or server never answers."""
+    answer: Future[T] = Future()
+    answer.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as failure:
+            answer.set_exception(failure)
+
+    threading.Thread(target=run, daemon=True).start()
+    return answer
+
+
 class BackgroundCall(Generic[T]):
     """At most one call is ever outstanding, so a hung server or driver collects no pile of them."""
 
@@ -23,18 +38,8 @@ class BackgroundCall(Generic[T]):
 
     def send(self, call: Callable[[], T]) -> None:
         """Start the call, unless an earlier one has not been collected."""
-        if self._outstanding:
-            return
-        answer: Future[T] = Future()
-        self._outstanding, self._sent = answer, time.monotonic()
-
-        def run() -> None:
-            try:
-                answer.set_result(call())
-            except BaseException as failure:
-                answer.set_exception(failure)
-
-        threading.Thread(target=run, daemon=True).start()
+        if not self._outstanding:
+            self._outstanding, self._sent = in_background(call), time.monotonic()
 
     def collect(self, patience: float = 0) -> T | None:
         answer = self._outstanding

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, Fix
 from llamakiln.toolbox.files import read_text, write_atomically
 from llamakiln.toolbox.text import MIB
 from llamakiln.values import Value
@@ -35,13 +35,13 @@ def first_problem(failure: ValidationError) -> str:
     return f"{where}: {what}" if where else what
 
 
-def read_document(path: Path, model: type[V], kind: str, fix: str = "") -> V:
+def read_document(path: Path, model: type[V], kind: str, fix: Fix | str = "") -> V:
     """The value in a JSON file. The default of the model's `format` is the newest we read."""
     return validated(read_object(path, kind, fix), path, model, kind, fix)
 
 
 def read_object(
-    path: Path, kind: str, fix: str, parse_float: Callable[[str], Any] = float
+    path: Path, kind: str, fix: Fix | str, parse_float: Callable[[str], Any] = float
 ) -> dict[str, Any]:
     try:
         data = json.loads(read_text(path, kind, limit=16 * MIB), parse_float=parse_float)
@@ -53,7 +53,7 @@ def read_object(
     return data
 
 
-def validated(data: dict[str, Any], path: Path, model: type[V], kind: str, fix: str) -> V:
+def validated(data: dict[str, Any], path: Path, model: type[V], kind: str, fix: Fix | str) -> V:
     check_format(data.get("format"), model.model_fields["format"].default, path, kind)
     try:
         return model.model_validate(data)

@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing them so that a crash loses nothing."""
 
-import codecs
 import contextlib
 import hashlib
 import itertools
@@ -21,26 +20,22 @@ _NAME = re.compile(r"\w[\w.+@-]{0,79}")
 _LONGEST_NAME_BYTES = 200
 _OWN_FILES = Path("/proc/self/fd")
 
-
-def utf16_codec(data: bytes) -> str | None:
-    """The codec for text that starts like UTF-16, with or without a mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if data[1:4:2] == b"\0\0" and data[0]:
-        return "utf-16-le"
-    return "utf-16-be" if data[0:4:2] == b"\0\0" and any(data[1:2]) else None
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
-def decode(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
+    # The library goes by how natural a text looks, and takes "# €" in UTF-8 for Windows-1252.
+    if b"\0" not in data and (data.isascii() or not data.decode(errors="ignore").isascii()):
+        return "utf_8"
+    from charset_normalizer import from_bytes  # slow to load, and seldom needed
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=0.9).best()
+    return match.encoding if match else "utf_8"
+
+
+def decode(data: bytes, errors: str = "replace") -> str:
     """Text with LF endings, from UTF-8, UTF-16 or Windows-1252, with or without a mark."""
-    if codec := utf16_codec(data):
-        text = data.decode(codec, errors="replace")
-    else:
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), errors).lstrip("\ufeff"))
 
 
 def read_bytes(path: Path, kind: str, limit: int = 4 * MIB) -> bytes:
@@ -65,6 +60,18 @@ def read_text(path: Path, kind: str, limit: int = 4 * MIB) -> str:
     return decode(read_bytes(path, kind, limit))
 
 
+def read_text_to_rewrite(path: Path, kind: str, limit: int = 4 * MIB) -> str:
+    """Refuses a file in two encodings, which could not be written back whole."""
+    data = read_bytes(path, kind, limit)
+    try:
+        return decode(data, errors="strict")
+    except UnicodeDecodeError as failure:
+        line = data.count(b"\n", 0, failure.start) + 1
+        message = f"{path} mixes encodings: line {line} is not in the same one as the rest."
+        fix = "Type that line again, and save the file as UTF-8. Nothing was changed."
+        raise BadInput("file-invalid", message, fix) from None
+
+
 def _beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
 
@@ -74,10 +81,10 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Replace a file whole or not at all. A private file is for its owner's eyes only."""
     path = path.resolve()  # a link into a dotfiles folder stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft, mode = _beside(path), 0o600 if private else 0o666
+    temporary, mode = _beside(path), 0o600 if private else 0o666
     try:
         nameless = _open_nameless(path.parent, mode)
-        descriptor = nameless or os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        descriptor = nameless or os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with os.fdopen(descriptor, "wb") as file:
             if not private and path.exists():
                 with contextlib.suppress(PermissionError):  # FAT has no modes
@@ -87,14 +94,14 @@ def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
             os.fsync(descriptor)
             if nameless:
                 # Python follows the link only when given a descriptor, which goes unused.
-                os.link(f"{_OWN_FILES}/{nameless}", draft, src_dir_fd=nameless)
-        draft.replace(path)
+                os.link(f"{_OWN_FILES}/{nameless}", temporary, src_dir_fd=nameless)
+        temporary.replace(path)
     except OSError as failure:
         failure.filename = str(path)
         raise
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            temporary.unlink()
 
 
 def _open_nameless(folder: Path, mode: int) -> int | None:
@@ -113,9 +120,9 @@ def write_atomically(path: Path, content: str | bytes, *, private: bool = False)
 def link_atomically(link: Path, target: Path) -> None:
     """Point a symbolic link somewhere else, with no moment at which it is missing."""
     link.parent.mkdir(parents=True, exist_ok=True)
-    draft = _beside(link)
-    draft.symlink_to(target)
-    draft.replace(link)
+    temporary = _beside(link)
+    temporary.symlink_to(target)
+    temporary.replace(link)
 
 
 def remove_tree(folder: Path) -> None:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from llamakiln import paths
 from llamakiln.findings import BadInput
 from llamakiln.toolbox.documents import check_format, first_problem
-from llamakiln.toolbox.files import read_text, user_path, write_atomically
+from llamakiln.toolbox.files import read_text, read_text_to_rewrite, user_path, write_atomically
 from llamakiln.toolbox.text import suggestion
 from llamakiln.values import Value
 
@@ -32,9 +32,9 @@ def preferences_path() -> Path:
     return paths.config_dir() / "settings.toml"
 
 
-def _read() -> tuple[str, dict[str, Any]]:
+def _read(read: Callable[[Path, str], str] = read_text) -> tuple[str, dict[str, Any]]:
     path, known = preferences_path(), Preferences().format
-    text = read_text(path, _KIND) if path.exists() else f"format = {known}\n"
+    text = read(path, _KIND) if path.exists() else f"format = {known}\n"
     try:
         values = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as failure:
@@ -85,7 +85,7 @@ def _lock() -> AbstractContextManager[object]:
 def _save(changes: dict[str, Any]) -> None:
     import tomlkit  # keeps comments, and is likewise slow to load
 
-    document = tomlkit.parse(_read()[0])
+    document = tomlkit.parse(_read(read_text_to_rewrite)[0])
     for key, value in changes.items():
         document[key] = list(value) if isinstance(value, tuple) else value
     write_atomically(preferences_path(), tomlkit.dumps(document))

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamakiln.findings import BadInput, Finding
+from llamakiln.findings import BadInput, Finding, Fix
+from llamakiln.llamacpp import options
 from llamakiln.toolbox.files import read_text
 
 _SERVER = re.compile(r"([\w.+-]*[-_.])?llama[-_]?server([-_.+][\w.+-]*|\d+)?", re.IGNORECASE)
 _NOT_PROGRAMS = (".sh", ".py", ".log", ".service", ".pid", ".bat", ".ps1")
-_MODEL_FLAGS = {"-m", "--model", "-hf", "--hf-repo"}
-_QUESTIONS = {"-h", "--help", "--version", "--list-devices"}
+_MODEL_FLAGS = {*options.MODEL.on_flags, *options.REPOSITORY.on_flags}
+_QUESTIONS = {flag for option in options.QUESTIONS for flag in option.on_flags}
 
 LARGEST_INPUT = 256 * 1024
 
@@ -49,8 +50,8 @@ class Command:
     """Why it cannot be imported. That matters only if it is the one chosen."""
 
 
-def unsupported(message: str, fix: str = "") -> BadInput:
-    fix = fix or "Start it your own way, then import it with: llamakiln profile import --running"
+def unsupported(message: str, fix: Fix | str = "") -> BadInput:
+    fix = fix or Fix.by("import-running", "Start it your own way, then import the running server.")
     return BadInput("import-unsupported", message, fix)
 
 

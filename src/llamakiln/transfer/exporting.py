@@ -12,27 +12,36 @@ from pathlib import Path
 
 import yaml
 
-from llamakiln.findings import BadInput, Finding, KilnError, Refused, note, warning, worst_first
-from llamakiln.llamacpp.settings import Argument
-from llamakiln.profiles.profile import BY_FLAG, Profile, env_of, options_of
-from llamakiln.profiles.secrets import read_secret_env, split_secrets
-from llamakiln.server.launch import options_for
-from llamakiln.store.builds import CURRENT, current_link, current_name
+from llamakiln.findings import (
+    BadInput,
+    Finding,
+    Fix,
+    KilnError,
+    Refused,
+    note,
+    warning,
+    worst_first,
+)
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import DEFAULT_HOST, Argument
+from llamakiln.profiles.profile import Edits, Profile
+from llamakiln.profiles.saved import keep_secrets, load_profile
+from llamakiln.profiles.secrets import secret_variables_of
+from llamakiln.server.launch import arguments_for
+from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import write_atomically
 from llamakiln.toolbox.text import listed, suggestion
 from llamakiln.values import Value
 
-_ROUTERS_OWN = ("--host", "--port", "--api-key-file")
-_PATH_KEYS = ("model", "mmproj", "draft_model", "api_key_file")
-_ADD_UP = ("-ot", "--override-tensor", "--lora", "--override-kv", "--control-vector", "--spec-type")
+_ROUTERS_OWN = (options.HOST, options.PORT, options.API_KEY_FILE)
 
 
 @dataclass(frozen=True)
 class Start:
     name: str
     program: str
-    options: list[Argument]
+    arguments: list[Argument]
     env: dict[str, str]
     libraries: str
     """Folders to put before whatever LD_LIBRARY_PATH already holds."""
@@ -57,7 +66,7 @@ def script(start: Start) -> tuple[str, list[Finding]]:
     if start.libraries:
         rest = '"${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"'
         lines.append(f"export LD_LIBRARY_PATH={shlex.quote(start.libraries)}{rest}")
-    parts = [shlex.join(option.written or option.words) for option in start.options]
+    parts = [shlex.join(argument.written or argument.words) for argument in start.arguments]
     lines.append(" \\\n    ".join([f"exec {shlex.quote(start.program)}", *parts, '"$@"']))
     return "\n".join(lines) + "\n", []
 
@@ -70,8 +79,8 @@ def unit(start: Start) -> tuple[str, list[Finding]]:
         start.program if "/" in start.program else shutil.which(start.program) or start.program
     )
     parts = [
-        " ".join(_quoted(word.replace("$", "$$")) for word in option.written or option.words)
-        for option in start.options
+        " ".join(_quoted(word.replace("$", "$$")) for word in argument.written or argument.words)
+        for argument in start.arguments
     ]
     # systemd allows no quote or backslash in the program's own path, but env has no such limit.
     awkward = re.search(r"""["'\\$\x00-\x1f]""", program)
@@ -104,21 +113,25 @@ def _quoted(word: str) -> str:
     return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda sign: f"\\x{ord(sign[0]):02x}", escaped) + '"'
 
 
-def _entry_options(start: Start) -> tuple[list[Argument], list[Finding]]:
+def _entry_arguments(start: Start) -> tuple[list[Argument], list[Finding]]:
     """A router chooses the address and guards it, and starts every server in its own folder."""
-    kept = [_anchored(option, start) for option in start.options if option.flag not in _ROUTERS_OWN]
-    keyed = any(option.flag == "--api-key-file" for option in start.options)
+    kept = [
+        _anchored(argument, start)
+        for argument in start.arguments
+        if argument.option not in _ROUTERS_OWN
+    ]
+    keyed = any(argument.option is options.API_KEY_FILE for argument in start.arguments)
     message = "The API key is left out: it is the router that clients talk to."
     return kept, [warning("secret-left-out", message, "Give the router a key.")] if keyed else []
 
 
-def _anchored(option: Argument, start: Start) -> Argument:
-    if not start.cwd or not option.value:
-        return option
-    path = os.path.normpath(start.cwd / option.value)
-    known = option.flag in BY_FLAG and BY_FLAG[option.flag].key in _PATH_KEYS
-    is_path = known or (re.search(r"[./]", option.value) and os.path.exists(path))  # noqa: PTH110
-    return Argument(option.flag, (path, *option.values[1:])) if is_path else option
+def _anchored(argument: Argument, start: Start) -> Argument:
+    if not start.cwd or not argument.value:
+        return argument
+    path = os.path.normpath(start.cwd / argument.value)
+    known = argument.option and argument.option.key and argument.option.is_path
+    is_path = known or (re.search(r"[./]", argument.value) and os.path.exists(path))  # noqa: PTH110
+    return Argument(argument.flag, (path, *argument.values[1:])) if is_path else argument
 
 
 def _scalar(text: str) -> str:
@@ -126,29 +139,36 @@ def _scalar(text: str) -> str:
 
 
 def swap_entry(start: Start) -> tuple[str, list[Finding]]:
-    options, findings = _entry_options(start)
-    lines = [shlex.quote(start.program), *(shlex.join(option.words) for option in options)]
+    arguments, findings = _entry_arguments(start)
+    lines = [shlex.quote(start.program), *(shlex.join(argument.words) for argument in arguments)]
     settings = [f"{name}={value}" for name, value in start.whole_env.items()]
     if any("${" in text or not text.isprintable() for text in (*lines, *settings)):
         raise cannot_hold("A llama-swap entry", "a value with ${ or a control character in it")
     text = f"models:\n  {_scalar(start.name)}:\n    cmd: |\n"
-    text += "".join(f"      {line}\n" for line in (*lines, "--host 127.0.0.1 --port ${PORT}"))
+    address = f"{options.HOST.flag} {DEFAULT_HOST} {options.PORT.flag} ${{PORT}}"
+    text += "".join(f"      {line}\n" for line in (*lines, address))
     if settings:
         text += "    env:\n" + "".join(f"      - {_scalar(setting)}\n" for setting in settings)
     return text, findings
 
 
 def preset(start: Start) -> tuple[str, list[Finding]]:
-    options, findings = _entry_options(start)
-    settings = {name: value for name, value in start.env.items() if name.startswith("LLAMA_ARG_")}
-    for option in options:
-        known = BY_FLAG.get(option.flag)
-        key = next(f for f in known.flags if f.startswith("--")) if known else option.flag
-        key = "ot" if option.flag in ("-ot", "--override-tensor") else key.lstrip("-")
-        value = option.value if option.values else "on" if key == "flash-attn" else "true"
-        if len(option.values) > 1 or not key:
-            raise cannot_hold("A router preset", f"{option.flag or option.value} with its values")
-        joins = key in settings and option.flag in _ADD_UP
+    arguments, findings = _entry_arguments(start)
+    settings = {
+        name: value for name, value in start.env.items() if name.startswith(options.VARIABLE_PREFIX)
+    }
+    for argument in arguments:
+        option, key = argument.option, _preset_key(argument)
+        value = argument.value if argument.values else "true"
+        if option is options.FLASH_ATTENTION:
+            value = argument.text
+        if len(argument.values) > 1 or not key:
+            raise cannot_hold(
+                "A router preset", f"{argument.flag or argument.value} with its values"
+            )
+        joins = (
+            key in settings and option and option.adds_up and option is not options.CPU_MOE_LAYERS
+        )
         settings[key] = f"{settings[key]},{value}" if joins else value
     for key, value in settings.items():
         if re.search(r"[;#\r\n]|^\s|\s$|^$", value):
@@ -156,9 +176,18 @@ def preset(start: Start) -> tuple[str, list[Finding]]:
     if others := [name for name in start.env if name not in settings]:
         message = f"A preset cannot set {listed(others)}."
         findings.append(warning("export-dropped", message, "Set that for the router itself."))
-    findings.append(note("export-usage", "Serve it with: llama-server --models-preset FILE"))
+    findings.append(
+        note("export-usage", f"Serve it with: llama-server {options.MODELS_PRESET.flag} FILE")
+    )
     lines = ["version = 1", "", f"[{start.name}]", *(f"{k} = {v}" for k, v in settings.items())]
     return "\n".join(lines) + "\n", findings
+
+
+def _preset_key(argument: Argument) -> str:
+    option = argument.option
+    if option is options.TENSOR_OVERRIDE:
+        return option.flag.lstrip("-")
+    return (option.long_flag if option and option.key else argument.flag).lstrip("-")
 
 
 _WRITERS: dict[str, Callable[[Start], tuple[str, list[Finding]]]] = {
@@ -181,6 +210,13 @@ class Export(Value):
     findings: tuple[Finding, ...] = ()
 
 
+def export_saved(name: str, form: str, edits: Edits) -> Export:
+    profile = load_profile(name).changed(**edits)
+    export = export_profile(name, profile, form, build_if_any(profile.build))
+    keep_secrets(name, profile.secrets)  # the export names the file of keys
+    return export
+
+
 def export_profile(name: str, profile: Profile, form: str, build: Build | None) -> Export:
     """In the build's own words. Without a build, as written, for a llama-server on PATH."""
     if form not in _WRITERS:
@@ -198,19 +234,24 @@ def form_for(file: Path | None) -> str:
 
 def write_export(export: Export, form: str, file: Path, *, replace: bool) -> None:
     if file.exists() and not (replace and file.is_file()):
-        raise Refused("name-taken", f"{file} already exists.", "Replace it with --force.")
+        raise Refused(
+            "name-taken",
+            f"{file} already exists.",
+            Fix.by("retry", "Or replace it.", force="").after("Choose another name."),
+        )
     write_atomically(file, export.text)
     if form == "script":
         file.chmod(file.stat().st_mode | stat.S_IXUSR)
 
 
 def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:
-    cwd, env = profile.path(".") if profile.cwd else None, env_of(profile)
+    settings = profile.settings
+    cwd, env = settings.cwd, dict(settings.env)
     if build is None:
         remark = note("build-missing", "There is no build, so it starts the llama-server on PATH.")
-        start = Start(name, "llama-server", options_of(profile), env, "", cwd, profile.restart)
+        start = Start(name, "llama-server", list(settings.arguments), env, "", cwd, profile.restart)
         return start, [remark]
-    options, findings = options_for(profile, build)
+    arguments, findings = arguments_for(settings, build)
     program, libraries = build.server, build.library_path()
     stable = current_link() / "bin" / "llama-server"
     if profile.build == CURRENT and current_name() == build.name and stable.exists():
@@ -223,7 +264,7 @@ def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, lis
         own = filter(None, [*libraries.split(":"), *env["LD_LIBRARY_PATH"].split(":")])
         env, libraries = env | {"LD_LIBRARY_PATH": ":".join(dict.fromkeys(own))}, ""
     findings = [finding.as_warning() for finding in findings]
-    return Start(name, str(program), options, env, libraries, cwd, profile.restart), findings
+    return Start(name, str(program), arguments, env, libraries, cwd, profile.restart), findings
 
 
 def _moved(libraries: str, old: Path, new: Path) -> str:
@@ -231,11 +272,9 @@ def _moved(libraries: str, old: Path, new: Path) -> str:
 
 
 def _secrets(profile: Profile) -> list[Finding]:
-    _, keys, hidden = split_secrets(profile)
+    names = [options.KEY_VARIABLE] if profile.without_secrets()[2].api_keys else []
     with contextlib.suppress(KilnError):
-        if profile.secret_env_file:
-            hidden |= read_secret_env(profile.path(profile.secret_env_file))
-    names = [*(["LLAMA_API_KEY"] if keys else []), *hidden]
+        names += secret_variables_of(profile)
     message = f"The export leaves out the secret {listed(names)}."
     fix = "Set that in the environment where the server starts."
     return [warning("secret-left-out", message, fix)] if names else []

@@ -9,29 +9,39 @@ from pathlib import Path
 
 import psutil
 
-from llamakiln.findings import BadInput, Finding, note, warning, worst_first
+from llamakiln.findings import BadInput, Finding, Fix, note, warning, worst_first
+from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
-from llamakiln.profiles.profile import (
-    BY_FLAG,
-    MAIN_KEYS,
-    Profile,
-    effective,
-    lifted,
-    names_a_model,
-    spelled,
-)
-from llamakiln.profiles.secrets import split_secrets
+from llamakiln.llamacpp.values import spelled
+from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import builds_dir
 from llamakiln.toolbox.files import decode, read_text, user_path
 from llamakiln.toolbox.text import listed, plain, size, suggestion
-from llamakiln.transfer import containers, systemd, windows
+from llamakiln.transfer import systemd, windows
 from llamakiln.transfer.command import LARGEST_INPUT, Command, server_arguments, unsupported
-from llamakiln.transfer.pasted import unfenced
 from llamakiln.transfer.routers import commands_in_preset, commands_in_yaml
+from llamakiln.transfer.shell import containers
+from llamakiln.transfer.shell.pasted import unfenced
 from llamakiln.transfer.shell.script import commands_in_script
 from llamakiln.values import Value
 
 _MOST_ARGUMENTS = 2000
+_LIKE_A_FILE = re.compile(r"\.\.?/.*|[^\s=]+\.[a-z]{3,5}")
+
+TOP_KEYS = (
+    "model",
+    "hf",
+    "mmproj",
+    "rpc",
+    "context",
+    "parallel",
+    "gpu_layers",
+    "tensor_split",
+    "host",
+    "port",
+    "api_key_file",
+)
+"""Those that are taken out of a command. The rest of it stays as the user wrote it."""
 
 _SHELL, _UNIT, _YAML, _PRESET = "shell script", "systemd unit", "YAML file", "router preset"
 _BATCH, _POWERSHELL = "Windows batch file", "PowerShell script"
@@ -72,8 +82,11 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
         raise unsupported(f"The command has over {_MOST_ARGUMENTS:,} arguments.")
     profile = _with_keys(Profile().changed(args=command.argv, env=command.env))
     findings = [*command.findings, *_unset(command, profile)]
-    if not names_a_model(profile):
-        fix = "Give it -m PATH, in quotes if the path has spaces, or -hf REPOSITORY."
+    if not profile.settings.names_a_model:
+        fix = (
+            f"Give it {options.MODEL.flag} PATH, in quotes if the path has spaces, "
+            f"or {options.REPOSITORY.flag} REPOSITORY."
+        )
         raise unsupported(f"The llama-server command in this {form} names no model.", fix)
     folder = _folder(command, profile, source)
     if folder and not Path(command.cwd or "").is_absolute():
@@ -81,8 +94,8 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
         findings.append(
             note("import-assumed", message, "If they do not, change the profile's cwd.")
         )
-    _, keys, hidden = split_secrets(profile)
-    if secrets := [*(["the API key"] if keys else []), *hidden]:
+    typed = profile.without_secrets()[2]
+    if secrets := [*(["the API key"] if typed.api_keys else []), *typed.variables]:
         message = f"Only you can read the files that will hold {listed(secrets)}."
         findings.append(note("secret-put-away", message))
     program = _program(command, folder, source)
@@ -98,10 +111,12 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
 
 
 def _with_keys(written: Profile) -> Profile:
-    """Only a value that its key gives back letter for letter is moved: -ts 3/2 stays in args."""
-    values = {BY_FLAG[o.flag].key: o.value for o in arguments_in(written.args) if o.flag in BY_FLAG}
-    moved = lifted(written, MAIN_KEYS)
-    return lifted(written, [k for k in MAIN_KEYS if spelled(getattr(moved, k)) == values.get(k)])
+    """Only a value that its key gives back letter for letter is moved: a split of 3/2 stays."""
+    given = {one.option: one.value for one in arguments_in(written.args)}
+    same = [
+        key for key in TOP_KEYS if spelled(written.value(key)) == given.get(options.BY_KEY[key])
+    ]
+    return written.with_keys(same)
 
 
 def _unset(command: Command, profile: Profile) -> list[Finding]:
@@ -115,11 +130,11 @@ def _unset(command: Command, profile: Profile) -> list[Finding]:
         return []
     subject = f"{listed(names)} {'is' if len(names) == 1 else 'are'} not set"
     fix = "Set variables in the environment, and give a script's own arguments after --."
-    for option in arguments_in(command.argv):
-        needs_value = option.flag in (*BY_FLAG, "--api-key", "-a", "--alias")
-        if needs_value and not option.value and option.flag not in ("-fa", "--flash-attn"):
-            raise unsupported(f"{subject}, which leaves {option.flag} without a value.", fix)
-    if not names_a_model(profile):
+    for argument in arguments_in(command.argv):
+        option = argument.option
+        if option and (option.key or option.is_free_text) and not argument.text:
+            raise unsupported(f"{subject}, which leaves {argument.flag} without a value.", fix)
+    if not profile.settings.names_a_model:
         raise unsupported(f"{subject}, which leaves the command without a model.", fix)
     return [warning("import-assumed", f"{subject}, and so stood for nothing.", fix)]
 
@@ -132,9 +147,12 @@ def _starts(source: Path | None) -> list[Path]:
 def _folder(command: Command, profile: Profile, source: Path | None) -> Path | None:
     if command.cwd and command.cwd.startswith(("/", "~")):
         return user_path(command.cwd)
-    settled = effective(split_secrets(profile)[0])
-    files = [settled.model, settled.mmproj, settled.draft_model, settled.api_key_file]
-    files += [word for word in settled.args if re.fullmatch(r"\.\.?/.*|[^\s=]+\.[a-z]{3,5}", word)]
+    files = []
+    for argument in profile.settings.in_order:
+        if argument.option and argument.option.key and argument.option.is_path:
+            files.append(argument.value)
+        else:
+            files += [word for word in argument.values if _LIKE_A_FILE.fullmatch(word)]
     relative = [file for file in files if file and not re.match(r"[/~]|[A-Za-z]:\\", file)]
     if not relative and not command.cwd:
         return None
@@ -195,7 +213,9 @@ def import_text(
             raise unsupported(
                 "This is a Docker container (docker run or Compose), so its paths and its port "
                 "are not this machine's.",
-                "Import it with --from-container, to translate its mounts and published port.",
+                Fix.by(
+                    "retry", "Have its mounts and published port translated.", from_container=""
+                ),
             )
         if command.container:
             command = containers.on_this_machine(command, command.container)
@@ -252,7 +272,7 @@ def _chosen(commands: list[Command], entry: str | None, form: str) -> Command:
     several = SeveralServers(
         "import-unsupported",
         f"This {form} starts {len(by_label)} different servers: {where}{choices}.",
-        f"Choose one, as in: --entry {next(iter(by_label))}",
+        Fix.by("retry", "Choose one.", entry=next(iter(by_label))),
     )
     several.entries = tuple(by_label)
     raise several
@@ -264,8 +284,8 @@ def running_servers() -> list[tuple[int, str]]:
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         if (argv := server_arguments(words)) is not None:
-            pairs = zip(argv, argv[1:], strict=False)  # noqa: RUF007
-            told = [f"{a} {b}" for a, b in pairs if a in ("-m", "--model", "-hf", "--port")]
+            telling = (options.MODEL, options.REPOSITORY, options.PORT)
+            told = [str(argument) for argument in arguments_in(argv) if argument.option in telling]
             found.append((process.pid, " ".join([words[0], *told])))
     return found
 
@@ -307,11 +327,13 @@ def _only_server() -> int:
     raise BadInput(
         "import-unsupported",
         f"{len(found)} llama-servers are running." if found else "No llama-server is running.",
-        "Choose one with --pid." if found else "Start it first, or import its script.",
+        Fix.by("retry", "Choose one.", pid=found[0][0])
+        if found
+        else "Start it first, or import its script.",
         "\n".join(f"{pid}  {line}" for pid, line in found),
     )
 
 
 def _no_server(message: str) -> BadInput:
-    fix = "Let llamakiln find it: llamakiln profile import --running --name NAME"
+    fix = Fix.by("import-running", "Let llamakiln find it.")
     return BadInput("import-unsupported", message, fix)

@@ -10,23 +10,15 @@ from typing import Any
 import yaml
 
 from llamakiln.findings import BadInput, note
-from llamakiln.profiles.profile import BY_FLAG
-from llamakiln.transfer import containers
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Settings
+from llamakiln.llamacpp.values import on_off_or_auto, switch
 from llamakiln.transfer.command import Command, Container, read_beside, settings_in, unsupported
+from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.scope import check_length
 from llamakiln.transfer.shell.script import commands_in_words
 
-SHORT_FLAGS = frozenset(
-    """a b c e j l m n r s t v C Cb Cr Crb bs cb cd cmoe cmoed cpent cram ctk ctkd ctv ctvd ctxcp
-    dev devd dio dr dt fa fitc fitt hf hfd hff hfr hfrd hft jf kvo kvu lm lv md mg mm mmdev mmu mu
-    ncffn ncmoe ncmoed ndio ngl ngld nkvo no-kvu nocb np nr ot otd rea sm sp sps tb tbd td to ts
-    ub""".split()  # noqa: SIM905
-)
-"""A preset's keys have no dashes, and these are the ones that take a single dash."""
-
 _ROUTER_ONLY = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
-_ON_OR_OFF = ("fa", "flash-attn", "fit", "reasoning", "rea", "log-colors")
-_OFF_BY_DEFAULT = ("mlock", "metrics", "swa-full", "cpu-moe", "embedding", "embeddings", "props")
 
 _FIRST_SWAP_PORT = 5800
 _DEEPEST_MACRO = 10
@@ -60,22 +52,28 @@ def _command(name: str, settings: dict[str, str]) -> Command:
             env[key] = value
         else:
             argv += _words(key, value)
-    keys = {BY_FLAG[word].key for word in argv if word in BY_FLAG}
-    if "/" in name and not keys & {"model", "hf"} and "LLAMA_ARG_MODEL" not in env:
-        argv += ["-hf", name]
+    given = Settings.of(argv, env)
+    if "/" in name and options.MODEL not in given and options.REPOSITORY not in given:
+        argv += [options.REPOSITORY.flag, name]
     return Command("", tuple(argv), env, label=name)
 
 
 def _words(key: str, value: str) -> list[str]:
-    flag = f"-{key}" if key in SHORT_FLAGS else f"--{key}"
-    is_switch = key in _OFF_BY_DEFAULT or key.startswith("no-") or key in ("jinja", "mmap")
-    if key in _ON_OR_OFF or not (is_switch or value in ("true", "false", "on", "off", "")):
+    flag = f"-{key}" if key in options.SHORT_NAMES else f"--{key}"
+    option = options.BY_FLAG.get(flag)
+    if option and option.read is on_off_or_auto:
+        return [flag, value]
+    is_switch = key.startswith("no-") or (option is not None and option.read is switch)
+    if not is_switch and value not in ("true", "false", "on", "off", ""):
         return [flag, value]
     if value not in ("false", "off", "0", "disabled"):
         return [flag]
-    if key in _OFF_BY_DEFAULT or key.startswith("no-"):
-        return []
-    return [{"kvu": "-no-kvu", "cb": "-nocb", "kvo": "-nkvo"}.get(key, f"--no-{key}")]
+    if option and flag in option.on_flags:
+        same_length = (
+            off for off in option.off_flags if off.startswith("--") == flag.startswith("--")
+        )
+        return list(same_length)[:1]
+    return [] if option or key.startswith("no-") else [f"--no-{key}"]
 
 
 def commands_in_yaml(text: str, path: Path | None, inherited: Mapping[str, str]) -> list[Command]:

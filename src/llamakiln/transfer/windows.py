@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 
-from llamakiln.findings import warning
+from llamakiln.findings import Fix, warning
 from llamakiln.transfer.command import Command, server_arguments, unsupported
 
 _WINDOWS_PATHS = warning(
     "import-windows",
     "This command was written for Windows, and its paths were kept as they are.",
-    "Point the profile at this machine's files: llamakiln profile set NAME model=PATH",
+    Fix.by("edit-profile", "Point the profile at this machine's files.", model="PATH"),
 )
 _BATCH_WORD = re.compile(r'(?:\\"|"(?:\\"|[^"])*"?|\^.|[^\s"])+')
 _POWERSHELL_WORD = re.compile(r"""(?:"(?:`.|""|[^"`])*"|'(?:''|[^'])*'|`.|[^\s"'`;])+|;""")

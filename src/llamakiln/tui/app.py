@@ -1,4 +1,4 @@
-"""The app: five tabs in the order of the road.
+"""The app: five tabs, from the machine to its tokens, and what they tell each other.
 
 The first frame needs Textual alone. The core, each tab and its styles are read when first used.
 """
@@ -9,9 +9,9 @@ import asyncio
 import gc
 import signal
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
-from textual.app import App, ComposeResult
+from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container
 from textual.widgets import Static
@@ -19,23 +19,31 @@ from textual.worker import WorkerFailed
 
 from llamakiln import paths
 from llamakiln.tui import themes
-from llamakiln.tui.background import Jobs, in_thread
+from llamakiln.tui.background import Working, WorkingApp, in_thread
 from llamakiln.tui.keys import KeyBar
-from llamakiln.tui.tab_bar import TABS, TabBar, tab_class
+from llamakiln.tui.messages import (
+    Detected,
+    GoTo,
+    RebuildLike,
+    SetStatus,
+    ShowFailure,
+    StoreChanged,
+    TakeFix,
+)
+from llamakiln.tui.tab_bar import TABS, TabBar
 
 if TYPE_CHECKING:
     from textual.command import Provider
     from textual.notifications import SeverityLevel
 
-    from llamakiln.builder.choices import Choices
-    from llamakiln.findings import KilnError
+    from llamakiln.findings import Finding, Fix
     from llamakiln.machine.model import Machine
-    from llamakiln.store.manifest import Build
+    from llamakiln.tui.build.tab import BuildTab
     from llamakiln.tui.server_status import ServerStatus
     from llamakiln.tui.tab import KilnTab
 
 _STYLES = paths.bundled("styles")
-_SHARED_STYLES = ("widgets", "dialogs", "failure", "trials")
+_SHARED_STYLES = ("widgets", "dialogs", "failure", "experiments")
 _TURN_SECONDS = 0.0005
 """A key waits for a busy thread's turn to end at every step from reading it to drawing."""
 
@@ -46,7 +54,7 @@ def _actions() -> type[Provider]:
     return Actions
 
 
-class KilnApp(App[None]):
+class KilnApp(WorkingApp, Working):
     TITLE = "llamakiln"
     CSS_PATH = _STYLES / "app.tcss"
     COMMANDS = {_actions}
@@ -77,14 +85,13 @@ class KilnApp(App[None]):
     servers: ServerStatus
     """Both are set before any tab exists."""
 
-    def __init__(self, paper: Machine | None = None, tab: int = 1) -> None:
+    def __init__(self, described: Machine | None = None, tab: int = 1) -> None:
         super().__init__()
-        self.jobs = Jobs()
         self.active = TABS[tab - 1]
         self.tabs: dict[str, KilnTab] = {}
-        self.just_built: str | None = None
+        self._just_built: str | None = None
         """A build that the Builds tab has yet to put its cursor on."""
-        self._paper = paper
+        self._described = described
         self._detected = asyncio.Event()
         self._mounting = asyncio.Lock()
         self._quitting = False
@@ -110,27 +117,29 @@ class KilnApp(App[None]):
         self.stylesheet.parse()
 
     async def _start(self) -> None:
-        self.machine = self._paper or await in_thread(_detect)
+        self.machine = self._described or await in_thread(_detect)
         from llamakiln.tui.server_status import ServerStatus
 
-        self.servers = ServerStatus(self)
+        self.servers = ServerStatus(self.machine)
+        await self.screen_stack[0].mount(self.servers)
         await self.screen_stack[0].query_one("#detecting").remove()
         self._detected.set()
         await self.show_tab(self.active)
         await self._greet()
 
     async def _greet(self) -> None:
-        from llamakiln.tui.news import since_last_time
+        from llamakiln.tui.fixes import with_keys
 
-        for news in await in_thread(lambda: since_last_time(self.machine)):
-            self.tell(news.message, "warning" if news.severity != "note" else "information")
+        for news in await in_thread(lambda: _since_last_time(self.machine)):
+            severity: SeverityLevel = "information" if news.severity == "note" else "warning"
+            self.tell(f"{news.message} {with_keys(news.fix)}", severity)
 
     async def tab(self, name: str) -> KilnTab:
         """The tab, made if need be, without showing it."""
         await self._detected.wait()
         async with self._mounting:
             if name not in self.tabs:
-                tab = (await in_thread(lambda: tab_class(name)))(id=f"{name}-tab")
+                tab = (await in_thread(lambda: _tab_class(name)))(self.machine, id=f"{name}-tab")
                 self._read_styles(name)
                 tab.display = False
                 await self.screen_stack[0].query_one("#tabs").mount(tab)
@@ -159,7 +168,11 @@ class KilnApp(App[None]):
                 if other.display:
                     other.leave()
             tab.enter()
+            self.servers.watched = name == "monitor"
             self.servers.look()
+            if name == "builds" and self._just_built:
+                tab.select(self._just_built)
+                self._just_built = None
         return tab
 
     async def action_tab(self, name: str) -> None:
@@ -169,63 +182,74 @@ class KilnApp(App[None]):
         else:
             self.active = self.screen_stack[0].query_one(TabBar).active = name
 
-    def set_status(self, key: str, text: str) -> None:
-        """A few words at the right of the tab bar, seen from every tab. Empty text removes them."""
-        self.screen_stack[0].query_one(TabBar).set_status(key, text)
+    def on_set_status(self, message: SetStatus) -> None:
+        for bar in self.screen_stack[0].query(TabBar):
+            bar.set_status(message.about, message.text)
 
-    def reload_tab(self) -> None:
-        """Have the tab in view read again what something else has changed."""
+    def on_go_to(self, message: GoTo) -> None:
+        self.run_worker(self.show_tab(message.tab))
+
+    def on_servers_changed(self) -> None:
+        self.servers.look()
+
+    def on_store_changed(self, message: StoreChanged) -> None:
+        self._just_built = message.built or self._just_built
         if tab := self.tabs.get(self.active):
             tab.reload()
 
-    def set_machine(self, machine: Machine) -> None:
-        self.machine = machine
+    def on_detected(self, message: Detected) -> None:
+        self.machine = message.machine
         for tab in self.tabs.values():
+            tab.machine = message.machine
             tab.machine_changed()
 
-    def tell(self, message: str, severity: SeverityLevel = "information") -> None:
-        """A passing message, shown as text."""
-        from llamakiln.toolbox.text import plain
-
-        self.notify(plain(message), severity=severity, markup=False)
-
-    def copy(self, text: str, what: str = "Copied") -> None:
-        self.copy_to_clipboard(text)
-        self.tell(f"{what} to the clipboard, if this terminal allows it.")
-
-    def show_failure(self, failure: KilnError) -> None:
+    def on_show_failure(self, message: ShowFailure) -> None:
+        from llamakiln.findings import Cancelled
         from llamakiln.tui.failure import FailureScreen
 
-        self.push_screen(FailureScreen(failure))
+        if isinstance(message.failure, Cancelled):
+            self.tell(message.failure.finding.message)
+        else:
+            self.push_screen(FailureScreen(message.failure, self.machine))
 
-    def rebuild_like(self, build: Build) -> None:
-        """Open the Build tab on a build's recipe."""
-
+    def on_rebuild_like(self, message: RebuildLike) -> None:
         async def open_recipe() -> None:
-            tab: Any = await self.show_tab("build")
-            tab.start_from(build)
+            cast("BuildTab", await self.show_tab("build")).start_from(message.build)
 
         self.run_worker(open_recipe())
 
-    def start_build(self, choices: Choices, jobs: int | None = None) -> None:
-        """Open the Build tab on these choices, and build."""
+    def on_take_fix(self, message: TakeFix) -> None:
+        self.run_worker(self._take(message.fix))
 
-        async def open_and_build() -> None:
-            tab: Any = await self.show_tab("build")
-            tab.build_with(choices, jobs)
+    async def _take(self, fix: Fix) -> None:
+        """Go where the fix is made, and press its key."""
+        from llamakiln.advice.fixes import Rebuild
+        from llamakiln.tui.fixes import place_of
 
-        self.run_worker(open_and_build())
+        if isinstance(fix, Rebuild):
+            cast("BuildTab", await self.show_tab("build")).build_with(
+                fix.choices_to_build, fix.jobs
+            )
+        elif place := place_of(fix):
+            if place.tab:
+                tab = await self.show_tab(place.tab)
+                await tab.loaded()
+                if fix.subject and not tab.select(fix.subject):
+                    return  # the key would act on another
+            if place.key:
+                self.simulate_key(place.key)
 
     async def action_explain(self) -> None:
         from llamakiln.tui.failure import explain_a_log
 
-        self.run_worker(explain_a_log(self))
+        await self._detected.wait()
+        explain_a_log(await self.tab(self.active), self.machine)
 
     async def action_report(self) -> None:
         from llamakiln.tui.failure import choose_and_report
 
         await self._detected.wait()
-        self.run_worker(choose_and_report(self))
+        choose_and_report(await self.tab(self.active), self.machine)
 
     def action_help(self) -> None:
         from llamakiln.tui.help import HelpScreen
@@ -239,13 +263,27 @@ class KilnApp(App[None]):
             self.run_worker(self._quit_if_agreed())
 
     async def _quit_if_agreed(self) -> None:
-        from llamakiln.tui.quitting import may_quit
-
         try:
-            if not self._detected.is_set() or await may_quit(self):
+            if not self._detected.is_set() or await self._may_quit():
                 self.exit()
         finally:
             self._quitting = False
+
+    async def _may_quit(self) -> bool:
+        from llamakiln.server.servers import list_servers
+        from llamakiln.toolbox.text import listed
+        from llamakiln.tui.dialogs import Confirm
+
+        if running := [job.title for job in self.jobs if job.asks_before_quit]:
+            question = f"Still under way: {listed(running)}. Quitting cancels it."
+            if not await self.push_screen_wait(Confirm(question, "Cancel it and quit")):
+                return False
+        if await in_thread(list_servers):
+            await self.tab("monitor")  # which asks whether to leave them running
+        for name in TABS:
+            if name in self.tabs and not await self.tabs[name].before_quit():
+                return False
+        return True
 
 
 def _detect() -> Machine:
@@ -254,9 +292,20 @@ def _detect() -> Machine:
     return detect()
 
 
-def run_app(paper: Machine | None, tab: int) -> None:
+def _tab_class(name: str) -> type[KilnTab]:
+
+    return tab_class(name)
+
+
+def _since_last_time(machine: Machine) -> list[Finding]:
+    from llamakiln.housekeeping.changes import since_last_time
+
+    return since_last_time(machine)
+
+
+def run_app(described: Machine | None, tab: int) -> None:
     sys.setswitchinterval(_TURN_SECONDS)
-    app = KilnApp(paper, tab)
+    app = KilnApp(described, tab)
 
     async def run_until_signalled() -> None:
         for ending in (signal.SIGTERM, signal.SIGHUP):
@@ -266,7 +315,7 @@ def run_app(paper: Machine | None, tab: int) -> None:
     try:
         asyncio.run(run_until_signalled())
     finally:
-        app.jobs.cancel_and_wait()
+        app.cancel_jobs_and_wait()
     if app.bug:
         raise app.bug
     if app.return_code:

@@ -1,36 +1,32 @@
-"""Work that must not hold up a key press."""
+"""Calling the core from the app, where any call may be slow and any may be refused."""
 
 import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
+from textual.app import App
 from textual.dom import DOMNode
+from textual.message import Message
+from textual.notifications import SeverityLevel
 
-from llamakiln.findings import KilnError
-from llamakiln.findings.errors import from_os_error
+from llamakiln.toolbox.background import in_background
+from llamakiln.toolbox.text import plain
+from llamakiln.tui.messages import ShowFailure
+
+if TYPE_CHECKING:
+    from llamakiln.findings import KilnError
 
 T = TypeVar("T")
 
 _CLEAN_UP_SECONDS = 120
 
 
-async def in_thread(job: Callable[[], T]) -> T:
+async def in_thread(call: Callable[[], T]) -> T:
     """Unlike Textual's own threads, this one never delays quitting."""
-    answer: Future[T] = Future()
-    answer.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            answer.set_result(job())
-        except BaseException as failure:
-            answer.set_exception(failure)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(answer)
+    return await asyncio.wrap_future(in_background(call))
 
 
 @dataclass(eq=False)
@@ -48,29 +44,11 @@ class Job:
         return not self.ended.is_set()
 
 
-class Jobs:
-    def __init__(self) -> None:
-        self._started: list[Job] = []
-
-    def add(self, title: str, *, asks_before_quit: bool = True) -> Job:
-        self._started = [*self.running, Job(title, asks_before_quit)]
-        return self._started[-1]
-
-    @property
-    def running(self) -> list[Job]:
-        return [job for job in self._started if job.running]
-
-    def cancel_and_wait(self) -> None:
-        for job in self.running:
-            job.cancel.set()
-        with contextlib.suppress(KeyboardInterrupt):
-            for job in self.running:
-                job.ended.wait(_CLEAN_UP_SECONDS)
-
-
 @contextlib.contextmanager
-def failures_to(failed: Callable[[KilnError], object]) -> Iterator[None]:
+def failures_to(failed: Callable[["KilnError"], object]) -> Iterator[None]:
     """Hand what the core or the system refuses to `failed`, and leave the block."""
+    from llamakiln.findings.errors import KilnError, from_os_error  # not before the first frame
+
     try:
         yield
     except KilnError as failure:
@@ -79,22 +57,88 @@ def failures_to(failed: Callable[[KilnError], object]) -> Iterator[None]:
         failed(from_os_error(failure))
 
 
-def in_background(
-    node: DOMNode,
-    job: Callable[[], T],
-    done: Callable[[T], object] | None,
-    failed: Callable[[KilnError], object],
-    latest: str = "",
-) -> None:
-    """Run `job` in a thread, then `done` or `failed` in the app, unless that is closing.
+class WorkingApp(App[None]):
+    """An app that knows its long work, so that quitting can ask, cancel and wait."""
 
-    Among calls that share a `latest` name, only the newest one's outcome arrives.
-    """
+    def __init__(self) -> None:
+        super().__init__()
+        self._jobs: list[Job] = []
 
-    async def run() -> None:
-        with failures_to(lambda failure: node.app.is_running and failed(failure)):
-            result = await in_thread(job)
-            if done and node.app.is_running:
-                done(result)
+    @property
+    def jobs(self) -> list[Job]:
+        """Those still running."""
+        return [job for job in self._jobs if job.running]
 
-    node.run_worker(run, group=latest or "default", exclusive=bool(latest))  # type: ignore[arg-type]
+    def add_job(self, job: Job) -> None:
+        self._jobs = [*self.jobs, job]
+
+    def cancel_jobs_and_wait(self) -> None:
+        for job in self.jobs:
+            job.cancel.set()
+        with contextlib.suppress(KeyboardInterrupt):
+            for job in self.jobs:
+                job.ended.wait(_CLEAN_UP_SECONDS)
+
+
+class Working(DOMNode):
+    """For a tab, a widget or a dialog: the one way to call the core."""
+
+    def work(
+        self,
+        call: Callable[[], T],
+        done: Callable[[T], object] | None = None,
+        failed: Callable[["KilnError"], object] | None = None,
+        *,
+        latest: str = "",
+    ) -> None:
+        """Run `call` in a thread, then `done` or `failed` in the app, unless that is closing.
+
+        By default a failure is shown. Of calls that share a `latest` name, only the newest counts.
+        """
+
+        async def run() -> None:
+            with failures_to(
+                lambda failure: self.app.is_running and (failed or self.report)(failure)
+            ):
+                result = await in_thread(call)
+                if done and self.app.is_running:
+                    done(result)
+
+        self.run_worker(run, group=latest or "default", exclusive=bool(latest))  # type: ignore[arg-type]
+
+    def long_work(
+        self,
+        title: str,
+        call: Callable[[threading.Event], T],
+        done: Callable[[T], object] | None = None,
+        failed: Callable[["KilnError"], object] | None = None,
+        *,
+        asks_before_quit: bool = True,
+    ) -> Job:
+        """Like `work`, for a call that watches a cancel event."""
+        job = Job(title, asks_before_quit)
+        cast(WorkingApp, self.app).add_job(job)
+
+        def run() -> T:
+            try:
+                return call(job.cancel)
+            finally:
+                job.ended.set()
+
+        self.work(run, done, failed)
+        return job
+
+    def tell_app(self, message: Message) -> None:
+        """Straight to the app, so that it arrives even from a dialog that has just closed."""
+        self.app.post_message(message)
+
+    def report(self, failure: "KilnError") -> None:
+        self.tell_app(ShowFailure(failure))
+
+    def tell(self, text: str, severity: SeverityLevel = "information") -> None:
+        """A passing message, shown as text."""
+        self.app.notify(plain(text), severity=severity, markup=False)
+
+    def copy(self, text: str, what: str = "Copied") -> None:
+        self.app.copy_to_clipboard(text)
+        self.tell(f"{what} to the clipboard, if this terminal allows it.")

@@ -1,20 +1,22 @@
 """Small questions and long answers, over the tab. Escape always backs out."""
 
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from rich.console import RenderableType
 from textual import events
 from textual.app import ComposeResult
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.content import Content
+from textual.message import Message
 from textual.screen import ModalScreen
 from textual.widgets import Button, OptionList, Static, TextArea
 
 from llamakiln.findings import KilnError, Refused
 from llamakiln.toolbox.files import user_path, write_atomically
-from llamakiln.tui.background import failures_to
+from llamakiln.tui.background import Working, failures_to
 from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.text import finding_text, literal
 from llamakiln.tui.widgets.line import Line
@@ -24,7 +26,7 @@ T = TypeVar("T")
 _NAMES_IN_VIEW = 12
 
 
-class Dialog(ModalScreen[T | None], Generic[T]):
+class Dialog(ModalScreen[T | None], Working, Generic[T]):
     """A titled box. Subclasses fill it in `body`. The class `wide` widens it, `large` fills all."""
 
     BINDINGS = [
@@ -53,6 +55,15 @@ class Dialog(ModalScreen[T | None], Generic[T]):
         # The second half of a double click that opened it must not close it again.
         if click.chain == 1 and self.get_widget_at(*click.screen_offset)[0] is self:
             self.action_close()
+
+    def dismiss(self, result: T | None = None) -> AwaitComplete:
+        """Only once: keys or clicks that arrive together may each try to close it."""
+        return super().dismiss(result) if self.is_active else AwaitComplete()
+
+    def check_message_enabled(self, message: Message) -> bool:
+        """What was typed after its answer must not answer again."""
+        is_late_input = isinstance(message, events.Key | Line.Submitted) and not self.is_active
+        return not is_late_input and super().check_message_enabled(message)
 
     def action_close(self) -> None:
         self.dismiss(None)
@@ -132,8 +143,7 @@ class Choose(Dialog[T]):
         yield _Options(*(literal(label) for label, _ in self._choices), compact=True)
 
     def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
-        if self.is_active:  # a double click chooses twice
-            self.dismiss(self._choices[chosen.option_index][1])
+        self.dismiss(self._choices[chosen.option_index][1])
 
 
 class Narrowing(Dialog[T], Generic[T]):
@@ -182,8 +192,7 @@ class Find(Narrowing[str]):
         self.options.highlighted = 0 if self._matching else None
 
     def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
-        if self.is_active:
-            self.dismiss(self._matching[chosen.option_index])
+        self.dismiss(self._matching[chosen.option_index])
 
 
 class ShowText(Dialog[None]):
@@ -250,3 +259,30 @@ class TextEditor(Dialog[str]):
             self.dismiss(None)
         else:
             self.app.push_screen(Confirm("Drop what you typed here?", "Drop it"), answered)
+
+
+class Asking(Working):
+    """For a tab or a widget: a question, and what to do with its answer. Escape does nothing."""
+
+    def open(self, dialog: Dialog[T], then: Callable[[T], object] | None = None) -> None:
+        def answered(answer: T | None) -> None:
+            if then and answer is not None:
+                with failures_to(self.report):
+                    then(answer)
+
+        self.app.push_screen(dialog, answered)
+
+    def confirm(self, question: str | Content, yes: str, then: Callable[[], object]) -> None:
+        self.open(Confirm(question, yes), lambda agreed: agreed and then())
+
+    def ask(self, title: str, then: Callable[[str], object], **ask_options: Any) -> None:
+        self.open(Ask(title, **ask_options), then)
+
+    def choose(
+        self,
+        title: str,
+        choices: Sequence[tuple[str | Content, T]],
+        then: Callable[[T], object],
+        hint: str = "",
+    ) -> None:
+        self.open(Choose(title, choices, hint), then)

@@ -1,9 +1,8 @@
-"""A failure, opened on its finding, with the log at that line and a key for the fix."""
+"""A failure, opened on its finding with a key for the fix, and explaining or reporting one."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar, cast
+from pathlib import Path
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -11,30 +10,27 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
-from llamakiln import diagnose
-from llamakiln.advice.fixes import Advised, Rebuild, Remedy
-from llamakiln.diagnose.reader import excerpt
-from llamakiln.findings import Cancelled, KilnError, Refused, errors_in
+from llamakiln.advice.fixes import EditProfile, Rebuild, RollBack
+from llamakiln.diagnose.explain import explain_log
+from llamakiln.diagnose.reader import excerpt, open_log
+from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.findings.catalogue import cause_of
+from llamakiln.machine.model import Machine
 from llamakiln.profiles.saved import profile_names
 from llamakiln.report.sections import write_report
 from llamakiln.report.subject import Subject, gather
 from llamakiln.toolbox.files import user_path
-from llamakiln.tui.background import failures_to, in_background, in_thread
-from llamakiln.tui.dialogs import Ask, Choose, Confirm, Dialog, ShowText
+from llamakiln.tui.dialogs import Asking, Dialog, ShowText
+from llamakiln.tui.fixes import place_of
+from llamakiln.tui.log import KEPT_LINES, LogView
+from llamakiln.tui.messages import StoreChanged, TakeFix
 from llamakiln.tui.text import MUTED, finding_text, lines, literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
-from llamakiln.tui.widgets.log import KEPT_LINES, LogView
-
-if TYPE_CHECKING:
-    from llamakiln.tui.app import KilnApp
-
-T = TypeVar("T")
 
 _NAMED_FIXES = 3
 
 
-class FailureScreen(Dialog[None]):
+class FailureScreen(Dialog[None], Asking):
     HELP = (
         "The root cause comes first, and the log below stands at its line. "
         "A fix shows its change before anything is touched."
@@ -49,33 +45,33 @@ class FailureScreen(Dialog[None]):
         Binding("q", "close", show=False),
     ]
 
-    def __init__(self, failure: KilnError, title: str = "That did not work") -> None:
+    def __init__(
+        self, failure: KilnError, machine: Machine, title: str = "That did not work"
+    ) -> None:
         cause = cause_of(failure.finding)
-        super().__init__(f"{title} · {cause.boundary}" if cause else title)
+        super().__init__(f"{title} · {cause.stage}" if cause else title)
         self.failure, self._why = failure, cause.why if cause and failure.log else ""
-        self._remedies = failure.remedies if isinstance(failure, Advised) else ()
+        self._machine = machine
+        general = (choice for finding in failure.findings for choice in finding.fix.choices)
+        self._fixes = failure.fixes or [fix for fix in dict.fromkeys(general) if place_of(fix)]
         self._lines = list(dict.fromkeys(one.line for one in failure.findings if one.line))
         self.set_class(failure.log is not None, "large")
 
-    @property
-    def kiln(self) -> "KilnApp":
-        return cast("KilnApp", self.app)
-
     def body(self) -> ComposeResult:
-        root, *rest = self.failure.findings_beside_offers
+        root, *rest = map(_without_keys, self.failure.findings_beside_fixes)
         why: list[Entry] = [("note", literal(self._why, MUTED))] if self._why else []
         with VerticalScroll(id="findings"):
             yield FindingsView([root, *why, *rest])
-        if self._remedies:
-            yield Static(self._offers(), id="fixes")
+        if self._fixes:
+            yield Static(self._fix_lines(), id="fixes")
         if self.failure.log:
             log = LogView("Reading the log…")
             log.add_class("pane")
             log.border_title = literal(self.failure.log.name)
             yield log
 
-    def _offers(self) -> Content:
-        titles = [remedy.title for remedy in self._remedies[:_NAMED_FIXES]]
+    def _fix_lines(self) -> Content:
+        titles = [fix.text for fix in self._fixes[:_NAMED_FIXES]]
         return lines(
             Content.assemble((" or " if place else " f  ", "bold $text-accent"), literal(title))
             for place, title in enumerate(titles)
@@ -88,18 +84,12 @@ class FailureScreen(Dialog[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         has_log = self.failure.log is not None
         possible = {
-            "fix": bool(self._remedies),
+            "fix": bool(self._fixes),
             "jump": has_log and bool(self._lines),
             "search": has_log,
             "report": has_log,
         }
         return possible.get(action, True)
-
-    def _work(self, job: Callable[[], T], done: Callable[[T], object]) -> None:
-        def failed(failure: KilnError) -> None:
-            self.kiln.tell(f"{failure.finding.message} {failure.finding.fix}", "error")
-
-        in_background(self, job, done, failed)
 
     def _show_line(self, line: int | None) -> None:
         view, path, half = self.query_one(LogView), self.failure.log, KEPT_LINES // 2
@@ -107,7 +97,7 @@ class FailureScreen(Dialog[None]):
             view.jump_to(line)
         elif path:
             read = partial(excerpt, path, line, half, half - 1)
-            self._work(read, lambda window: view.show_window(window, line))
+            self.work(read, lambda window: view.show_window(window, line), self._complain)
 
     def action_jump(self) -> None:
         view = self.query_one(LogView)
@@ -120,103 +110,110 @@ class FailureScreen(Dialog[None]):
         self.query_one(LogView).action_search()
 
     def action_copy(self) -> None:
-        self.kiln.copy("\n".join(finding_text(one).plain for one in self.failure.findings))
+        self.copy("\n".join(finding_text(one).plain for one in self.failure.findings))
 
     def action_report(self) -> None:
-
-        name = self.failure.profile if isinstance(self.failure, Advised) else None
-        self.app.run_worker(show_report(self.kiln, name, self.failure))
+        _report(self, self._machine, self.failure.profile, self.failure)
 
     def action_fix(self) -> None:
-        if len(self._remedies) == 1:
-            self._propose(self._remedies[0])
+        if len(self._fixes) > 1:
+            choices = [(_with_changes(fix), fix) for fix in self._fixes]
+            self.choose("Which fix? Enter applies it", choices, self._apply)
+        elif (fix := self._fixes[0]).changes or isinstance(fix, Rebuild):
+            verb = "Build" if isinstance(fix, Rebuild) else "Apply"
+            self.confirm(_with_changes(fix), verb, lambda: self._apply(fix))
         else:
-            choices = [(_with_changes(remedy), remedy) for remedy in self._remedies]
-            self.app.push_screen(Choose("Which fix? Enter applies it", choices), self._apply)
+            self._apply(fix)
 
-    def _propose(self, remedy: Remedy) -> None:
-        question = Confirm(
-            _with_changes(remedy), "Build" if isinstance(remedy, Rebuild) else "Apply"
-        )
-        self.app.push_screen(question, lambda agreed: self._apply(remedy if agreed else None))
-
-    def _apply(self, remedy: Remedy | None) -> None:
-        if isinstance(remedy, Rebuild):
+    def _apply(self, fix: Fix) -> None:
+        if isinstance(fix, EditProfile | RollBack):
+            self.work(fix.apply, self._applied, self._complain)
+        elif fix.action == "report":
+            self.action_report()
+        else:
             self.dismiss()
-            self.kiln.start_build(remedy.choices, remedy.jobs)
-        elif remedy:
-            self._work(remedy.apply, self._applied)
+            self.tell_app(TakeFix(fix))
 
     def _applied(self, done: str) -> None:
-        self.kiln.tell(f"{done} Press 4 to launch it again.")
-        self.kiln.reload_tab()
+        self.tell(f"{done} Press 4 to launch it again.")
+        self.tell_app(StoreChanged())
         self.dismiss()
 
-
-def _with_changes(remedy: Remedy) -> Content:
-    changes = (literal(f"  {change}") for change in remedy.changes)
-    caveat = [literal(f"  {remedy.caveat}", MUTED)] if remedy.caveat else []
-    return lines([literal(remedy.title, "bold"), *changes, *caveat])
+    def _complain(self, failure: KilnError) -> None:
+        self.tell(f"{failure.finding.message} {failure.finding.fix}", "error")
 
 
-async def explain_a_log(app: "KilnApp") -> None:
-    hint = "A build, server or kernel log, from llamakiln or from anywhere else."
-    if typed := await app.push_screen_wait(Ask("Explain a log file", "~/", hint, path=True)):
-        path = user_path(typed)
-        findings = await _shown_if_it_fails(app, lambda: diagnose.explain_file(path))
+def _with_changes(fix: Fix) -> Content:
+    changes = (literal(f"  {change}") for change in fix.changes)
+    caveat = [literal(f"  {fix.caveat}", MUTED)] if fix.caveat else []
+    return lines([literal(fix.text, "bold"), *changes, *caveat])
+
+
+def _without_keys(finding: Finding) -> Finding:
+    """A tab's keys do not work in a dialog, so here `f` takes each fix that has one."""
+    words = [one.text for one in finding.fix.choices if one is finding.fix or not one.action]
+    return finding.replace(fix=" ".join(words))
+
+
+def explain_a_log(asker: Asking, machine: Machine) -> None:
+    def explain(path: Path) -> tuple[Finding, ...]:
+        with open_log(path) as file:
+            return explain_log(file)
+
+    def show(path: Path, findings: tuple[Finding, ...]) -> None:
         if findings:
             title = "What went wrong" if errors_in(findings) else "No failure, but a warning"
-            app.push_screen(FailureScreen(Refused.of(findings, path), title))
-        elif findings is not None:
-            app.tell(f"No failure is to be seen in {path.name}.")
+            asker.open(FailureScreen(Refused.of(findings, path), machine, title))
+        else:
+            asker.tell(f"No failure is to be seen in {path.name}.")
+
+    def named(typed: str) -> None:
+        path = user_path(typed)
+        asker.work(partial(explain, path), partial(show, path))
+
+    hint = "A build, server or kernel log, from llamakiln or from anywhere else."
+    asker.ask("Explain a log file", named, value="~/", hint=hint, path=True)
 
 
-async def choose_and_report(app: "KilnApp") -> None:
+def choose_and_report(asker: Asking, machine: Machine) -> None:
     choices = [("Whatever failed last", ""), *((name, name) for name in profile_names())]
-    name = await app.push_screen_wait(Choose("Write a report on", choices)) if choices[1:] else ""
-    if name is not None:
-        await show_report(app, name or None, None)
+    if len(choices) > 1:
+        asker.choose(
+            "Write a report on", choices, lambda name: _report(asker, machine, name or None)
+        )
+    else:
+        _report(asker, machine, None)
 
 
-async def show_report(app: "KilnApp", name: str | None, failure: KilnError | None) -> None:
-    log = failure.log if failure else None
-    subject = await _shown_if_it_fails(app, lambda: gather(app.machine, name, log))
-    if subject and failure:
-        subject = replace(subject, findings=failure.findings)
-    if subject and _crashed_while_serving(subject):
-        subject = await _offer_to_reproduce(app, subject)
-    if subject and (markdown := await _shown_if_it_fails(app, lambda: write_report(subject))):
-        app.push_screen(ShowText("Report: nothing has been sent", markdown))
+def _report(
+    asker: Asking, machine: Machine, name: str | None, failure: KilnError | None = None
+) -> None:
+    def write(subject: Subject) -> None:
+        asker.work(
+            lambda: write_report(subject),
+            lambda markdown: asker.open(ShowText("Report: nothing has been sent", markdown)),
+        )
+
+    def reproduce(subject: Subject) -> None:
+        title = f"Reproducing the crash of {subject.name}"
+        asker.tell(f"{title}. The report opens when that is done.")
+        asker.long_work(title, lambda cancel: subject.reproduced(cancel=cancel), write)
+
+    def gathered(subject: Subject) -> None:
+        if failure:
+            subject = replace(subject, findings=failure.findings)
+        if not _crashed_while_serving(subject):
+            return write(subject)
+        ways = [
+            ("Write it now", write),
+            ("First launch it again, to reproduce the crash", reproduce),
+        ]
+        hint = "Maintainers will ask for a request that reproduces it."
+        return asker.choose("Write a report", ways, lambda way: way(subject), hint)
+
+    asker.work(lambda: gather(machine, name, failure.log if failure else None), gathered)
 
 
 def _crashed_while_serving(subject: Subject) -> bool:
     server = subject.server
     return bool(server and server.crashes and server.crashes[0].ready and not server.alive)
-
-
-async def _offer_to_reproduce(app: "KilnApp", subject: Subject) -> Subject | None:
-    choices = [("Write it now", False), ("First launch it again, to reproduce the crash", True)]
-    hint = "Maintainers will ask for a request that reproduces it."
-    wanted = await app.push_screen_wait(Choose("Write a report", choices, hint))
-    if not wanted:
-        return None if wanted is None else subject
-    job = app.jobs.add(f"Reproducing the crash of {subject.name}")
-
-    def reproduce() -> Subject:
-        try:
-            return subject.reproduced(cancel=job.cancel)
-        finally:
-            job.ended.set()
-
-    app.tell(f"{job.title}. The report opens when that is done.")
-    return await _shown_if_it_fails(app, reproduce)
-
-
-async def _shown_if_it_fails(app: "KilnApp", job: Callable[[], T]) -> T | None:
-    def show(failure: KilnError) -> None:
-        if not isinstance(failure, Cancelled):
-            app.show_failure(failure)
-
-    with failures_to(show):
-        return await in_thread(job)
-    return None

@@ -2,24 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING
-
 from textual.content import Content
 from textual.reactive import reactive
 from textual.style import Style
 from textual.widget import Widget
 
-if TYPE_CHECKING:
-    from llamakiln.tui.tab import KilnTab
-
 TABS = ("machine", "build", "builds", "launch", "monitor")
-
-
-def tab_class(name: str) -> type[KilnTab]:
-    module = importlib.import_module(f"llamakiln.tui.{name}.tab")
-    found: type[KilnTab] = getattr(module, f"{name.title()}Tab")
-    return found
 
 
 class TabBar(Widget):

@@ -10,6 +10,7 @@ from textual.content import Content
 from llamakiln.findings import Finding
 from llamakiln.findings.finding import MARKS
 from llamakiln.toolbox.text import plain
+from llamakiln.tui.fixes import with_keys
 
 STYLES = {
     "ok": "$text-success",
@@ -48,7 +49,7 @@ def finding_body(finding: Finding) -> Content:
     parts = (
         literal(finding.message, "bold" if finding.severity == "error" else ""),
         literal(where + finding.evidence, MUTED),
-        literal(finding.fix),
+        literal(with_keys(finding.fix)),
     )
     return lines(part for part in parts if part)
 

@@ -12,15 +12,18 @@ from pathlib import Path
 from typing import Literal
 
 from llamakiln import diagnose, paths
+from llamakiln.diagnose.explain import CPU_FALLBACK
 from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, error, errors_in, warning
 from llamakiln.fitting.fit import estimate_profile
-from llamakiln.launch.gpu_checks import CPU_FALLBACK
+from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.profile import Profile, lifted
+from llamakiln.machine.order import whatever_the_order
+from llamakiln.profiles.profile import Profile
 from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client, RequestFailed
-from llamakiln.server.launch import Launch, api_key, prepare_launch, spare_port
+from llamakiln.server.endings import failure_of
+from llamakiln.server.launch import Launch, api_key_of, prepare_launch, spare_port
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import new_log
@@ -170,14 +173,14 @@ def run_trial(
 
 def _private(profile: Profile) -> Profile:
     """The profile on a spare port that only this machine can reach."""
-    env = {name: value for name, value in profile.env.items() if name != "LLAMA_ARG_HOST"}
-    moved = lifted(profile, ("host", "port"))
-    return moved.replace(host="127.0.0.1", port=spare_port(), restart=False, env=env)
+    return profile.changed(host=DEFAULT_HOST, port=spare_port(), restart=False)
 
 
 def _shortage(profile: Profile, machine: Machine, build: Build) -> list[Finding]:
     try:
-        findings = estimate_profile(profile, machine, build).findings
+        findings = whatever_the_order(
+            machine, lambda ordered: estimate_profile(profile, ordered, build).findings
+        )
     except KilnError as failure:
         if failure.finding.cause == "model-file-missing":
             raise BadInput.of(failure.findings) from None
@@ -252,13 +255,16 @@ class _Attempt:
         if failure.finding.cause == "server-timeout":
             message = f"{when}, the server was silent for {self.plan.silence_seconds:g} s."
             return _Ended("hang", [error("server-hang", message, "See how far its log got.")])
-        crash = servers.failure_of(servers.wait_ended(self.server, _DYING_SECONDS))
+        crash = failure_of(servers.wait_ended(self.server, _DYING_SECONDS))
         return _Ended("crash", (crash or failure).findings)
 
     def _judge(self) -> None:
         self.on_progress("Running your judge")
         told = {"URL": self.server.url, "BUILD": self.launch.build, "LOG": str(self.server.log)}
-        told |= {"PORT": str(self.launch.port), "API_KEY": api_key(self.launch) or ""}
+        told |= {
+            "PORT": str(self.launch.port),
+            "API_KEY": api_key_of(servers.settings_of(self.server)) or "",
+        }
         env = {**os.environ, **{f"LLAMAKILN_{key}": value for key, value in told.items()}}
         outcome = run(self.plan.judge, timeout=self.plan.judge_seconds, env=env, cancel=self.cancel)
         last_words = last_lines(outcome.output)
@@ -269,7 +275,7 @@ class _Attempt:
             raise BadInput("judge-failed", message, "Check its path and its mode.", last_words)
         if outcome.ok:
             return
-        if crash := servers.failure_of(servers.wait_ended(self.server, 1)):
+        if crash := failure_of(servers.wait_ended(self.server, 1)):
             raise _Ended("crash", crash.findings)
         message = f"The judge {describe_exit(outcome.status)}."
         if outcome.status == _CANNOT_TELL:

@@ -1,46 +1,54 @@
 """Checking a build, from its checksums to real answers, up to the first check that fails."""
 
+import contextlib
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pydantic import Field, InstanceOf
+
 from llamakiln import diagnose
+from llamakiln.advice.servers import advise_server
 from llamakiln.cuda import elf, loader
 from llamakiln.cuda.binaries import head_of, is_nvidia_library, read_binary
-from llamakiln.findings import BadInput, Finding, KilnError, error, errors_in, warning
-from llamakiln.machine.model import Gpu, Machine
-from llamakiln.models.library import downloaded
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, error, errors_in, warning
+from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.workload import gpus_used
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.options import Option
+from llamakiln.llamacpp.settings import Settings
+from llamakiln.machine.model import Machine
+from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.model import read_model
-from llamakiln.profiles.profile import Profile, effective, keeps_to_cpu
+from llamakiln.profiles.profile import Profile
 from llamakiln.store import results
 from llamakiln.store.abilities import knows_architecture
 from llamakiln.store.evidence import alterations
 from llamakiln.store.inspection import inspect_build
 from llamakiln.store.manifest import Build
 from llamakiln.store.results import Boundary, Status, Step
-from llamakiln.store.verdicts import missing_instructions
+from llamakiln.store.verdicts import GpuVerdict, missing_instructions
 from llamakiln.toolbox.processes import Outcome, raise_if_cancelled, run
 from llamakiln.toolbox.text import counted, describe_exit, last_lines, listed
 from llamakiln.values import Value
 from llamakiln.verify.trial import Trial, run_trial
 
 _START_SECONDS = 120
-_CUDA_DEVICE = re.compile(r"^\s+CUDA\d+: (.*?)(?: \(\d+ MiB.*)?$", re.MULTILINE)
-_REBUILD_FOR_HERE = (
-    "Build it on this machine, or for it: llamakiln detect --json > here.json, "
-    "then llamakiln build --target here.json over there."
-)
+_LISTED_GPU = re.compile(r"^\s+CUDA\d+: (.*?)(?: \(\d+ MiB.*)?$", re.MULTILINE)
+_REBUILD_FOR_HERE = Fix.by(
+    "write-machine-file", "Or write this machine's file, and build for that elsewhere."
+).after(Fix.by("build", "Build it on this machine."))
 
 CHECKS: tuple[tuple[str, Boundary, str], ...] = (
     ("checksums", "store", "Checksums match"),
     ("libraries", "host", "Libraries resolve"),
     ("cpu", "host", "The CPU has the instructions"),
-    ("starts", "host", "--help starts"),
+    ("starts", "host", f"{options.HELP.flag} starts"),
     ("devices", "device", "It sees the cards"),
     ("kernels", "device", "Each card has code"),
     ("architecture", "model", "It knows the model"),
@@ -71,22 +79,24 @@ def failed(findings: Iterable[Finding]) -> Result:
 class BuildChecks:
     build: Build
     machine: Machine
-    cards: Sequence[Gpu]
-    """Those that need code: the profile's, or else all that are visible."""
+    settings: Settings
+    """Which cards need code: the profile's, or else all that are visible."""
     cancel: threading.Event | None = None
 
     @cached_property
     def _help(self) -> Outcome:
-        return self._run("--help")
+        return self._run(options.HELP)
 
     @property
     def _foreign(self) -> bool:
         cpu = self.build.manifest.cpu
         return cpu is not None and cpu.arch != self.machine.system.arch
 
-    def _run(self, flag: str) -> Outcome:
+    def _run(self, question: Option[bool]) -> Outcome:
         env = self.build.environment()
-        return run([self.build.server, flag], timeout=_START_SECONDS, env=env, cancel=self.cancel)
+        return run(
+            [self.build.server, question.flag], timeout=_START_SECONDS, env=env, cancel=self.cancel
+        )
 
     def checksums(self) -> Result:
         manifest, name = self.build.manifest, self.build.name
@@ -109,7 +119,7 @@ class BuildChecks:
         linked = loader.load([read_binary(server.resolve())], folders)
         # The real loader has the last word: it may know folders that we do not.
         missing = dict(linked.missing) if linked.missing and not self._help.ok else {}
-        if self.cards:
+        if gpus_used(self.settings, self.machine, None):
             # Without its libraries, a CUDA plug-in is skipped in silence.
             with_plug_ins = loader.load_program(server, folders).missing
             missing |= {
@@ -136,7 +146,9 @@ class BuildChecks:
         return Result("passed", " ".join(cpu.flags or ()) or f"any {arch} will do")
 
     def starts(self) -> Result:
-        return Result("passed", "") if self._help.ok else failed(_why("--help", self._help))
+        return (
+            Result("passed", "") if self._help.ok else failed(_why(options.HELP.flag, self._help))
+        )
 
     def devices(self) -> Result:
         if not self.build.has_cuda:
@@ -146,12 +158,12 @@ class BuildChecks:
             broken = errors_in(self.machine.problems)
             of_driver = [one for one in broken if one.cause.startswith(("driver-", "gpu-"))]
             return failed(of_driver) if of_driver else Result("not-tested", "there is no card here")
-        outcome = self._run("--list-devices")
-        if "invalid argument: --list-devices" in outcome.output:
-            return Result("not-tested", "this build has no --list-devices")
+        outcome = self._run(options.LIST_DEVICES)
+        if f"invalid argument: {options.LIST_DEVICES.flag}" in outcome.output:
+            return Result("not-tested", "this build cannot list its devices")
         if not outcome.ok:
-            return failed(_why("--list-devices", outcome))
-        seen = _CUDA_DEVICE.findall(outcome.stdout)
+            return failed(_why(options.LIST_DEVICES.flag, outcome))
+        seen = _LISTED_GPU.findall(outcome.stdout)
         if len(seen) >= len(expected):
             return Result("passed", ", ".join(seen))
         message = f"It sees {len(seen)} of this machine's {counted(len(expected), 'card')}."
@@ -162,18 +174,28 @@ class BuildChecks:
     def kernels(self) -> Result:
         if not self.build.has_cuda:
             return Result("not-tested", "it is a CPU build")
-        chosen = {gpu.uuid for gpu in self.cards}
-        verdicts = [
-            one for one in inspect_build(self.build, self.machine).gpus if one.uuid in chosen
-        ]
-        findings = [finding for verdict in verdicts if (finding := verdict.finding)]
+        every = {one.uuid: one for one in inspect_build(self.build, self.machine).gpus}
+
+        def verdicts_on(machine: Machine) -> list[GpuVerdict | None]:
+            return [every.get(gpu.uuid) for gpu in gpus_used(self.settings, machine, None)]
+
+        def findings_on(machine: Machine) -> list[Finding]:
+            return [one.finding for one in verdicts_on(machine) if one and one.finding]
+
+        verdicts, findings = (
+            verdicts_on(self.machine),
+            whatever_the_order(self.machine, findings_on),
+        )
         if errors_in(findings):
             return failed(errors_in(findings))
-        if not verdicts or len(verdicts) < len(chosen):
-            return Result(
-                "not-tested", "a capability is unknown" if chosen else "there is no card here"
-            )
-        detail = ", ".join(f"GPU {one.index} {one.headline}" for one in verdicts)
+        if not verdicts:
+            return Result("not-tested", "there is no card here")
+        if None in verdicts:
+            return Result("not-tested", "a capability is unknown")
+        if not all(one and one.runs for one in verdicts):
+            return Result("not-tested", "it depends on how CUDA numbers the cards", tuple(findings))
+        in_order = sorted(filter(None, verdicts), key=lambda one: one.index)
+        detail = ", ".join(f"GPU {one.index} {one.headline}" for one in in_order)
         return Result("passed", detail, tuple(findings))
 
 
@@ -204,12 +226,14 @@ class Verification(Value):
     build: str
     profile: str | None
     ok: bool
-    """No rung failed. Some may not have been tested."""
+    """No check failed. Some may not have been made."""
     boundary: Boundary | None
     status: Status
     steps: tuple[Step, ...]
     findings: tuple[Finding, ...]
     log: Path | None
+    failure: InstanceOf[KilnError] | None = Field(default=None, exclude=True)
+    """With the fixes on offer, where a check failed."""
 
     @property
     def summary(self) -> tuple[str, str]:
@@ -236,23 +260,27 @@ def verify(
     on_step: Callable[[Step], object] = lambda _: None,
     cancel: threading.Event | None = None,
 ) -> Verification:
-    """Climb the ladder on this machine, and keep the result. The last rungs need a profile."""
+    """Make each check on this machine, and keep the result. The last ones need a profile."""
     if machine.from_file:
-        message = "A build can be verified only on the machine itself, not on paper."
+        message = "A build can be verified only on the machine itself, not from its machine file."
         raise BadInput("machine-on-paper", message, "Export it, and import it over there.")
-    lower = BuildChecks(build, machine, _cards_of(profile, machine), cancel)
-    upper = _ModelChecks(build, machine, name or "verify", profile, cancel)
-    upper.check_model_exists()
+    of_build = BuildChecks(build, machine, profile.settings if profile else Settings(()), cancel)
+    of_model = _ModelChecks(build, machine, name or "verify", profile, cancel)
+    of_model.check_model_exists()
     steps: list[Step] = []
     failure: Step | None = None
-    for rung, boundary, title in CHECKS:
+    for check, boundary, title in CHECKS:
         raise_if_cancelled(cancel)
-        climb = getattr(upper if boundary == "model" else lower, rung)
-        result = Result("not-tested", "not reached") if failure else climb()
-        steps.append(Step(name=rung, title=title, boundary=boundary, **result._asdict()))
+        make_check = getattr(of_model if boundary == "model" else of_build, check)
+        result = Result("not-tested", "not reached") if failure else make_check()
+        steps.append(Step(name=check, title=title, boundary=boundary, **result._asdict()))
         failure = failure or (steps[-1] if result.status == "failed" else None)
         on_step(steps[-1])
     status, unsaved = _keep(build, machine, name, steps)
+    findings = (*(finding for step in steps for finding in step.findings), *unsaved)
+    advised: KilnError | None = Refused.of(findings, of_model.log) if failure else None
+    if advised and name:
+        advised = advise_server(name, None, advised, profile=profile, build=build)
     return Verification(
         build=build.name,
         profile=name,
@@ -260,15 +288,10 @@ def verify(
         boundary=failure.boundary if failure else None,
         status=status,
         steps=tuple(steps),
-        findings=(*(finding for step in steps for finding in step.findings), *unsaved),
-        log=upper.log,
+        findings=findings,
+        log=of_model.log,
+        failure=advised,
     )
-
-
-def _cards_of(profile: Profile | None, machine: Machine) -> list[Gpu]:
-    if profile and keeps_to_cpu(profile):
-        return []
-    return list(machine.gpus_named(profile.gpus if profile else ()))
 
 
 def _keep(
@@ -284,7 +307,7 @@ def _keep(
         earlier = results.result_for(build, machine)
         answered = earlier and earlier.steps and earlier.steps[-1].status != "not-tested"
         if earlier and answered and status == "planned" and earlier.driver == result.driver:
-            return earlier.status, []  # a shorter climb does not undo what real requests showed
+            return earlier.status, []  # fewer checks do not undo what real requests showed
         results.save_result(build, result.replace(profile=profile, steps=steps))
     except (KilnError, OSError) as reason:
         return status, [
@@ -304,10 +327,9 @@ class _ModelChecks:
 
     @cached_property
     def _model(self) -> Path | None:
-        settled = effective(self.profile) if self.profile else None
-        if settled and settled.model:
-            return settled.path(settled.model)
-        return downloaded(settled.hf) if settled and settled.hf else None
+        with contextlib.suppress(BadInput):  # a repository that has not been downloaded
+            return model_path(self.profile.settings) if self.profile else None
+        return None
 
     @cached_property
     def _trial(self) -> Trial | None:
@@ -336,7 +358,7 @@ class _ModelChecks:
             return Result("passed", architecture)
         message = f"{self.build.name} does not know the architecture {architecture}."
         return failed(
-            [error("model-arch-unknown", message, "Build a newer llama.cpp: llamakiln upgrade")]
+            [error("model-arch-unknown", message, Fix.by("upgrade", "Build a newer llama.cpp."))]
         )
 
     def loads(self) -> Result:

@@ -42,6 +42,10 @@ def made_on(manifest: Manifest) -> str:
     return f"{manifest.created.astimezone():%Y-%m-%d %H:%M}"
 
 
+def now_current(build: Build) -> str:
+    return f"{build.name} is now current. Running servers keep their build."
+
+
 def standing(build: Build, machine: Machine, result: MachineResult | None) -> tuple[str, str]:
     """A mark and a few words on how the build stands with a machine."""
     cpu = build.manifest.cpu

@@ -4,16 +4,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.compare import Cell
-from llamakiln.experiments.results import SMALLEST_DIFFERENCE, Difference, Rate, Summary
-from llamakiln.findings import Finding, error
+from llamakiln.experiments.results import (
+    SMALLEST_DIFFERENCE,
+    Difference,
+    Rate,
+    Summary,
+)
+from llamakiln.experiments.tune.procedure import Finalist, Goal, Tuning
+from llamakiln.experiments.upgrade import ModelSupport, News, Upgrade
+from llamakiln.findings import Finding
 from llamakiln.findings.finding import MARKS
-from llamakiln.toolbox.text import size
-from llamakiln.verify.trial import LACK_OF_MEMORY
-
-MAKE_ROOM = "Free the memory, or have running servers stopped for the trial (--stop-running)."
+from llamakiln.toolbox.text import counted, duration, listed, size
 
 _SHORT = {"generation": "gen", "prompt": "prompt"}
+_GOALS: dict[Goal, str] = {
+    "balanced": "over a request that reads 1,000 tokens and writes 250",
+    "generation": "at generating",
+    "prompt": "at reading prompts",
+}
+_AREAS = {"cuda": "CUDA", "server": "server"}
+_NAMES_SHOWN = 8
+_SUSPECTS_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -32,34 +45,18 @@ Page = list[Line | Table]
 """An outcome as it is shown."""
 
 
-def mark(result: Summary) -> str:
-    return "ok" if result.passed else "error" if result.is_bad else "warning"
-
-
-def verdict(result: Summary) -> str:
-    sometimes = 0 < result.failures < result.trials
-    count = f" {result.failures} of {result.trials}" if sometimes else ""
-    return result.verdict.replace("-", " ") + count
-
-
-def told(result: Summary) -> str:
-    if result.passed and result.generation_tps:
-        return f"passed, generating {result.generation_tps} tok/s"
-    return verdict(result)
-
-
 def result_columns(results: Sequence[Summary]) -> dict[str, list[str]]:
-    on_cards = any(result.peak_gpu_bytes for result in results)
-    peaks = [one.peak_gpu_bytes if on_cards else one.peak_host_bytes for one in results]
+    on_gpus = any(result.peak_gpu_bytes for result in results)
+    peaks = [one.peak_gpu_bytes if on_gpus else one.peak_host_bytes for one in results]
     return {
-        "Verdict": [f"{MARKS[mark(result)]} {verdict(result)}" for result in results],
+        "Verdict": [f"{MARKS[result.mark]} {result.verdict_in_words}" for result in results],
         "Prompt tok/s": [str(result.prompt_tps or "") for result in results],
         "Gen tok/s": [str(result.generation_tps or "") for result in results],
-        "Peak GPU" if on_cards else "Peak RAM": [size(peak) if peak else "" for peak in peaks],
+        "Peak GPU" if on_gpus else "Peak RAM": [size(peak) if peak else "" for peak in peaks],
     }
 
 
-def differences(found: Mapping[Rate, Difference]) -> str:
+def _changes_in_words(found: Mapping[Rate, Difference]) -> str:
     clear = [f"{_SHORT[rate]} {one}" for rate, one in found.items() if one.verdict != "tie"]
     if clear or not found:
         return ", ".join(clear)
@@ -69,20 +66,7 @@ def differences(found: Mapping[Rate, Difference]) -> str:
     return f"tie (noise {noise:.0%})" if noise > SMALLEST_DIFFERENCE else "tie"
 
 
-def reason(title: str, result: Summary) -> Finding:
-    """Why it did not pass."""
-    why = result.finding or error("unknown", "No reason was given.")
-    untested = not result.is_bad
-    log = f"The server's log is {result.log}" if result.log and not untested else ""
-    return why.replace(
-        severity="warning" if untested else "error",
-        message=f"{title}{' was not tested' if untested else ''}: {why.message}",
-        fix=MAKE_ROOM if why.cause in LACK_OF_MEMORY else log or why.fix,
-        line=None,
-    )
-
-
-def run_page(cells: Sequence[Cell]) -> Page:
+def comparison_page(cells: Sequence[Cell]) -> Page:
     shared = [("note", facts)] if (facts := _shared_facts(cells)) else []
     return [_run_table(cells), *shared, *reasons(cells)]
 
@@ -100,7 +84,7 @@ def _run_table(cells: Sequence[Cell]) -> Table:
         **result_columns([cell.result for cell in cells]),
     }
     if any(cell.against_first for cell in cells):
-        columns["Against first"] = [differences(cell.against_first) for cell in cells]
+        columns["Against first"] = [_changes_in_words(cell.against_first) for cell in cells]
     return Table.of(columns)
 
 
@@ -145,4 +129,173 @@ def _facts(cells: Sequence[Cell]) -> dict[str, list[str]]:
 def reasons(cells: Sequence[Cell]) -> list[Finding]:
     """Why each cell that did not pass did not."""
     named = ((f"{cell.profile} on {cell.build}", cell.result) for cell in cells)
-    return [reason(title, result) for title, result in named if not result.passed]
+    return [result.reason(title) for title, result in named if not result.passed]
+
+
+def _support_line(support: ModelSupport) -> tuple[str, str]:
+    subject = f"{support.architecture}, the architecture of {support.model}"
+    if support.after is None:
+        return "warning", f"Whether that source knows {subject}, cannot be told."
+    if support.after:
+        already = " So does the current build." if support.now else ""
+        return "ok", f"The newer source knows {subject}.{already}"
+    either = ", either" if support.now is False else ""
+    return "warning", f"The newest source does not know {subject}{either}."
+
+
+def news_summary(news: News) -> str:
+    if not news.commits:
+        return f"The newest source is {news.label}."
+    cuda, server = (sum(a in one.areas for one in news.commits) for a in ("cuda", "server"))
+    count = counted(len(news.commits), "new commit")
+    return f"{count} up to {news.label}: {cuda} in CUDA, {server} in the server."
+
+
+def _news_lines(news: News) -> list[Finding | tuple[str, str]]:
+    names = [*news.new_architectures[:_NAMES_SHOWN]]
+    names += [f"{more} more"] if (more := len(news.new_architectures) - len(names)) else []
+    added = [("note", f"New model architectures: {listed(names)}.")] if names else []
+    return [*added, *(_support_line(model) for model in news.models), *news.findings]
+
+
+def upgrade_page(upgrade: Upgrade, *, most_commits: int | None = 30) -> Page:
+    page: Page = [_upgrade_headline(upgrade)]
+    if upgrade.verdict == "available":
+        return [*page, *_news_lines(upgrade.news), *_commit_list(upgrade.news, most_commits)]
+    if upgrade.hearings:
+        page += [_upgrade_table(upgrade), *_upgrade_reasons(upgrade)]
+    page += [("note", f"Upstream has absorbed the patch {one}.") for one in upgrade.absorbed]
+    return page + _news_lines(upgrade.news)
+
+
+def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
+    stays = f" {upgrade.old} stays current." if upgrade.old else ""
+    failed = listed(one.profile for one in upgrade.hearings if one.new.is_bad)
+    slower = listed(one.profile for one in upgrade.hearings if one.is_slower)
+    return {
+        "upgraded": ("ok", f"{upgrade.new} passed, and is now the current build."),
+        "up-to-date": ("ok", f"{upgrade.old} is up to date. {news_summary(upgrade.news)}"),
+        "available": ("note", news_summary(upgrade.news)),
+        "failed": ("error", f"{upgrade.new} is refused: it fails with {failed}.{stays}"),
+        "slower": ("error", f"{upgrade.new} is refused: it is slower with {slower}.{stays}"),
+        "not-tested": ("warning", f"{upgrade.new} is built, but was not tested.{stays}"),
+    }[upgrade.verdict]
+
+
+def _upgrade_table(upgrade: Upgrade) -> Table:
+    rows = [
+        (one.profile, name or "", result, _changes_in_words(changes))
+        for one in upgrade.hearings
+        for name, result, changes in (
+            (upgrade.old, one.old, {}),
+            (upgrade.new, one.new, one.changes),
+        )
+        if result
+    ]
+    columns = {"Profile": [row[0] for row in rows], "Build": [row[1] for row in rows]}
+    columns |= result_columns([row[2] for row in rows])
+    changes = [row[3] for row in rows]
+    return Table.of(columns | ({"Change": changes} if any(changes) else {}))
+
+
+def _upgrade_reasons(upgrade: Upgrade) -> list[Finding | tuple[str, str]]:
+    lines: list[Finding | tuple[str, str]] = []
+    for one in upgrade.hearings:
+        if not one.new.passed:
+            lines.append(one.new.reason(f"{one.profile} on {upgrade.new}"))
+        if one.new.is_bad and one.old and one.old.is_bad:
+            lines.append(("note", f"{one.profile} fails on {upgrade.old} too, so this is not new."))
+    if not upgrade.ok and any(one.new.passed and not one.is_slower for one in upgrade.hearings):
+        lines.append(("note", "To go by some profiles only, name them when you upgrade."))
+    return lines
+
+
+def _commit_list(news: News, most: int | None) -> Page:
+    """Newest first. Of a long list, the marked commits have first claim on the room."""
+    commits = list(reversed(news.commits or ()))
+    marks = {one.hash: ", ".join(_AREAS[a] for a in one.areas if a in _AREAS) for one in commits}
+    by_claim = sorted(commits, key=lambda one: not marks[one.hash])
+    kept = {one.hash for one in by_claim[:most]}
+    shown = [one for one in commits if one.hash in kept]
+    rows = tuple((one.tag or one.hash[:9], marks[one.hash], one.subject) for one in shown)
+    page: Page = [Table(("Commit", "Touches", "Subject"), rows)] if rows else []
+    if left_out := len(commits) - len(shown):
+        page.append(("note", f"And {left_out:,} more."))
+    return page
+
+
+def bisect_page(found: Bisection) -> Page:
+    good, bad = found.steps[:2]
+    page: Page = [("ok" if found.ok else "warning", _bisect_headline(found))]
+    if found.first_bad:
+        culprit = found.suspects[0]
+        page.append(("note", f"{culprit.hash}, by {culprit.author} on {culprit.date}"))
+        page += [("warning", found.doubt)] if found.doubt else []
+    else:
+        page += [("note", f"{c.label}  {c.subject}") for c in found.suspects[:_SUSPECTS_SHOWN]]
+    between = f"{counted(found.commits, 'commit')} from {good.label} to {bad.label}"
+    built = counted(sum(step.built for step in found.steps), "build")
+    page.append(("note", f"{between}, {built}. With {found.profile}, it {found.fault.told}."))
+    page.append(_bisect_table(found))
+    bad = found.evidence
+    if bad.result and bad.result.is_bad:
+        page.append(bad.result.reason(bad.label))
+    for step in found.steps:
+        if step.reason:
+            page.append(("note", f"{step.label} was skipped: {step.reason.message}"))
+    return page
+
+
+def _bisect_headline(found: Bisection) -> str:
+    if not found.first_bad:
+        return found.doubt
+    culprit = found.suspects[0]
+    return f"The first bad commit is {culprit.label}: {culprit.subject}"
+
+
+def _bisect_table(found: Bisection) -> Table:
+    steps = found.steps
+    columns: dict[str, list[str]] = {
+        "Commit": [step.label for step in steps],
+        "Verdict": [step.verdict for step in steps],
+        "Trials": [step.told for step in steps],
+    }
+    if found.fault.rate:
+        rate = f"{found.fault.rate}_tps"
+        columns["tok/s"] = [str(getattr(step.result, rate, None) or "") for step in steps]
+    columns["Build"] = [duration(s.build_seconds or 0) if s.built else "" for s in steps]
+    return Table.of(columns | {"Subject": [step.subject for step in steps]})
+
+
+def tuning_page(tuning: Tuning) -> Page:
+    by_name = {one.name: one for one in tuning.finalists}
+    page: Page = [_tuning_headline(tuning, by_name[tuning.winner] if tuning.winner else None)]
+    if tuning.winner and tuning.improved:
+        changes = by_name[tuning.winner].changes.items()
+        page += [("note", f"{key}: {before} → {after}") for key, (before, after) in changes]
+    columns: dict[str, list[str]] = {"Settings": [one.name for one in tuning.finalists]}
+    columns |= result_columns([one.result for one in tuning.finalists])
+    columns["Against yours"] = [str(one.against_yours or "") for one in tuning.finalists]
+    page.append(Table.of(columns))
+    if tuning.winner and (found := by_name[tuning.winner].against_defaults):
+        how = f"{abs(found.change):.0%} {found.verdict} than"
+        how = "ties with" if found.verdict == "tie" else f"is {how}"
+        page.append(("note", f"That {how} llama.cpp's own defaults."))
+    if "defaults" not in by_name:
+        page.append(("note", f"{tuning.profile} as it is has llama.cpp's own defaults."))
+    page += [f.result.reason(f.name) for f in tuning.finalists if not f.result.passed]
+    page += [("note", f"Dropped {why}") for why in tuning.failed]
+    more = "" if tuning.finished else " The time ran out: a larger budget would try more."
+    tried = f"Tried {counted(tuning.tried, 'setting')} in {duration(tuning.seconds)}"
+    return [*page, ("note", f"{tried} on {tuning.build}.{more}")]
+
+
+def _tuning_headline(tuning: Tuning, winner: Finalist | None) -> tuple[str, str]:
+    if winner is None:
+        return "error", f"No settings could be measured for {tuning.profile}."
+    if not tuning.improved:
+        return "ok", f"Nothing that was tried is clearly faster than {tuning.profile} as it is."
+    subject = "llama.cpp's defaults" if winner.name == "defaults" else "These settings"
+    if winner.against_yours is None:
+        return "ok", f"{subject} work, where {tuning.profile} as it is does not."
+    return "ok", f"{subject} are {winner.against_yours.change:.0%} faster {_GOALS[tuning.goal]}."

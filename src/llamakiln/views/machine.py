@@ -2,25 +2,12 @@
 
 from llamakiln.cuda import releases
 from llamakiln.findings import Finding, errors_in, note, warning, worst_first
-from llamakiln.machine.model import Compiler, Gpu, Machine, Toolkit
-from llamakiln.toolbox.text import MIB, counted, listed, size
+from llamakiln.machine.model import Compiler, Gpu, Machine, Toolkit, parts_in_words
+from llamakiln.toolbox.text import MIB, counted, size
 
-PART_NAMES = {
-    "cublas": "cuBLAS",
-    "cudart": "the CUDA runtime",
-    "cccl": "the CCCL headers",
-    "crt": "the crt headers",
-    "nvml": "nvml.h",
-    "nvvm": "NVVM",
-    "driver-stub": "the libcuda stub",
-}
-CARD_HEADERS = ("GPU", "Name", "Capability", "Memory", "UUID")
+GPU_HEADERS = ("GPU", "Name", "Capability", "Memory", "UUID")
 TOOLKIT_HEADERS = ("Version", "nvcc", "Cards", "Up to", "Notes")
 COMPILER_HEADERS = ("Compiler", "C++", "Notes")
-
-
-def parts_in_words(parts: tuple[str, ...] | list[str]) -> str:
-    return listed(PART_NAMES.get(part, part) for part in parts)
 
 
 def system_line(machine: Machine) -> str:
@@ -46,7 +33,7 @@ def driver_line(machine: Machine) -> str:
     return f"Driver {machine.driver.version}, {cuda}"
 
 
-def card_row(gpu: Gpu) -> tuple[str, ...]:
+def gpu_row(gpu: Gpu) -> tuple[str, ...]:
     if gpu.memory_mib is None:
         memory = "shared or unknown"
     elif gpu.free_mib is None:
@@ -98,7 +85,7 @@ def remarks(machine: Machine) -> tuple[Finding, ...]:
     return worst_first(found)
 
 
-def no_cards_line(machine: Machine) -> str:
+def no_gpus_line(machine: Machine) -> str:
     if errors_in(machine.problems):
         return "The cards cannot be read."
     return "No NVIDIA card was found." if machine.driver else "No NVIDIA card or driver was found."

@@ -1,17 +1,16 @@
 """Samples and runs in words, the same in the app and on a plain terminal."""
 
-import functools
 import time
 
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.machine.xids import describe_xids
 from llamakiln.monitor.sample import Request, Sample, Slot
+from llamakiln.server.client import Answer
 from llamakiln.server.endings import describe_ending
 from llamakiln.server.supervisor.records import Run
 from llamakiln.toolbox.text import GIB, duration, size
 
 UNKNOWN = "?"
-_LEVELS = "▁▂▃▄▅▆▇█"
 
 RUN_HEADERS = (
     "Started",
@@ -48,25 +47,6 @@ def gib(count: int | None) -> str:
 
 def per_joule(value: float | None) -> str:
     return UNKNOWN if value is None else format(value, ".2f" if value >= 0.1 else ".3f")
-
-
-def chart(values: list[float | None], top: float, height: int = 1) -> list[str]:
-    """Rows of bars from zero to `top`, the highest first. Zero is a line, and unknown is blank."""
-    eighths = len(_LEVELS) * height
-    columns = [
-        " " * height
-        if value is None
-        else _column(max(round(min(value / (top or 1), 1) * eighths), value > 0), height)
-        for value in values
-    ]
-    return ["".join(row) for row in zip(*columns, strict=True)]
-
-
-@functools.cache
-def _column(eighths: int, height: int) -> str:
-    full, part = divmod(eighths, len(_LEVELS))
-    bar = (_LEVELS[part - 1] if part else "") + _LEVELS[-1] * full
-    return (bar or "_").rjust(height)
 
 
 def state_words(sample: Sample) -> str:
@@ -114,7 +94,7 @@ def request_row(request: Request) -> tuple[str, ...]:
 
 
 def run_row(run: Run) -> tuple[str, ...]:
-    on_cards = sum(run.peak_gpu_bytes.values())
+    on_gpus = sum(run.peak_gpu_bytes.values())
     in_ram = f"{size(run.peak_host_bytes)} RAM" if run.peak_host_bytes else UNKNOWN
     return (
         time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started)),
@@ -124,7 +104,16 @@ def run_row(run: Run) -> tuple[str, ...]:
         number(run.requests),
         rate(run.generation_tps),
         rate(run.prompt_tps),
-        size(on_cards) if on_cards else in_ram,
+        size(on_gpus) if on_gpus else in_ram,
         describe_xids(run.xids) if run.ending else "",
         describe_ending(run),
+    )
+
+
+def describe_answer(answer: Answer) -> str:
+    first, timings = answer.first_token_seconds, answer.timings
+    return (
+        f"first token after {number(first and first * 1000, ' ms')} · "
+        f"{number(timings.predicted_n)} tokens at {rate(timings.predicted_per_second)} tok/s · "
+        f"prompt {rate(timings.prompt_per_second)} tok/s"
     )

@@ -11,7 +11,7 @@ from llamakiln.builder.git import Repository
 from llamakiln.builder.source import open_repository, source_from
 from llamakiln.experiments.experiment import Experiment
 from llamakiln.experiments.subjects import at_commit, choices_like, stored_build
-from llamakiln.findings import BadInput, Cancelled, Finding, KilnError
+from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError
 from llamakiln.store import builds
 from llamakiln.store.builds import MANIFEST
 from llamakiln.store.manifest import Build, Manifest, Source
@@ -57,10 +57,14 @@ def find_ends(good: str, bad: str, named: Source | None, cancel: threading.Event
     repository = open_repository(source, cancel)
     if repository is None:
         message = f"{source.label} has no git history to bisect."
-        raise BadInput("source-invalid", message, "Name a git URL or a checkout with --source.")
+        raise BadInput(
+            "source-invalid",
+            message,
+            Fix.by("retry", "Name a git URL or a checkout.", source="URL"),
+        )
     older, newer = _commit(repository, good), _commit(repository, bad)
     if older == newer:
-        fix = "To try two builds of one commit, use: llamakiln compare BUILD BUILD"
+        fix = Fix.by("compare", "To try two builds of one commit, compare them.")
         raise BadInput("range-invalid", f"{good} and {bad} are the same commit.", fix)
     fork = history.merge_base(repository, older, newer)
     if fork == newer:

@@ -16,13 +16,10 @@ from llamakiln.experiments.bisect.search import Verdict
 from llamakiln.experiments.experiment import Candidate, Experiment
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Rate, Reading, Summary, in_turn
-from llamakiln.findings import Finding, Refused, error, warning
+from llamakiln.findings import Finding, Fix, Refused, error, warning
 from llamakiln.profiles.profile import Profile
-from llamakiln.toolbox.text import counted, duration
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
-from llamakiln.views import experiments
-from llamakiln.views.experiments import Page, Table, reason
 
 Symptom = Literal["crash", "hang", "garbage", "failed", "slow"]
 
@@ -30,7 +27,6 @@ MOST_TRIES = 24
 _CHANCE_OF_MISSING = 0.01
 _FEWEST_TRIES, _FEWEST_PAIRS, _MOST_PAIRS = 2, 2, 5
 
-_SUSPECTS_SHOWN = 12
 
 _ROUNDS_AT_THE_ENDS, _MOST_ROUNDS_AT_THE_ENDS = 4, 10
 
@@ -143,7 +139,7 @@ class Step(Value):
             return "does not build"
         if self.result.passed:
             return f"passed {self.result.trials} of {self.result.trials}"
-        return experiments.verdict(self.result)
+        return self.result.verdict_in_words
 
 
 class Bisection(Value):
@@ -171,50 +167,9 @@ class Bisection(Value):
         return self.first_bad is not None
 
     @property
-    def headline(self) -> str:
-        if not self.first_bad:
-            return self.doubt
-        culprit = self.suspects[0]
-        return f"The first bad commit is {culprit.label}: {culprit.subject}"
-
-    @property
     def evidence(self) -> Step:
         """The earliest commit that is known to be bad."""
         return next(step for step in self.steps if step.commit == self.suspects[-1].hash)
-
-    def page(self) -> Page:
-        good, bad = self.steps[:2]
-        page: Page = [("ok" if self.ok else "warning", self.headline)]
-        if self.first_bad:
-            culprit = self.suspects[0]
-            page.append(("note", f"{culprit.hash}, by {culprit.author} on {culprit.date}"))
-            page += [("warning", self.doubt)] if self.doubt else []
-        else:
-            page += [("note", f"{c.label}  {c.subject}") for c in self.suspects[:_SUSPECTS_SHOWN]]
-        between = f"{counted(self.commits, 'commit')} from {good.label} to {bad.label}"
-        built = counted(sum(step.built for step in self.steps), "build")
-        page.append(("note", f"{between}, {built}. With {self.profile}, it {self.fault.told}."))
-        page.append(self._table())
-        found = self.evidence
-        if found.result and found.result.is_bad:
-            page.append(experiments.reason(found.label, found.result))
-        for step in self.steps:
-            if step.reason:
-                page.append(("note", f"{step.label} was skipped: {step.reason.message}"))
-        return page
-
-    def _table(self) -> Table:
-        steps = self.steps
-        columns: dict[str, list[str]] = {
-            "Commit": [step.label for step in steps],
-            "Verdict": [step.verdict for step in steps],
-            "Trials": [step.told for step in steps],
-        }
-        if self.fault.rate:
-            rate = f"{self.fault.rate}_tps"
-            columns["tok/s"] = [str(getattr(step.result, rate, None) or "") for step in steps]
-        columns["Build"] = [duration(s.build_seconds or 0) if s.built else "" for s in steps]
-        return Table.of(columns | {"Subject": [step.subject for step in steps]})
 
 
 class Judge:
@@ -250,7 +205,7 @@ class Judge:
         reading = self._try(commit)
         if reading.verdict == "not-tested":
             self._running.unsettled = True
-            why = reason(self._label(commit), Summary.of([reading]))
+            why = Summary.of([reading]).reason(self._label(commit))
             raise Refused.of([why.replace(severity="error")], reading.log)
         if reading.is_bad and commit == self._ends.good:
             message = f"The good end, {self._orders.good}, is not good: {reading.verdict}."
@@ -275,7 +230,9 @@ class Judge:
         if fault is None:
             tries = len(self.readings[bad])
             message = f"The bad end, {self._orders.bad}, passed {tries} trials and is not slower."
-            fix = "Give the request that shows the fault (--request), or a command (--judge)."
+            fix = Fix.by(
+                "retry", "Or give a command that judges the server.", judge="COMMAND"
+            ).after(Fix.by("retry", "Give the request that shows the fault.", request="FILE"))
             raise Refused("bisect-ends", message, fix)
         self.fault, self.verdicts = fault, {good: "good", bad: "bad"}
         while not fault.rate and len(self.readings[good]) < self.tries:

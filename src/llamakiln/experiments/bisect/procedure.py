@@ -11,10 +11,9 @@ from llamakiln.experiments.bisect.commits import CommitBuilds, Ends, find_ends
 from llamakiln.experiments.bisect.judging import Bisection, BisectOrders, Judge, Step
 from llamakiln.experiments.bisect.search import Range
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
-from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
 from llamakiln.experiments.subjects import backends, triable
-from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, upgrade
+from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, newest_ref, upgrade
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile

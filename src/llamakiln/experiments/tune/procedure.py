@@ -30,11 +30,10 @@ from llamakiln.experiments.results import (
     outclasses,
 )
 from llamakiln.experiments.subjects import model_of
-from llamakiln.experiments.tune import space
-from llamakiln.experiments.tune.search import Search
-from llamakiln.experiments.tune.space import Knob, Limits, changes
-from llamakiln.findings import BadInput, KilnError, Refused, errors_in
-from llamakiln.fitting.fit import estimate_profile, fit_profile
+from llamakiln.experiments.tune import search as space
+from llamakiln.experiments.tune.search import Knob, Limits, Search, changes
+from llamakiln.findings import BadInput, Fix, KilnError, Refused, errors_in
+from llamakiln.fitting.fit import Kept, estimate_profile, fit_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
@@ -43,18 +42,11 @@ from llamakiln.server.launch import prepare_launch
 from llamakiln.store.builds import get_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import short_hash
-from llamakiln.toolbox.text import counted, duration
 from llamakiln.values import Value
 from llamakiln.verify.requests import Request
-from llamakiln.views.experiments import Page, Table, mark, reason, result_columns
 
 Goal = Literal["balanced", "generation", "prompt"]
 
-GOALS: dict[Goal, str] = {
-    "balanced": "over a request that reads 1,000 tokens and writes 250",
-    "generation": "at generating",
-    "prompt": "at reading prompts",
-}
 
 _READ, _WRITTEN = 1000, 250
 _HOPELESS = 4
@@ -123,38 +115,6 @@ class Tuning(Value):
             raise Refused("nothing-to-save", message)
         like = profile_text(self.profile) if profile_path(self.profile).exists() else ""
         create_profile(name, self.settings, like)
-
-    def page(self) -> Page:
-        by_name = {one.name: one for one in self.finalists}
-        page: Page = [self._headline(by_name[self.winner] if self.winner else None)]
-        if self.winner and self.improved:
-            changes = by_name[self.winner].changes.items()
-            page += [("note", f"{key}: {before} → {after}") for key, (before, after) in changes]
-        columns: dict[str, list[str]] = {"Settings": [one.name for one in self.finalists]}
-        columns |= result_columns([one.result for one in self.finalists])
-        columns["Against yours"] = [str(one.against_yours or "") for one in self.finalists]
-        page.append(Table.of(columns))
-        if self.winner and (found := by_name[self.winner].against_defaults):
-            how = f"{abs(found.change):.0%} {found.verdict} than"
-            how = "ties with" if found.verdict == "tie" else f"is {how}"
-            page.append(("note", f"That {how} llama.cpp's own defaults."))
-        if "defaults" not in by_name:
-            page.append(("note", f"{self.profile} as it is has llama.cpp's own defaults."))
-        page += [reason(f.name, f.result) for f in self.finalists if not f.result.passed]
-        page += [("note", f"Dropped {why}") for why in self.failed]
-        more = "" if self.finished else " The time ran out: a larger budget would try more."
-        tried = f"Tried {counted(self.tried, 'setting')} in {duration(self.seconds)}"
-        return [*page, ("note", f"{tried} on {self.build}.{more}")]
-
-    def _headline(self, winner: Finalist | None) -> tuple[str, str]:
-        if winner is None:
-            return "error", f"No settings could be measured for {self.profile}."
-        if not self.improved:
-            return "ok", f"Nothing that was tried is clearly faster than {self.profile} as it is."
-        subject = "llama.cpp's defaults" if winner.name == "defaults" else "These settings"
-        if winner.against_yours is None:
-            return "ok", f"{subject} work, where {self.profile} as it is does not."
-        return "ok", f"{subject} are {winner.against_yours.change:.0%} faster {GOALS[self.goal]}."
 
 
 def score_of(reading: Reading, goal: Goal) -> float | None:
@@ -236,7 +196,7 @@ class Stopwatch:
         reading = self._running.trial(Candidate(short_hash(settings), settings, *subject), limit)
         self.readings[settings].append(reading)
         if len(self.readings[settings]) == 1:
-            self._running.say(mark(Summary.of([reading])), f"{settings}: {_told(reading)}")
+            self._running.say(Summary.of([reading]).mark, f"{settings}: {_told(reading)}")
         return reading
 
     def score(self, settings: str) -> float | None:
@@ -310,22 +270,26 @@ def tune(orders: TuneOrders, machine: Machine, watcher: Watcher) -> Tuning:
     model, build = model_of(saved), get_build(orders.build or saved.build)
     if orders.plan.judge and not orders.plan.requests:
         message = "A judge alone gives no rates to tune for."
-        raise BadInput("option-invalid", message, "Give a request as well, with --request.")
+        raise BadInput(
+            "option-invalid", message, Fix.by("retry", "Give a request as well.", request="FILE")
+        )
     layers = (model and model.layers) or 0
     yours = space.in_keys(saved, layers)
     depends_on = (yours, build.name, build.manifest.created, orders.goal)
     with open_experiment(orders, f"Tune {orders.profile}", depends_on, machine, watcher) as running:
         running.free_cards()
-        field = _Candidates(orders, yours, build, detect_gpus())
-        limits = field.limits(layers, has_experts=bool(model and model.experts))
+        candidates = _Candidates(orders, yours, build, detect_gpus())
+        limits = candidates.limits(layers, has_experts=bool(model and model.experts))
         if not orders.plan.requests:
-            running.orders = orders.replace(plan=orders.plan.replace(requests=[field.request()]))
+            running.orders = orders.replace(
+                plan=orders.plan.replace(requests=[candidates.request()])
+            )
         watch = Stopwatch(running, orders, yours, build)
         defaults = watch.enter(space.with_defaults(yours))
         watch.finalists = list(dict.fromkeys([*watch.finalists, defaults]))
         search = Search(watch, watch.finalists[0])
         kinds: list[Callable[[str], Iterator[str]]] = [lambda _: iter([defaults])]
-        kinds += [partial(field.variants, watch, limits, knob) for knob in space.knobs(limits)]
+        kinds += [partial(candidates.variants, watch, limits, knob) for knob in space.knobs(limits)]
         best = search.run(kinds)
         watch.finalists = list(dict.fromkeys([*watch.finalists, best]))
         finalists = run_final(watch, orders.repeats, defaults)
@@ -381,7 +345,7 @@ class _Candidates:
 
     def variants(self, watch: Stopwatch, limits: Limits, knob: Knob, best: str) -> Iterator[str]:
         base = watch.profiles[best]
-        changed = (base.replace(**one) for one in space.variants(knob, base, limits))
+        changed = (base.changed(**one) for one in space.variants(knob, base, limits))
         fitted = self._fitted(base) if knob == "placement" else ()
         usable = filter(self._usable, itertools.chain(changed, fitted))
         return map(watch.enter, itertools.islice(usable, _MOST_OF_A_KIND.get(knob)))
@@ -389,13 +353,13 @@ class _Candidates:
     def _fitted(self, base: Profile) -> Iterator[Profile]:
         """The placement that the estimates favour, on the cards that the profile names."""
         with contextlib.suppress(KilnError):
-            keep = ("context", "cache_type", "gpus")
+            keep: tuple[Kept, ...] = ("context", "cache_type", "gpus")
             context = self._estimate.context if self._estimate else None
-            caches = {key: getattr(base, key) or "f16" for key in space.LOSSY_KEYS}
-            pinned = base.replace(context=context, gpus=base.gpus or self._cards(), **caches)
+            caches = {key: base.value(key) or "f16" for key in space.LOSSY_KEYS}
+            pinned = base.changed(context=context, gpus=base.gpus or self._cards(), **caches)
             fit = fit_profile(pinned, self._machine, self._build, keep).profile
             keys = ("gpu_layers", "tensor_split", "cpu_moe_layers")
-            yield base.replace(**{key: getattr(fit, key) for key in keys})
+            yield base.changed(**{key: fit.value(key) for key in keys})
 
     def _cards(self) -> list[str]:
         return [use.uuid for use in (self._estimate.devices if self._estimate else ()) if use.uuid]

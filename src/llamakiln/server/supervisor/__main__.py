@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +37,7 @@ from llamakiln.server.supervisor.records import (
     file_run,
     save_server,
 )
+from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.text import describe_exit
 
 _PATIENCE_SECONDS = 5
@@ -49,7 +51,7 @@ _ASKED_TO_LEAVE = (0, -signal.SIGTERM, -signal.SIGINT)
 _CANNOT_RUN = 127  # as a shell reports it
 
 
-class CardWatch:
+class GpuWatch:
     """On a thread of its own, because a wedged driver blocks its callers for good."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
@@ -58,8 +60,7 @@ class CardWatch:
         self._peaks: dict[str, int] = {}
         self._xids: tuple[Xid, ...] | None = None
         self._listening, self._over = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
+        self._watching = in_background(self._watch)
         self._listening.wait(_PATIENCE_SECONDS)  # only Xids after registration arrive
 
     @property
@@ -68,7 +69,7 @@ class CardWatch:
 
     def finish(self) -> tuple[Xid, ...] | None:
         self._over.set()
-        self._thread.join(_PATIENCE_SECONDS)
+        wait([self._watching], _PATIENCE_SECONDS)
         return self._xids
 
     def _watch(self) -> None:
@@ -158,7 +159,7 @@ class Supervisor:
         return Run(id=name, profile=launch["profile"], build=launch["build"], started=now)
 
     def _run_once(self, announce: Callable[[], None]) -> Run:
-        cards = CardWatch(self._orders.launch["gpus"])
+        cards = GpuWatch(self._orders.launch["gpus"])
         try:
             child = Child(self._orders, self._server.run, self._log)
         except (OSError, ValueError) as failure:
@@ -174,7 +175,7 @@ class Supervisor:
         child.end(self._orders.grace if stopped else 1)
         return self._conclude(replace(child.run, status=child.status), cards, stopped)
 
-    def _attend(self, child: Child, cards: CardWatch) -> None:
+    def _attend(self, child: Child, cards: GpuWatch) -> None:
         """Keep the log and the record up to date until the server ends or must stop."""
         next_probe = next_weighing = next_saving = 0.0
         while child.status is None and not self._must_stop():
@@ -194,7 +195,7 @@ class Supervisor:
                 self._update(run=run)
                 next_saving = now + _SAVE_SECONDS
 
-    def _conclude(self, run: Run, cards: CardWatch, stopped: bool) -> Run:
+    def _conclude(self, run: Run, cards: GpuWatch, stopped: bool) -> Run:
         ended, ending = time.time(), _ending(run, stopped)
         run = replace(run, ended=ended, ending=ending, peak_gpu_bytes=cards.peaks)
         if run.failed:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llamakiln.findings import warning
-from llamakiln.transfer import containers
+from llamakiln.findings import Fix, warning
 from llamakiln.transfer.command import (
     Command,
     base_name,
@@ -15,12 +14,13 @@ from llamakiln.transfer.command import (
     server_arguments,
     unsupported,
 )
-from llamakiln.transfer.pasted import tidied
+from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.flow import Flow, Leave, Maybe, Truth, Unreadable, decide
+from llamakiln.transfer.shell.pasted import tidied
 from llamakiln.transfer.shell.scope import Elements, Scope, unknown, why_unknown
 from llamakiln.transfer.shell.syntax import Statement, parse, raw_words
 from llamakiln.transfer.shell.words import Expander
-from llamakiln.transfer.wrappers import Unwrapped, moved, unwrap
+from llamakiln.transfer.shell.wrappers import Unwrapped, moved, unwrap
 
 ASSIGNMENT = re.compile(
     r"(?P<name>[A-Za-z_]\w*)(?:\[(?P<key>[^=]*)\])?(?P<adds>\+?)=(?P<value>.*)",
@@ -301,8 +301,11 @@ class Script(Flow):
         if not self.commands:
             raise unsupported(
                 f"There is no llama-server command here. {self.near_miss}".strip(),
-                "Give the script's own arguments after --, or paste the command alone. "
-                "For a server that is running: llamakiln profile import --running",
+                Fix.by(
+                    "import-running",
+                    "Give the script its own arguments, paste the command alone, "
+                    "or import a server that is running.",
+                ),
             )
         return [replace(c, findings=(*c.findings, *self.findings)) for c in self.commands]
 
@@ -315,8 +318,10 @@ def _checked(command: Command) -> Command:
         if reason:
             refusal = unsupported(
                 f"{reason[0].upper()}{reason[1:]} decides {what}, and an import runs nothing.",
-                "Write the value in its place, or start the server and import that with: "
-                "llamakiln profile import --running",
+                Fix.by(
+                    "import-running",
+                    "Write the value in its place, or start the server and import that.",
+                ),
             )
             return replace(command, refusal=refusal)
     if reason := why_unknown(command.cwd or ""):

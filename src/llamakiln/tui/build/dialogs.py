@@ -19,7 +19,7 @@ from llamakiln.cuda.architectures import (
 )
 from llamakiln.cuda.compatibility import native_target
 from llamakiln.findings import KilnError, errors_in
-from llamakiln.tui.build.recipe import EditedRecipe, card_entries
+from llamakiln.tui.build.recipe import EditedRecipe, gpu_entries
 from llamakiln.tui.dialogs import Ask, Dialog
 from llamakiln.tui.text import shortened
 from llamakiln.tui.widgets.findings import FindingsView
@@ -50,16 +50,16 @@ class ArchitecturesDialog(Dialog[str]):
     An empty list is left to llamakiln.
     """
 
-    def __init__(self, draft: EditedRecipe) -> None:
+    def __init__(self, edited: EditedRecipe) -> None:
         super().__init__("Architectures")
-        self._draft = draft
-        recipe = draft.plan.recipe
+        self._edited = edited
+        recipe = edited.plan.recipe
         proposed = cmake_list(recipe.architectures) if recipe else ""
-        self._input = Line(draft.choices.architectures or proposed)
+        self._input = Line(edited.choices.architectures or proposed)
         toolkit = recipe.toolkit if recipe else None
         able = (toolkit and toolkit.known_targets) or releases.NEWEST.targets
         usual = {Target.parse(target): cards for target, cards in _EXAMPLE_CARDS.items()}
-        ours = {native_target(card.compute_capability): card.name for card in draft.plan.cards}
+        ours = {native_target(card.compute_capability): card.name for card in edited.plan.cards}
         named = {target: cards for target, cards in usual.items() if target in able} | ours
         self._offered = sorted(named.items(), reverse=True)
 
@@ -75,8 +75,8 @@ class ArchitecturesDialog(Dialog[str]):
         self.on_input_changed()
 
     def on_input_changed(self) -> None:
-        plan = self._draft.changed(architectures=self._input.value.strip() or None, cpu=False).plan
-        self.query_one(FindingsView).show([*card_entries(plan), *errors_in(plan.findings)])
+        plan = self._edited.changed(architectures=self._input.value.strip() or None, cpu=False).plan
+        self.query_one(FindingsView).show([*gpu_entries(plan), *errors_in(plan.findings)])
         chosen = {entry.target for entry in self._typed()}
         self.query_one(TickList).show(
             [f"{target!s:<5}{cards}" for target, cards in self._offered],
@@ -97,7 +97,7 @@ class ArchitecturesDialog(Dialog[str]):
             self.dismiss(typed)
 
     def _typed(self) -> tuple[Architecture, ...]:
-        native = [card.compute_capability for card in self._draft.plan.cards]
+        native = [card.compute_capability for card in self._edited.plan.cards]
         with contextlib.suppress(KilnError):
             return as_llama_cpp_builds(parse_architectures(self._input.value, native))
         return ()

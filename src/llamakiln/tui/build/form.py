@@ -3,13 +3,15 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from textual.content import Content
+from textual.message import Message
 from textual.widgets.option_list import Option
 
 from llamakiln.builder.choices import Choices, parse_options, programs_for
-from llamakiln.builder.plan import Plan
+from llamakiln.builder.planner import Plan
 from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
@@ -21,12 +23,9 @@ from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
 from llamakiln.tui.build.dialogs import ArchitecturesDialog, PatchesDialog
 from llamakiln.tui.build.recipe import EditedRecipe
-from llamakiln.tui.dialogs import Choose
+from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.text import MUTED, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.lists import RowList, between_arrows
-
-if TYPE_CHECKING:
-    from llamakiln.tui.build.tab import BuildTab
 
 _LABEL_WIDTH = 10
 
@@ -36,7 +35,7 @@ _LEFT_TO_THE_PLANNER: dict[str, Changes] = {
     "toolkit": {"toolkit": None, "cpu": False},
     "compiler": {"host_compiler": None},
     "architectures": {"architectures": None},
-    "audience": {"gpus": (), "machines": (), "cpu_flags": None},
+    "targets": {"gpus": (), "machines": (), "cpu_flags": None},
     "patches": {"patches": (), "without_patches": ()},
 }
 
@@ -50,7 +49,7 @@ class Row:
     steps: bool = False
 
 
-def recipe_rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dict[str, Row]:
+def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dict[str, Row]:
     recipe = plan.recipe or Recipe(backend=plan.backend)
     toolkit, compiler = recipe.toolkit, recipe.host_compiler
     no_toolkit = "none: CPU only" if plan.backend == "cpu" else choices.toolkit or "none works"
@@ -83,7 +82,7 @@ def recipe_rows(choices: Choices, plan: Plan, source: Source, name: str | None) 
             cmake_list(recipe.architectures) or choices.architectures or "none",
             bool(choices.architectures),
         ),
-        "audience": Row(
+        "targets": Row(
             "For",
             listed(target.name for target in choices.machines) or cards,
             bool(choices.machines or choices.gpus),
@@ -104,145 +103,49 @@ def recipe_rows(choices: Choices, plan: Plan, source: Source, name: str | None) 
     }
 
 
-class RecipeList(RowList):
-    HELP = """
-    Enter edits a row, and Backspace leaves it to llamakiln again. A row that you have
-    set is marked with a dot. Left and right step a value that sits between arrows.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(classes="pane")
-        self.border_title = "Recipe"
-        self._rows: dict[str, Row] = {}
-
-    def show(self, rows: dict[str, Row]) -> None:
-        self._rows, place = rows, self.highlighted or 0
-        self.set_options(Option(self._prompt(row), key) for key, row in rows.items())
-        self.highlighted = place if rows else None
-
-    def on_resize(self) -> None:
-        self.show(self._rows)
-
-    def row_at(self, place: int) -> str:
-        return list(self._rows)[place]
-
-    def _prompt(self, row: Row) -> Content:
-        room = max(self.content_size.width - _LABEL_WIDTH - 2, 14)
-        value = literal(shortened(row.value, room - 4 * row.steps), "bold" * row.overridden)
-        value = between_arrows(value) if row.steps else value
-        spare = room - value.cell_length - 2
-        detail = shortened(row.detail, spare) if spare >= min(len(row.detail), 24) else ""
-        label = f"{row.label:<{_LABEL_WIDTH - 1}}{'•' if row.overridden else ' '} "
-        return Content.assemble(label, value, literal(f"  {detail}", MUTED))
-
-
-def edit(tab: "BuildTab", row: str) -> None:
-    draft = tab.draft
+def _reset(edited: EditedRecipe, row: str) -> EditedRecipe:
     if row in _TYPED:
-        title, hint, current, read = _TYPED[row]
-        tab.ask(
-            title,
-            lambda typed: tab.show_draft(read(draft, typed)),
-            value=current(draft),
-            hint=hint,
-            check=lambda typed: read(draft, typed),
-            path=row == "source",
-        )
-    elif row == "architectures":
-        tab.app.push_screen(ArchitecturesDialog(draft), lambda typed: _set_list(tab, typed))
-    elif row == "patches":
-        chosen = draft.plan.recipe.patches if draft.plan.recipe else draft.choices.patches
-        tab.app.push_screen(PatchesDialog(chosen), lambda ids: _set_patches(tab, chosen, ids))
-    elif row == "audience":
-        _choose_audience(tab)
-    else:
-        options = [
-            (_judged(draft, label, changes), changes) for label, changes in _tools(draft, row)
-        ]
-        options.insert(0, (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row]))
-        tab.app.push_screen(Choose(row.title(), options), lambda changes: _change(tab, changes))
+        return _TYPED[row].read(edited, "")
+    return edited.changed(**_LEFT_TO_THE_PLANNER[row])
 
 
-def reset(draft: EditedRecipe, row: str) -> EditedRecipe:
-    if row in _TYPED:
-        return _TYPED[row].read(draft, "")
-    return draft.changed(**_LEFT_TO_THE_PLANNER[row])
+def _stepped(edited: EditedRecipe, row: str, step: int) -> EditedRecipe:
+    candidates = [edited.changed(**changes) for _, changes in _tools(edited, row)]
+    if not candidates:
+        return edited
+    here = next((n for n, other in enumerate(candidates) if _same_tool(edited, other, row)), -1)
+    return candidates[(here + step) % len(candidates)]
 
 
-def stepped(draft: EditedRecipe, row: str, step: int) -> EditedRecipe:
-    drafts = [draft.changed(**changes) for _, changes in _tools(draft, row)]
-    if not drafts:
-        return draft
-    here = next((n for n, other in enumerate(drafts) if _same_tool(draft, other, row)), -1)
-    return drafts[(here + step) % len(drafts)]
-
-
-def _same_tool(draft: EditedRecipe, other: EditedRecipe, row: str) -> bool:
-    recipe = draft.plan.recipe
+def _same_tool(edited: EditedRecipe, other: EditedRecipe, row: str) -> bool:
+    recipe = edited.plan.recipe
     if row == "compiler":
         cxx = recipe and recipe.host_compiler and str(recipe.host_compiler.cxx)
-        return other.choices.host_compiler == (cxx or draft.choices.host_compiler)
+        return other.choices.host_compiler == (cxx or edited.choices.host_compiler)
     nvcc = recipe and recipe.toolkit and str(recipe.toolkit.nvcc)
-    return other.choices.toolkit == (nvcc or draft.choices.toolkit)
+    return other.choices.toolkit == (nvcc or edited.choices.toolkit)
 
 
-def _tools(draft: EditedRecipe, row: str) -> list[tuple[str, Changes]]:
+def _tools(edited: EditedRecipe, row: str) -> list[tuple[str, Changes]]:
     if row == "compiler":
         return [
             (f"{one.label:<12}{shortened(str(one.cxx), 56)}", {"host_compiler": str(one.cxx)})
-            for one in draft.machine.compilers
+            for one in edited.machine.compilers
         ]
     if row != "toolkit":
         return []
     toolkits: list[tuple[str, Changes]] = [
         (f"{one.label:<12}{shortened(str(one.nvcc), 56)}", {"toolkit": str(one.nvcc), "cpu": False})
-        for one in draft.machine.toolkits
+        for one in edited.machine.toolkits
     ]
     return [*toolkits, ("CPU only", {"toolkit": None, "cpu": True})]
 
 
-def _judged(draft: EditedRecipe, label: str, changes: Changes) -> Content:
+def _judged(edited: EditedRecipe, label: str, changes: Changes) -> Content:
     """The option, and why it would not work."""
-    if errors := errors_in(draft.changed(**changes).plan.findings):
+    if errors := errors_in(edited.changed(**changes).plan.findings):
         return marked("error", label) + literal(f"\n  {shortened(errors[0].message, 68)}", MUTED)
     return marked("ok", label)
-
-
-def _change(tab: "BuildTab", changes: Changes | None) -> None:
-    if changes is not None:
-        tab.show_draft(tab.draft.changed(**changes))
-
-
-def _set_list(tab: "BuildTab", typed: str | None) -> None:
-    if typed is not None:
-        _change(tab, {"architectures": typed, "cpu": False} if typed else {"architectures": None})
-
-
-def _set_patches(tab: "BuildTab", before: tuple[str, ...], ids: tuple[str, ...] | None) -> None:
-    if ids is not None:
-        dropped = {*before, *tab.draft.choices.without_patches} - set(ids)
-        _change(tab, {"patches": ids, "without_patches": sorted(dropped)})
-
-
-def _choose_audience(tab: "BuildTab") -> None:
-    def add_machine() -> None:
-        def add(typed: str) -> None:
-            machines = (*tab.draft.choices.machines, _read_machine(typed))
-            _change(tab, {"machines": machines, "gpus": ()})
-
-        hint = "Make one there with: llamakiln detect --json > machine.json"
-        tab.ask(
-            "Build for the machine in this file", add, hint=hint, check=_read_machine, path=True
-        )
-
-    here = _LEFT_TO_THE_PLANNER["audience"]
-    options: list[tuple[str, Changes]] = [("This machine, with all its cards", here)]
-    if len(tab.machine.gpus) > 1:
-        options += [(f"Only {gpu.label}", here | {"gpus": [gpu.index]}) for gpu in tab.machine.gpus]
-    options.append(("Add another machine, from its machine file…", {}))
-    tab.choose(
-        "Build for", options, lambda picked: _change(tab, picked) if picked else add_machine()
-    )
 
 
 def _read_machine(typed: str) -> Machine:
@@ -256,17 +159,17 @@ def _words(typed: str) -> list[str]:
         raise BadInput("option-invalid", f"{failure}.", "Close the quotation.") from None
 
 
-def _read_source(draft: EditedRecipe, typed: str) -> EditedRecipe:
-    return draft.changed(source=source_from(typed) if typed else None)
+def _read_source(edited: EditedRecipe, typed: str) -> EditedRecipe:
+    return edited.changed(source=source_from(typed) if typed else None)
 
 
-def _read_ref(draft: EditedRecipe, typed: str) -> EditedRecipe:
-    return draft.changed(source=source_from(draft.source.location, typed or None))
+def _read_ref(edited: EditedRecipe, typed: str) -> EditedRecipe:
+    return edited.changed(source=source_from(edited.source.location, typed or None))
 
 
-def _read_programs(draft: EditedRecipe, typed: str) -> EditedRecipe:
+def _read_programs(edited: EditedRecipe, typed: str) -> EditedRecipe:
     names = [name for name in typed.replace(",", " ").split() if name != SERVER]
-    changed = draft.changed(programs=names)
+    changed = edited.changed(programs=names)
     programs_for(changed.choices, Tree())
     return changed
 
@@ -282,31 +185,140 @@ _TYPED = {
     "source": _Typed(
         "Source",
         "A git URL, a checkout or an archive. A checkout is copied, and never changed.",
-        lambda draft: draft.source.location,
+        lambda edited: edited.source.location,
         _read_source,
     ),
     "ref": _Typed(
         "Ref",
         "A tag, branch or commit. Empty: the latest release, or a folder with its edits.",
-        lambda draft: draft.source.ref or "",
+        lambda edited: edited.source.ref or "",
         _read_ref,
     ),
     "programs": _Typed(
         "Programs beside llama-server",
         "Such as: llama-cli llama-mtmd-cli llama-bench ggml-rpc-server",
-        lambda draft: " ".join(draft.choices.programs),
+        lambda edited: " ".join(edited.choices.programs),
         _read_programs,
     ),
     "options": _Typed(
         "CMake options",
         "Such as: BUILD_SHARED_LIBS=OFF GGML_CUDA_FA_QUANTS=all",
-        lambda draft: shlex.join(f"{key}={value}" for key, value in draft.choices.options.items()),
-        lambda draft, typed: draft.changed(options=parse_options(_words(typed))),
+        lambda edited: shlex.join(
+            f"{key}={value}" for key, value in edited.choices.options.items()
+        ),
+        lambda edited, typed: edited.changed(options=parse_options(_words(typed))),
     ),
     "name": _Typed(
         "Name of the build",
         "Empty: named after the ref and the toolkit.",
-        lambda draft: draft.name or "",
-        lambda draft, typed: replace(draft, name=check_new_name(typed) if typed else None),
+        lambda edited: edited.name or "",
+        lambda edited, typed: replace(edited, name=check_new_name(typed) if typed else None),
     ),
 }
+
+
+class RecipeList(RowList, Asking):
+    HELP = """
+    Enter edits a row, and Backspace leaves it to llamakiln again. A row that you have
+    set is marked with a dot. Left and right step a value that sits between arrows.
+    """
+
+    @dataclass
+    class Edited(Message):
+        recipe: EditedRecipe
+
+    def __init__(self, recipe: EditedRecipe) -> None:
+        super().__init__(classes="pane")
+        self.border_title = "Recipe"
+        self._recipe = recipe
+        self._rows: dict[str, Row] = {}
+
+    def show(self, recipe: EditedRecipe) -> None:
+        self._recipe, place = recipe, self.highlighted or 0
+        self._rows = _rows(recipe.choices, recipe.plan, recipe.source, recipe.name)
+        self.set_options(Option(self._prompt(row), key) for key, row in self._rows.items())
+        self.highlighted = place
+
+    def on_resize(self) -> None:
+        self.show(self._recipe)
+
+    def _prompt(self, row: Row) -> Content:
+        room = max(self.content_size.width - _LABEL_WIDTH - 2, 14)
+        value = literal(shortened(row.value, room - 4 * row.steps), "bold" * row.overridden)
+        value = between_arrows(value) if row.steps else value
+        spare = room - value.cell_length - 2
+        detail = shortened(row.detail, spare) if spare >= min(len(row.detail), 24) else ""
+        label = f"{row.label:<{_LABEL_WIDTH - 1}}{'•' if row.overridden else ' '} "
+        return Content.assemble(label, value, literal(f"  {detail}", MUTED))
+
+    def _take(self, recipe: EditedRecipe) -> None:
+        self._recipe = recipe  # keys may outrun the tab
+        self.post_message(self.Edited(recipe))
+
+    def _change(self, changes: Changes) -> None:
+        self._take(self._recipe.changed(**changes))
+
+    def step_row(self, place: int, by: int) -> None:
+        self._take(_stepped(self._recipe, list(self._rows)[place], by))
+
+    def reset_row(self, place: int) -> None:
+        self._take(_reset(self._recipe, list(self._rows)[place]))
+
+    def edit_row(self, place: int) -> None:
+        self.edit(list(self._rows)[place])
+
+    def edit(self, row: str) -> None:
+        recipe = self._recipe
+        if row in _TYPED:
+            title, hint, current, read = _TYPED[row]
+            self.ask(
+                title,
+                lambda typed: self._take(read(recipe, typed)),
+                value=current(recipe),
+                hint=hint,
+                check=lambda typed: read(recipe, typed),
+                path=row == "source",
+            )
+        elif row == "architectures":
+            self.open(ArchitecturesDialog(recipe), self._set_architectures)
+        elif row == "patches":
+            chosen = (recipe.plan.recipe or recipe.choices).patches
+            self.open(PatchesDialog(chosen), partial(self._set_patches, chosen))
+        elif row == "targets":
+            self._choose_targets()
+        else:
+            tools = [
+                (_judged(recipe, label, changes), changes) for label, changes in _tools(recipe, row)
+            ]
+            planners = (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row])
+            self.choose(row.title(), [planners, *tools], self._change)
+
+    def _set_architectures(self, typed: str) -> None:
+        self._change({"architectures": typed, "cpu": False} if typed else {"architectures": None})
+
+    def _set_patches(self, before: tuple[str, ...], ids: tuple[str, ...]) -> None:
+        dropped = {*before, *self._recipe.choices.without_patches} - set(ids)
+        self._change({"patches": ids, "without_patches": sorted(dropped)})
+
+    def _choose_targets(self) -> None:
+        here, gpus = _LEFT_TO_THE_PLANNER["targets"], self._recipe.machine.gpus
+        choices: list[tuple[str, Changes]] = [("This machine, with all its cards", here)]
+        if len(gpus) > 1:
+            choices += [(f"Only {gpu.label}", here | {"gpus": [gpu.index]}) for gpu in gpus]
+        choices.append(("Add another machine, from its machine file…", {}))
+        self.choose(
+            "Build for",
+            choices,
+            lambda picked: self._change(picked) if picked else self._add_machine(),
+        )
+
+    def _add_machine(self) -> None:
+        def add(typed: str) -> None:
+            self._change(
+                {"machines": (*self._recipe.choices.machines, _read_machine(typed)), "gpus": ()}
+            )
+
+        hint = "Make one there with: llamakiln detect --json > machine.json"
+        self.ask(
+            "Build for the machine in this file", add, hint=hint, check=_read_machine, path=True
+        )

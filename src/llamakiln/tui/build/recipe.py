@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.patches import PatchReport, conflicts_in
-from llamakiln.builder.plan import Plan
-from llamakiln.builder.planner import plan
+from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.preparation import PreparedBuild
 from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
@@ -20,7 +19,7 @@ from llamakiln.tui.widgets.findings import Entry
 _ALIGNED_NAME = 16
 
 
-def card_entries(proposed: Plan) -> list[Entry]:
+def gpu_entries(proposed: Plan) -> list[Entry]:
     """Each card's verdict, in columns. Cards that are alike share a line."""
     alike = Counter((card.mark, *card.summary.rsplit("  ", 2)) for card in proposed.cards)
     rows = [
@@ -75,15 +74,15 @@ class EditedRecipe:
     def outlook(self) -> list[Entry]:
         """Will it run? Card by card, then everything else that is known."""
         proposed = self.plan
-        entries = card_entries(proposed)
+        entries = gpu_entries(proposed)
         if proposed.ok and not proposed.cards:
             entries.append(("ok", proposed.headline))
         entries += [(one.mark, one.summary) for one in self.patches if one.state != "conflicts"]
         if (
             self.checked
-            and self.checked.trial_passed
+            and self.checked.test_compile_passed
             and self.checked.plan.recipe == proposed.recipe
         ):
-            entries.append(("ok", "The trial compile passed."))
+            entries.append(("ok", "The test compile passed."))
         entries += proposed.findings
         return entries + [("note", f"Passed over: {reason}") for reason in proposed.passed_over]

@@ -8,14 +8,16 @@ from rich.syntax import Syntax
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container, VerticalScroll
+from textual.content import Content
 from textual.message import Message
-from textual.widgets import OptionList, Static
+from textual.widget import Widget
+from textual.widgets import Static
 
 from llamakiln.advice.builds import build_and_advise
 from llamakiln.builder.choices import Choices, with_named_tools
 from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.preparation import PreparedBuild, dry_run
-from llamakiln.builder.progress import Event, Listener, Output, Phase, Progress
+from llamakiln.builder.progress import PHASES, Event, Listener, Output, Phase, PhaseName, Progress
 from llamakiln.builder.workspace import job_count
 from llamakiln.findings import Cancelled, Finding, KilnError, errors_in
 from llamakiln.machine.model import Machine
@@ -23,15 +25,53 @@ from llamakiln.store.builds import current_name
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import duration, plain
 from llamakiln.tui.background import Job
-from llamakiln.tui.build import form
-from llamakiln.tui.build.form import RecipeList, recipe_rows
-from llamakiln.tui.build.progress import PhaseLine
+from llamakiln.tui.build.form import RecipeList
 from llamakiln.tui.build.recipe import EditedRecipe
 from llamakiln.tui.dialogs import Confirm, ShowText
+from llamakiln.tui.log import LogView
+from llamakiln.tui.messages import SetStatus, StoreChanged
 from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.text import command_text
+from llamakiln.tui.text import MUTED, STYLES, command_text, literal, marked
 from llamakiln.tui.widgets.findings import FindingsView
-from llamakiln.tui.widgets.log import LogView
+
+_NARROWEST_BAR, _WIDEST_BAR = 10, 60
+
+
+class PhaseLine(Widget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._phase: PhaseName | None = None
+        self._progress: Progress | None = None
+        self._outcome: Content | None = None
+
+    def show_phase(self, phase: PhaseName, progress: Progress | None = None) -> None:
+        self._phase, self._progress, self._outcome = phase, progress, None
+        self.refresh()
+
+    def show_outcome(self, kind: str, message: str) -> None:
+        self._outcome = marked(kind, message)
+        self.refresh()
+
+    def render(self) -> Content:
+        if self._outcome or self._phase is None:
+            return self._outcome or Content()
+        place = PHASES.index(self._phase)
+        done = [Content.assemble(name, (" ✓", STYLES["ok"])) for name in PHASES[:place]]
+        coming = [literal(name, MUTED) for name in PHASES[place + 1 :]]
+        if self._progress is None:
+            return Content("  ").join([*done, literal(f"{self._phase}…", "bold"), *coming])
+        summary = literal(self._progress.summary)
+        others = sum(len(part) + 2 for part in (*done, *coming))
+        room = self.size.width - len(self._phase) - len(summary) - 4
+        if room - others < _NARROWEST_BAR:
+            done, coming, others = done[-1:], [], len(done[-1]) + 2
+        bar = _bar(self._progress, min(room - others, _WIDEST_BAR))
+        return Content("  ").join([*done, literal(self._phase, "bold"), bar, summary, *coming])
+
+
+def _bar(progress: Progress, width: int) -> Content:
+    filled = width * progress.done // max(progress.total, 1)
+    return Content.assemble(("━" * filled, "$text-accent"), ("─" * (width - filled), MUTED))
 
 
 class BuildTab(KilnTab):
@@ -55,7 +95,7 @@ class BuildTab(KilnTab):
     class Happened(Message):
         event: Event
 
-    draft: EditedRecipe
+    recipe: EditedRecipe
     _job: Job | None = None
     _reading: Job | None = None
     _failure: KilnError | None = None
@@ -63,8 +103,9 @@ class BuildTab(KilnTab):
     """The latest recipe that can be had again: one that was built, or taken from a build."""
 
     def compose(self) -> ComposeResult:
+        self.recipe = EditedRecipe(self.machine)
         with Container(id="choosing"):
-            yield RecipeList()
+            yield RecipeList(self.recipe)
             with VerticalScroll(id="outlook", classes="pane") as outlook:
                 outlook.border_title = "Will it run?"
                 yield FindingsView()
@@ -77,31 +118,31 @@ class BuildTab(KilnTab):
         yield log
 
     def on_mount(self) -> None:
-        self.draft = EditedRecipe(self.machine)
-        self.show_draft(self.draft)
+        self.show_recipe(self.recipe)
         self._check_if_cheap()
 
     def machine_changed(self) -> None:
-        self.show_draft(replace(self.draft, machine=self.machine))
+        self.show_recipe(replace(self.recipe, machine=self.machine))
 
-    def show_draft(self, draft: EditedRecipe) -> None:
-        before, self.draft = self.draft.choices, draft
-        rows = recipe_rows(draft.choices, draft.plan, draft.source, draft.name)
-        self.query_one(RecipeList).show(rows)
-        self.query_one(FindingsView).show(draft.outlook())
+    def show_recipe(self, edited: EditedRecipe) -> None:
+        before, self.recipe = self.recipe.choices, edited
+        self.query_one(RecipeList).show(edited)
+        self.query_one(FindingsView).show(edited.outlook())
         self.query_one("#command Static", Static).update(command_text(self._command()))
         if not self._busy:
             self.remove_class("-logging")
             self.query_one(PhaseLine).show_outcome(*self._next_step())
-        if (before.source, before.patches) != (draft.choices.source, draft.choices.patches):
+        if (before.source, before.patches) != (edited.choices.source, edited.choices.patches):
             self._check_if_cheap()
         self.refresh_bindings()
 
     def start_from(self, build: Build) -> None:
         def start() -> None:
-            self._open(lambda: Choices.like_build(build), lambda: form.edit(self, "ref"))
+            self._open(
+                lambda: Choices.like_build(build), lambda: self.query_one(RecipeList).edit("ref")
+            )
 
-        if self._edited:
+        if self._is_edited:
             self.confirm(f"Drop your edits to the recipe, for {build.name}'s?", "Drop them", start)
         else:
             start()
@@ -109,10 +150,10 @@ class BuildTab(KilnTab):
     def build_with(self, choices: Choices, jobs: int | None = None) -> None:
         def start() -> None:
             if not self._busy:
-                self._start(self.draft.choices, jobs)
+                self._start(self.recipe.choices, jobs)
 
         if self._busy:
-            self.kiln.tell("A build is under way. Cancel it with x, or wait for it.", "warning")
+            self.tell("A build is under way. Cancel it with x, or wait for it.", "warning")
         else:
             self._open(lambda: choices, start)
 
@@ -121,20 +162,20 @@ class BuildTab(KilnTab):
 
         def show(found: tuple[Machine, Choices]) -> None:
             self._untouched = found[1]
-            self.show_draft(EditedRecipe(*found))
+            self.show_recipe(EditedRecipe(*found))
             then()
 
         self.work(lambda: with_named_tools(self.machine, choices()), show, latest="recipe")
 
     async def before_quit(self) -> bool:
-        if not self._edited or self.machine.from_file:
+        if not self._is_edited or self.machine.from_file:
             return True
         question = "The recipe on the Build tab has edits that were never built."
         return bool(await self.app.push_screen_wait(Confirm(question, "Quit anyway")))
 
     @property
-    def _edited(self) -> bool:
-        return not self._busy and self.draft.choices not in (Choices(), self._untouched)
+    def _is_edited(self) -> bool:
+        return not self._busy and self.recipe.choices not in (Choices(), self._untouched)
 
     @property
     def _busy(self) -> bool:
@@ -145,36 +186,29 @@ class BuildTab(KilnTab):
             "build": not self._busy and not self.machine.from_file,
             "check": not self._busy,
             "cancel": self._busy,
-            "command": self.draft.plan.recipe is not None,
-            "diffs": any(report.diff for report in self.draft.patches),
-            "undo": self.draft.choices != Choices() or self.draft.name is not None,
+            "command": self.recipe.plan.recipe is not None,
+            "diffs": any(report.diff for report in self.recipe.patches),
+            "undo": self.recipe.choices != Choices() or self.recipe.name is not None,
             "explain": self._failure is not None,
             "search": self.has_class("-logging"),
         }.get(action, True)
 
-    def on_option_list_option_selected(self, selected: OptionList.OptionSelected) -> None:
-        form.edit(self, selected.option_id or "")
-
-    def on_settings_stepped(self, stepped: RecipeList.Stepped) -> None:
-        row = self.query_one(RecipeList).row_at(stepped.place)
-        self.show_draft(form.stepped(self.draft, row, stepped.by))
-
-    def on_settings_reset(self, reset: RecipeList.Reset) -> None:
-        self.show_draft(form.reset(self.draft, self.query_one(RecipeList).row_at(reset.place)))
+    def on_recipe_list_edited(self, message: RecipeList.Edited) -> None:
+        self.show_recipe(message.recipe)
 
     def on_build_tab_happened(self, happened: Happened) -> None:
         match happened.event:
             case Phase(name) if self._busy:
                 self.query_one(PhaseLine).show_phase(name)
-                self.kiln.set_status("build", f"build: {name}")
+                self.tell_app(SetStatus("build", f"build: {name}"))
             case Progress() as progress if self._busy:
                 self.query_one(PhaseLine).show_phase("compile", progress)
-                self.kiln.set_status("build", f"build: {progress.summary}")
+                self.tell_app(SetStatus("build", f"build: {progress.summary}"))
             case Finding() as finding:
-                self.kiln.tell(finding.message, "warning")
+                self.tell(finding.message, "warning")
 
     def action_build(self) -> None:
-        choices, plan = self.draft.choices, self.draft.plan
+        choices, plan = self.recipe.choices, self.recipe.plan
         # Until the source is here, what it needs of a toolkit is only assumed.
         if plan.ok or plan.recipe is None or not any(not card.runs for card in plan.cards):
             self._start(choices)
@@ -186,15 +220,15 @@ class BuildTab(KilnTab):
             )
 
     def action_check(self) -> None:
-        draft, listener = self.draft, self._listener()
+        edited, listener = self.recipe, self._listener()
 
         def check(cancel: threading.Event) -> PreparedBuild:
-            choices = draft.choices.replace(source=draft.source)
-            return dry_run(draft.machine, choices, listener=listener, cancel=cancel)
+            choices = edited.choices.replace(source=edited.source)
+            return dry_run(edited.machine, choices, listener=listener, cancel=cancel)
 
         def checked(prepared: PreparedBuild) -> None:
             self._end()
-            self._take_check(draft, prepared)
+            self._take_check(edited, prepared)
 
         self._begin(self.long_work("trying the recipe", check, checked, self._failed))
 
@@ -207,7 +241,7 @@ class BuildTab(KilnTab):
         self.app.push_screen(ShowText("The same build by hand", command, command_text(command)))
 
     def action_diffs(self) -> None:
-        text = "\n".join(f"# {report.summary}\n{report.diff}" for report in self.draft.patches)
+        text = "\n".join(f"# {report.summary}\n{report.diff}" for report in self.recipe.patches)
         theme = "ansi_dark" if self.app.current_theme.dark else "ansi_light"
         self.app.push_screen(
             ShowText("Patches", text, Syntax(plain(text), "diff", theme=theme, word_wrap=True))
@@ -215,55 +249,55 @@ class BuildTab(KilnTab):
 
     def action_explain(self) -> None:
         if self._failure:
-            self.kiln.show_failure(self._failure)
+            self.report(self._failure)
 
     def action_search(self) -> None:
         self.query_one(LogView).action_search()
 
     def action_undo(self) -> None:
         question = "Drop your edits to the recipe?"
-        self.confirm(question, "Drop them", lambda: self.show_draft(EditedRecipe(self.machine)))
+        self.confirm(question, "Drop them", lambda: self.show_recipe(EditedRecipe(self.machine)))
 
     def _command(self) -> str:
-        plan = self.draft.plan
+        plan = self.recipe.plan
         jobs = job_count(self.machine.system, plan.backend)
         return commands_by_hand(plan.recipe, plan.cmake_args, jobs) if plan.recipe else ""
 
     def _next_step(self) -> tuple[str, str]:
-        if not self.draft.plan.ok:
-            return "error", self.draft.plan.headline
+        if not self.recipe.plan.ok:
+            return "error", self.recipe.plan.headline
         if self.machine.from_file:
-            return "note", "This machine is on paper, so nothing is compiled."
+            return "note", "This is a machine file, so nothing is compiled."
         return "ok", "Press b to build this, or Enter to edit a row."
 
     def _check_if_cheap(self) -> None:
         """A remote source is fetched only once the user has named it, or chosen a patch."""
         if self._reading:
             self._reading.cancel.set()
-        draft = self.draft
-        asked = draft.choices.source or draft.choices.patches
-        if not asked and (draft.source.is_remote or self.machine.from_file):
+        edited = self.recipe
+        asked = edited.choices.source or edited.choices.patches
+        if not asked and (edited.source.is_remote or self.machine.from_file):
             return
 
         def failed(failure: KilnError) -> None:
             if not (self._busy or isinstance(failure, Cancelled)):
                 self.query_one(PhaseLine).show_outcome("error", failure.finding.message)
 
-        choices = draft.choices.replace(source=draft.source)
+        choices = edited.choices.replace(source=edited.source)
         self._reading = self.long_work(
             "reading the source",
-            lambda cancel: dry_run(draft.machine, choices, trial=False, cancel=cancel),
-            lambda prepared: self._take_check(draft, prepared),
+            lambda cancel: dry_run(edited.machine, choices, test_compile=False, cancel=cancel),
+            lambda prepared: self._take_check(edited, prepared),
             failed,
             asks_before_quit=False,
         )
 
     def _take_check(self, checked: EditedRecipe, prepared: PreparedBuild) -> None:
         if (checked.source, checked.choices.patches) == (
-            self.draft.source,
-            self.draft.choices.patches,
+            self.recipe.source,
+            self.recipe.choices.patches,
         ):
-            self.show_draft(replace(self.draft, checked=prepared))
+            self.show_recipe(replace(self.recipe, checked=prepared))
 
     def _listener(self) -> Listener:
         log = self.query_one(LogView)
@@ -278,7 +312,7 @@ class BuildTab(KilnTab):
         return listen
 
     def _start(self, choices: Choices, jobs: int | None = None) -> None:
-        machine, name, listener = self.machine, self.draft.name, self._listener()
+        machine, name, listener = self.machine, self.recipe.name, self._listener()
 
         def build(cancel: threading.Event) -> Build:
             return build_and_advise(
@@ -287,16 +321,15 @@ class BuildTab(KilnTab):
 
         def built(build: Build) -> None:
             self._untouched = choices.replace(force=False)
-            self.show_draft(replace(self.draft, name=None))
+            self.show_recipe(replace(self.recipe, name=None))
             self._end()
-            self.kiln.just_built = build.name
+            self.tell_app(StoreChanged(build.name))
             is_current = current_name() == build.name
             step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
             message = f"Built {build.name} in {duration(build.manifest.seconds or 0)}. {step}"
             self.query_one(PhaseLine).show_outcome("ok", message)
             if not self.display:
-                self.kiln.tell(message)
-                self.kiln.reload_tab()
+                self.tell(message)
 
         self._begin(self.long_work("the build", build, built, self._failed))
 
@@ -308,7 +341,7 @@ class BuildTab(KilnTab):
 
     def _end(self) -> None:
         self._job = None
-        self.kiln.set_status("build", "")
+        self.tell_app(SetStatus("build"))
         self.refresh_bindings()
 
     def _failed(self, failure: KilnError) -> None:
@@ -320,4 +353,4 @@ class BuildTab(KilnTab):
         if finding.line:
             self.query_one(LogView).jump_to(finding.line)
         if not cancelled:
-            self.kiln.show_failure(failure)
+            self.report(failure)

@@ -16,9 +16,9 @@ from llamakiln.store.results import Step
 from llamakiln.store.verdicts import GpuVerdict, judge_build
 from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import Dialog
+from llamakiln.tui.log import LogView
 from llamakiln.tui.text import MUTED, cell, lines, literal, with_tilde
 from llamakiln.tui.widgets.findings import Entry, FindingsView
-from llamakiln.tui.widgets.log import LogView
 from llamakiln.verify.verification import CHECKS
 from llamakiln.views.builds import BuildRow, RecipeDifference, all_facts
 
@@ -98,13 +98,13 @@ class Details(VerticalScroll):
             yield FindingsView(id="evidence")
             yield Static(id="facts")
 
-    def show(self, entry: BuildRow, machine: Machine, climbing: Sequence[Step] | None) -> None:
-        """`climbing` holds the rungs settled so far, while this build is being verified."""
+    def show(self, entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) -> None:
+        """`so_far` holds the checks made, while this build is being verified."""
         self.border_title = literal(entry.name + (" (current)" if entry.current else ""))
         facts = all_facts(entry.build) if entry.build else {}
         rows = ((Text(name, "dim"), with_tilde(value)) for name, value in facts.items())
         self.query_one("#facts", Static).update(wrapping_table((), rows))
-        self.query_one(FindingsView).show(_evidence(entry, machine, climbing))
+        self.query_one(FindingsView).show(_evidence(entry, machine, so_far))
 
 
 def wrapping_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -118,37 +118,35 @@ def wrapping_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]])
     return table
 
 
-def card_entry(card: GpuVerdict) -> Entry:
+def gpu_entry(card: GpuVerdict) -> Entry:
     said = [literal(f"{card.label}: {card.headline}")]
     if card.verdict != "native":
         said += [literal(card.reason, MUTED), literal(card.fix)]
     return card.mark, lines(line for line in said if line)
 
 
-def _evidence(
-    entry: BuildRow, machine: Machine, climbing: Sequence[Step] | None
-) -> Iterator[Entry]:
+def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) -> Iterator[Entry]:
     if entry.build is None:
         yield from filter(None, [entry.problem])
         return
-    if climbing is not None:
-        yield from _ladder(climbing)
-        for _, _, title in CHECKS[len(climbing) :][:1]:
+    if so_far is not None:
+        yield from _checks(so_far)
+        for _, _, title in CHECKS[len(so_far) :][:1]:
             yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x cancels)", "bold")
         return
     for card in judge_build(entry.build, machine):
-        yield card_entry(card)
+        yield gpu_entry(card)
     if machine.visible_gpus and not entry.build.has_cuda:
         yield "warning", "It holds no CUDA code, so it runs on the CPU."
     here = next((result for result in entry.results if result.key == machine.identity), None)
     if here and here.steps:
-        yield from _ladder(here.steps)
+        yield from _checks(here.steps)
     elif not machine.from_file:
         yield "note", "Not verified on this machine. Press v."
     yield from ((result.mark, result.summary) for result in entry.results)
 
 
-def _ladder(steps: Sequence[Step]) -> Iterator[Entry]:
+def _checks(steps: Sequence[Step]) -> Iterator[Entry]:
     """The reason for a failure comes first, where a small screen shows it."""
     yield from (step.findings[0] for step in steps if step.status == "failed" and step.findings)
     for step in steps:
@@ -170,7 +168,7 @@ class InspectionScreen(Dialog[None]):
             yield Static(literal(found.path), classes="hint")
             if found.binaries:
                 yield Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph")
-            cards = map(card_entry, found.gpus)
+            cards = map(gpu_entry, found.gpus)
             yield FindingsView([*cards, *found.findings])
 
 

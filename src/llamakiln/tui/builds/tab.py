@@ -9,15 +9,21 @@ from typing import TypeVar
 from textual.app import ComposeResult
 from textual.binding import Binding
 
-from llamakiln.findings import KilnError
+from llamakiln.findings import BadInput, Finding, KilnError
+from llamakiln.housekeeping import removing
+from llamakiln.housekeeping.changes import make_current
+from llamakiln.machine.model import Machine, read_machine
+from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
-from llamakiln.store import builds
+from llamakiln.profiles.saved import list_profiles
+from llamakiln.store import archive, builds
+from llamakiln.store.adopt import adopt, adoption_message, find_server, name_for
 from llamakiln.store.inspection import Inspection, inspect_build, inspect_named
 from llamakiln.store.manifest import Build
-from llamakiln.store.results import Step
+from llamakiln.store.results import Marked, Step, mark
+from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import counted, size
 from llamakiln.tui.background import Job
-from llamakiln.tui.builds import moving, verifying
 from llamakiln.tui.builds.panes import (
     BuildTable,
     Details,
@@ -25,13 +31,15 @@ from llamakiln.tui.builds.panes import (
     InspectionScreen,
     LogScreen,
 )
+from llamakiln.tui.dialogs import Find
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
+from llamakiln.tui.log import read_window
+from llamakiln.tui.messages import RebuildLike, SetStatus
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.widgets.findings import EmptyState
-from llamakiln.tui.widgets.log import read_window
-from llamakiln.verify.verification import Verification, verify
-from llamakiln.views.builds import BuildRow, differences, overview
+from llamakiln.verify.verification import Verification, profile_for_model, verify
+from llamakiln.views.builds import BuildRow, differences, now_current, overview
 
 T = TypeVar("T")
 
@@ -42,6 +50,10 @@ _FIRST_STEPS = (
 )
 _NEED_A_BUILD = {"use", "verify", "inspect", "rebuild", "differences", "log", "export", "mark"}
 _LONG = {"verify", "export", "import"}
+_MARKS: list[tuple[str, Marked]] = [
+    ("Planned: meant for it", "planned"),
+    ("Excluded: not for it", "excluded"),
+]
 
 
 class BuildsTab(KilnTab):
@@ -74,8 +86,10 @@ class BuildsTab(KilnTab):
     ]
 
     _job: Job | None = None
-    _climbing: tuple[str, list[Step]] | None = None
-    """The build that is being verified, and its rungs so far."""
+    _wanted: str | None = None
+    """Where the cursor goes once the list has been read."""
+    _verifying: tuple[str, list[Step]] | None = None
+    """The build that is being verified, and its checks so far."""
 
     def compose(self) -> ComposeResult:
         self.table, self._details = BuildTable(), Details(classes="pane")
@@ -89,27 +103,29 @@ class BuildsTab(KilnTab):
         return self.table.chosen.build if self.table.chosen else None
 
     def shown(self) -> None:
-        self.reload(self.kiln.just_built)
-        self.kiln.just_built = None
+        self.reload()
+
+    def select(self, name: str) -> bool:
+        self._wanted = name
+        self.table.show(self.table.entries, name)
+        return any(entry.name == name for entry in self.table.entries)
 
     def machine_changed(self) -> None:
         self.reload()
 
-    def reload(self, select: str | None = None) -> None:
-        self.work(
-            lambda: overview(self.machine),
-            lambda entries: self._list(entries, select),
-            latest=LOADING,
-        )
+    def reload(self) -> None:
+        self.work(lambda: overview(self.machine), self._list, latest=LOADING)
 
     def changed(self, message: str, select: str | None = None) -> None:
-        self.kiln.tell(message)
-        self.reload(select)
+        self.tell(message)
+        self._wanted = select
+        self.reload()
 
-    def _list(self, entries: list[BuildRow], select: str | None) -> None:
+    def _list(self, entries: list[BuildRow]) -> None:
         flipped = bool(entries) != bool(self.table.entries) or not entries
         self.set_class(bool(entries), "-filled").set_class(not entries, "-empty")
-        self.table.show(entries, select)
+        self.table.show(entries, self._wanted)
+        self._wanted = None
         total = size(sum(entry.size_bytes for entry in entries))
         self.table.border_title = f"{counted(len(entries), 'build')}, {total}"
         if flipped and self.display:
@@ -118,7 +134,7 @@ class BuildsTab(KilnTab):
 
     def _describe(self) -> None:
         if entry := self.table.chosen:
-            name, steps = self._climbing or (None, None)
+            name, steps = self._verifying or (None, None)
             self._details.show(entry, self.machine, steps if name == entry.name else None)
         self.refresh_bindings()
 
@@ -144,14 +160,14 @@ class BuildsTab(KilnTab):
 
         def ending(then: Callable[..., object]) -> Callable[[object], None]:
             def end(outcome: object) -> None:
-                self._job = self._climbing = None
-                self.kiln.set_status("builds", "")
+                self._job = self._verifying = None
+                self.tell_app(SetStatus("builds"))
                 self.reload()
                 then(outcome)
 
             return end
 
-        self.kiln.set_status("builds", f"{title}…")
+        self.tell_app(SetStatus("builds", f"{title}…"))
         self._job = self.long_work(title, job, ending(done), ending(self.report))
         self._describe()
 
@@ -162,57 +178,103 @@ class BuildsTab(KilnTab):
             steps.append(step)
             self.call_later(self._describe)
 
-        def climb(cancel: threading.Event) -> Verification:
+        def check(cancel: threading.Event) -> Verification:
             result = verify(build, self.machine, name, profile, on_step=settled, cancel=cancel)
-            if result.boundary == "model":
-                raise verifying.advised(result, build, profile)
+            if result.failure and (result.boundary == "model" or result.failure.fixes):
+                raise result.failure
             return result
 
         def done(result: Verification) -> None:
             warnings = [one.message for one in result.findings if one.severity == "warning"]
             message = " ".join([result.summary[1], *warnings[:1]])
-            self.kiln.tell(message, "information" if result.ok else "error")
+            self.tell(message, "information" if result.ok else "error")
 
-        self._climbing = build.name, steps
-        self.start(f"Verifying {build.name}", climb, done)
+        self._verifying = build.name, steps
+        self.start(f"Verifying {build.name}", check, done)
 
     def action_find(self) -> None:
         entries = self.table.entries
-        self.find("build", [one.name for one in entries], partial(self.table.show, entries))
+        self.open(
+            Find("Find a build", [one.name for one in entries]), partial(self.table.show, entries)
+        )
 
     def action_cancel(self) -> None:
         if self._job:
             self._job.cancel.set()
 
-    def _now_current(self, build: Build) -> None:
-        self.changed(f"{build.name} is now current. Running servers keep their build.", build.name)
+    def _make_current(self, name: str | None) -> None:
+        def done(made: tuple[Build, list[Finding]]) -> None:
+            build, findings = made
+            self.changed(now_current(build), build.name)
+            for finding in findings:
+                self.tell(finding.message, "error")
+
+        self.work(lambda: make_current(name), done)
 
     def action_use(self) -> None:
-        if build := self.build:
-            self.work(lambda: builds.use_build(build.name), self._now_current)
+        if self.build:
+            self._make_current(self.build.name)
 
     def action_rollback(self) -> None:
-        self.work(builds.rollback, self._now_current)
+        self._make_current(None)
 
     def action_verify(self) -> None:
         if self.machine.from_file:
-            self.kiln.tell("A machine on paper cannot verify. Export the build with e.", "warning")
-        elif self.build:
-            verifying.choose_model(self, self.build)
+            self.tell("A machine file cannot verify. Export the build with e.", "warning")
+        elif build := self.build:
+            self.work(lambda: list_profiles()[0], partial(self._choose_model, build))
+
+    def _choose_model(self, build: Build, profiles: dict[str, Profile]) -> None:
+        def ask_for_file() -> None:
+            self.ask(
+                "The model to try",
+                lambda typed: self.verify(build, None, profile_for_model(user_path(typed))),
+                check=lambda typed: read_model(user_path(typed)),
+                path=True,
+            )
+
+        ways: list[tuple[str, Callable[[], None]]] = [
+            (f"The profile {name}", partial(self.verify, build, name, profile))
+            for name, profile in profiles.items()
+        ]
+        ways.append(("A model file…", ask_for_file))
+        ways.append(
+            ("No model: only the files, the host and the cards", partial(self.verify, build))
+        )
+        self.choose(f"Verify {build.name} with", ways, lambda way: way())
 
     def action_mark(self) -> None:
-        if self.build:
-            verifying.mark(self, self.build)
+        if not (build := self.build):
+            return
+
+        def record(machine: Machine, status: Marked, note: str) -> None:
+            self.work(
+                lambda: mark(build, machine, status, note),
+                lambda result: self.changed(result.summary),
+            )
+
+        def choose_status(typed: str) -> None:
+            machine = _machine_in(typed) or self.machine
+            self.choose(
+                f"{build.name} on {machine.name}",
+                _MARKS,
+                lambda status: self.ask("Why? (optional)", partial(record, machine, status)),
+            )
+
+        hint = "A machine file, or nothing for the machine on the Machine tab."
+        self.ask(
+            "Mark it for which machine?", choose_status, hint=hint, check=_machine_in, path=True
+        )
 
     def _inspect(self, job: Callable[[], Inspection]) -> None:
         def ended(outcome: Inspection | KilnError) -> None:
-            self.kiln.set_status("inspect", "")
+            self.tell_app(SetStatus("inspect"))
             if isinstance(outcome, KilnError):
                 self.report(outcome)
             else:
                 self.app.push_screen(InspectionScreen(outcome))
 
-        self.kiln.set_status("inspect", "Inspecting…")
+        self.tell_app(SetStatus("inspect", "Inspecting…"))
         self.work(job, ended, ended, latest="inspect")
 
     def action_inspect(self) -> None:
@@ -229,21 +291,21 @@ class BuildsTab(KilnTab):
 
     def action_rebuild(self) -> None:
         if self.build:
-            self.kiln.rebuild_like(self.build)
+            self.tell_app(RebuildLike(self.build))
 
     def action_differences(self) -> None:
         chosen = self.build
         entries = sorted(self.table.entries, key=lambda entry: not entry.current)
         others = [(one.name, one.build) for one in entries if one.build and one.build != chosen]
         if not chosen or not others:
-            self.kiln.tell("There is no other build to compare it with.")
+            self.tell("There is no other build to compare it with.")
             return
 
         def show(other: Build) -> None:
             if found := differences(chosen.manifest, other.manifest):
                 self.app.push_screen(DifferencesScreen(chosen.name, other.name, found))
             else:
-                self.kiln.tell(f"Nothing recorded differs between {chosen.name} and {other.name}.")
+                self.tell(f"Nothing recorded differs between {chosen.name} and {other.name}.")
 
         self.choose(f"Show how {chosen.name} differs from", others, show)
 
@@ -255,7 +317,7 @@ class BuildsTab(KilnTab):
                 lambda window: self.app.push_screen(LogScreen(f"The log of {build.name}", window)),
             )
         elif build:
-            self.kiln.tell(f"{build.name} has no log: llamakiln did not build it.")
+            self.tell(f"{build.name} has no log: llamakiln did not build it.")
 
     def action_upgrade(self) -> None:
         starting.upgrade(self)
@@ -270,18 +332,106 @@ class BuildsTab(KilnTab):
         starting.results(self)
 
     def action_adopt(self) -> None:
-        moving.adopt(self)
+        def name_it(typed: str) -> None:
+            server = find_server(Path(typed))
+            self.ask(
+                "Name this build",
+                lambda name: self.work(lambda: adopt(server, name), adopted),
+                value=name_for(server),
+                check=builds.check_new_name,
+            )
+
+        def adopted(build: Build) -> None:
+            self.changed(adoption_message(build), select=build.name)
+
+        self.ask(
+            "Adopt a llama-server",
+            name_it,
+            hint="The program, or its build folder. Yours is copied; a package's stays in place.",
+            check=lambda typed: find_server(Path(typed)),
+            path=True,
+        )
 
     def action_export(self) -> None:
-        if self.build:
-            moving.export(self, self.build)
+        if not (build := self.build):
+            return
+
+        def write(typed: str) -> None:
+            self.start(
+                f"Exporting {build.name}",
+                lambda cancel: archive.export_build(build, user_path(typed), cancel=cancel),
+                lambda path: self.tell(f"Wrote {path}. Import it on the other machine."),
+            )
+
+        self.ask(
+            f"Export {build.name} to", write, value=f"~/{build.name}{archive.SUFFIX}", path=True
+        )
 
     def action_import(self) -> None:
-        moving.import_archive(self)
+        here = None if self.machine.from_file else self.machine
+
+        def name_it(typed: str) -> None:
+            path = user_path(typed)
+            usual = builds.free_name(path.name.removesuffix(archive.SUFFIX))
+            self.ask(
+                "Name this build", partial(take_in, path), value=usual, check=builds.check_new_name
+            )
+
+        def take_in(path: Path, name: str) -> None:
+            self.start(
+                f"Importing {name}", partial(archive.import_build, path, name, here), imported
+            )
+
+        def imported(build: Build) -> None:
+            self.changed(f"Imported {build.name}.", select=build.name)
+            if here:
+                self.verify(build)
+
+        hint = (
+            "An archive made by Export. It is checked, then verified here, which runs its programs."
+        )
+        self.ask("Import a build", name_it, hint=hint, check=_must_be_a_file, path=True)
 
     def action_remove(self) -> None:
-        if self.table.chosen:
-            moving.remove(self, self.table.chosen)
+        if not (entry := self.table.chosen):
+            return
+
+        def remove() -> None:
+            self.work(
+                lambda: removing.remove(entry.name, force=True),
+                lambda name: self.changed(f"Removed {name}."),
+            )
+
+        def ask(consequences: list[str]) -> None:
+            taken = f" ({entry.size})" if entry.size else ""
+            self.confirm(
+                " ".join([f"Remove {entry.name}{taken}?", *consequences]), "Remove it", remove
+            )
+
+        self.work(lambda: removing.consequences_of_removing(entry.name), ask)
 
     def action_prune(self) -> None:
-        moving.prune(self)
+        def prune(plan: removing.Pruning) -> None:
+            self.work(
+                lambda: removing.prune(plan),
+                lambda done: self.changed(f"Freed {size(done.freed)}."),
+            )
+
+        def ask(plan: removing.Pruning) -> None:
+            if not plan.removed:
+                self.tell("Nothing to prune: each is current, in use, the newest, or a rollback's.")
+                return
+            names = "\n".join(f"  {name}  {size(taken)}" for name, taken in plan.removed.items())
+            question = f"Remove {counted(len(plan.removed), 'build')} that nothing uses?\n\n{names}"
+            self.confirm(question, f"Free {size(plan.freed)}", partial(prune, plan))
+
+        self.work(removing.plan_pruning, ask)
+
+
+def _machine_in(typed: str) -> Machine | None:
+    return read_machine(user_path(typed)) if typed else None
+
+
+def _must_be_a_file(typed: str) -> None:
+    if not user_path(typed).is_file():
+        raise BadInput("file-missing", f"There is no file at {user_path(typed)}.")

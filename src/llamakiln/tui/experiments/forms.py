@@ -140,9 +140,9 @@ def _some(picks: Picks, what: str) -> tuple[str, ...]:
     return tuple(picks.ticked)
 
 
-def upgrade_form(stock: Choosable) -> Form[UpgradeOrders]:
-    following = [name for name, one in stock.profiles.items() if one.build == builds.CURRENT]
-    profiles, trial = Picks(list(stock.profiles), following), TrialFields()
+def upgrade_form(choosable: Choosable) -> Form[UpgradeOrders]:
+    following = [name for name, one in choosable.profiles.items() if one.build == builds.CURRENT]
+    profiles, trial = Picks(list(choosable.profiles), following), TrialFields()
     ref, source = Line(usual="the newest"), Line(usual="the current build's", path=True)
     model = Line(usual="none; or a file, to see if the newer source knows it", path=True)
 
@@ -157,19 +157,19 @@ def upgrade_form(stock: Choosable) -> Form[UpgradeOrders]:
         )
 
     fields: Fields = {"Ref": ref, "Source": source, "Model": model}
-    fields |= ({"Try on": profiles} if stock.profiles else {}) | trial.fields
-    hint = f"First see what is new. {stock.current} stays current unless the new build passes."
+    fields |= ({"Try on": profiles} if choosable.profiles else {}) | trial.fields
+    hint = f"First see what is new. {choosable.current} stays current unless the new build passes."
     return Form("Upgrade", hint, fields, read, "See what is new")
 
 
-def bisect_form(stock: Choosable, chosen: str | None) -> Form[BisectOrders]:
-    older, newer = [*stock.pair(chosen), "", ""][:2]
+def bisect_form(choosable: Choosable, chosen: str | None) -> Form[BisectOrders]:
+    older, newer = [*choosable.pair(chosen), "", ""][:2]
     good, bad = (Line(name, "a build, a tag or a commit") for name in (older, newer))
     source, trial = (
         Line(usual="that of those builds, or of the current one", path=True),
         TrialFields(),
     )
-    profile = Picks(list(stock.profiles), list(stock.profiles)[:1], one=True)
+    profile = Picks(list(choosable.profiles), list(choosable.profiles)[:1], one=True)
 
     def read() -> BisectOrders:
         if not good.typed or not bad.typed:
@@ -188,9 +188,9 @@ def bisect_form(stock: Choosable, chosen: str | None) -> Form[BisectOrders]:
     return Form("Bisect", hint, fields | trial.fields, read, "Start")
 
 
-def compare_form(stock: Choosable, chosen: str | None) -> Form[CompareOrders]:
-    among, trial = Picks(stock.builds, stock.pair(chosen)), TrialFields()
-    profiles = Picks(list(stock.profiles), list(stock.profiles)[:1])
+def compare_form(choosable: Choosable, chosen: str | None) -> Form[CompareOrders]:
+    among, trial = Picks(choosable.builds, choosable.pair(chosen)), TrialFields()
+    profiles = Picks(list(choosable.profiles), list(choosable.profiles)[:1])
 
     def read() -> CompareOrders:
         names = _some(among, "build")

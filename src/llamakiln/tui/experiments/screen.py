@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from rich.cells import cell_len, set_cell_size
 from textual.app import ComposeResult
@@ -20,6 +19,7 @@ from llamakiln.findings import Cancelled, Finding, KilnError, Refused
 from llamakiln.findings.finding import MARKS
 from llamakiln.tui.background import Job
 from llamakiln.tui.dialogs import Confirm, Dialog
+from llamakiln.tui.messages import SetStatus
 from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import MUTED, STYLES, lines, literal
 from llamakiln.tui.widgets.findings import FindingsView
@@ -41,7 +41,7 @@ class NextStep:
 @dataclass(frozen=True)
 class Shown:
     page: Page
-    offer: NextStep | None = None
+    next_step: NextStep | None = None
     failure: KilnError | None = None
     """Whose log can be read."""
 
@@ -77,24 +77,33 @@ def first_failure(results: Iterable[Summary | None]) -> KilnError | None:
     return next((Refused.of([one.finding], one.log) for one in logged if one.finding), None)
 
 
-_latest: WeakKeyDictionary[object, Run] = WeakKeyDictionary()
+class _Holder(Widget):
+    """The latest run, held by the app itself, so that any tab finds it."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run, self.display = run, False
 
 
 def pending(tab: KilnTab) -> Run | None:
     """One that is under way, or has ended out of sight."""
-    run = _latest.get(tab.app)
-    return run if run and not run.seen else None
+    runs = (holder.run for holder in tab.screen.query(_Holder))
+    return next((run for run in runs if not run.seen), None)
 
 
 def begin(
-    tab: KilnTab, title: str, key: str, work: Callable[[Watcher], T], show: Callable[[T], Shown]
+    tab: KilnTab, title: str, keys: str, work: Callable[[Watcher], T], show: Callable[[T], Shown]
 ) -> Run:
-    """`key` names what brings its screen back."""
-    run = _latest[tab.app] = Run(title)
+    """`keys` are what brings its screen back."""
+    run = Run(title)
+    tab.screen.query(_Holder).remove()
+    tab.screen.mount(_Holder(run))
 
     def update() -> None:
         if run.job:
-            tab.kiln.set_status("trials", " · ".join(filter(None, (title, run.status.left))))
+            tab.tell_app(
+                SetStatus("experiment", " · ".join(filter(None, (title, run.status.left))))
+            )
         if run.redraw:
             run.redraw()
 
@@ -104,16 +113,16 @@ def begin(
 
     def ended(shown: Shown) -> None:
         run.job, run.shown = None, shown
-        tab.kiln.set_status("trials", "" if run.redraw else f"{title} has ended: {key}")
+        tab.tell_app(SetStatus("experiment", "" if run.redraw else f"{title} has ended: {keys}"))
         if not run.redraw:
-            tab.kiln.tell(f"{title} has ended. {key} shows it.")
+            tab.tell(f"{title} has ended. Press {keys} to see it.")
         update()
         if tab.display:
             tab.shown()
 
     def failed(failure: KilnError) -> None:
         if isinstance(failure, Cancelled):
-            ended(Shown([("note", f"Cancelled. {key} offers to go on from here.")]))
+            ended(Shown([("note", f"Cancelled. To go on from here, press {keys}.")]))
         else:
             ended(Shown(list(failure.findings), failure=failure))
 
@@ -143,7 +152,7 @@ class RunScreen(Dialog[None]):
     DEFAULT_CLASSES = "large"
     AUTO_FOCUS = "#story"
     BINDINGS = [
-        Binding("enter", "take_offer", "Go ahead", tooltip="Take the step that is offered"),
+        Binding("enter", "take_next_step", "Go ahead", tooltip="Take the step that is offered"),
         Binding("x", "cancel", "Cancel", tooltip="Cancel it"),
         Binding("l", "failure", "Log", tooltip="Read the log of what failed"),
         Binding("c", "copy", "Copy", tooltip="Copy the outcome as text"),
@@ -179,19 +188,21 @@ class RunScreen(Dialog[None]):
                 self._story.scroll_end(animate=False)
         elif not run.seen:
             run.seen = True
-            self._tab.kiln.set_status("trials", "")
+            self._tab.tell_app(SetStatus("experiment"))
             self._story.mount(*_widgets(run.shown.page), before=0)
             self._said.show(_worth_keeping(run))
             self._story.scroll_home(animate=False)
-            offer = run.shown.offer
-            self._status.display = offer is not None
-            self._status.update(Content.assemble(("Enter  ", "bold"), offer.label) if offer else "")
+            next_step = run.shown.next_step
+            self._status.display = next_step is not None
+            self._status.update(
+                Content.assemble(("Enter  ", "bold"), next_step.label) if next_step else ""
+            )
             self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         run = self._run
         return {
-            "take_offer": bool(run.shown and run.shown.offer),
+            "take_next_step": bool(run.shown and run.shown.next_step),
             "cancel": run.job is not None,
             "hide": run.job is not None,
             "failure": bool(run.shown and run.shown.failure and run.shown.failure.log),
@@ -210,18 +221,18 @@ class RunScreen(Dialog[None]):
         question = "Cancel it? Finished trials are kept for next time; a build under way is lost."
         self.app.push_screen(Confirm(question, "Cancel it"), cancel)
 
-    def action_take_offer(self) -> None:
-        if self._run.shown and (offer := self._run.shown.offer):
+    def action_take_next_step(self) -> None:
+        if self._run.shown and (next_step := self._run.shown.next_step):
             self.dismiss()
-            self._tab.call_later(offer.take)
+            self._tab.call_later(next_step.take)
 
     def action_failure(self) -> None:
         if self._run.shown and (failure := self._run.shown.failure):
-            self._tab.kiln.show_failure(failure)
+            self.report(failure)
 
     def action_copy(self) -> None:
         if self._run.shown:
-            self._tab.kiln.copy("\n".join(map(_as_text, self._run.shown.page)))
+            self.copy("\n".join(map(_as_text, self._run.shown.page)))
 
 
 def _worth_keeping(run: Run) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""From a key on a tab to a campaign, and from its outcome to the next step."""
+"""From a key on a tab to an experiment, and from its outcome to the next step."""
 
 import contextlib
 from collections.abc import Callable
@@ -24,7 +24,6 @@ from llamakiln.profiles.saved import free_name
 from llamakiln.server.servers import list_servers
 from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.experiments import KEYS
 from llamakiln.tui.experiments.forms import (
     Choosable,
     Form,
@@ -42,8 +41,15 @@ from llamakiln.tui.experiments.screen import (
     first_failure,
     pending,
 )
+from llamakiln.tui.fixes import PLACES, keys_for
 from llamakiln.tui.tab import KilnTab
-from llamakiln.views.experiments import matrix_page, run_page
+from llamakiln.views.experiments import (
+    bisect_page,
+    comparison_page,
+    matrix_page,
+    tuning_page,
+    upgrade_page,
+)
 
 T = TypeVar("T")
 AnyOrders = TypeVar("AnyOrders", bound=Orders)
@@ -97,7 +103,7 @@ def results(tab: KilnTab) -> None:
     if run := pending(tab):
         _show(tab, run)
     else:
-        tab.work(kept, offer, latest="trials")
+        tab.work(kept, offer, latest="experiment")
 
 
 def _show(tab: KilnTab, run: Run) -> None:
@@ -110,18 +116,18 @@ def _open(
     form: Callable[[Choosable], Form[AnyOrders]],
     start: Callable[[AnyOrders], None],
 ) -> None:
-    def ask(stock: Choosable) -> None:
-        if model.kind != "upgrade" and not stock.profiles:
-            tab.kiln.tell("There is no profile to try. Press 4, then n, to make one.", "warning")
+    def ask(choosable: Choosable) -> None:
+        if model.kind != "upgrade" and not choosable.profiles:
+            tab.tell("There is no profile to try. Press 4, then n, to make one.", "warning")
         else:
-            tab.app.push_screen(form(stock), lambda orders: start(orders) if orders else None)
+            tab.app.push_screen(form(choosable), lambda orders: start(orders) if orders else None)
 
     def resume() -> None:
         tab.work(lambda: records.orders_to_resume(model), start)
 
     def proceed(found: tuple[Choosable, str | None]) -> None:
-        stock, unfinished = found
-        afresh = partial(tab.work, partial(discard, model.kind), lambda _: ask(stock))
+        choosable, unfinished = found
+        afresh = partial(tab.work, partial(discard, model.kind), lambda _: ask(choosable))
         ways: list[tuple[str, Callable[[], None]]] = [
             ("Go on with it", resume),
             ("Drop what it has measured, and start afresh", afresh),
@@ -129,24 +135,24 @@ def _open(
         if unfinished:
             tab.choose(f"Unfinished: {unfinished}", ways, lambda way: way())
         else:
-            ask(stock)
+            ask(choosable)
 
     if tab.machine.from_file:
-        tab.kiln.tell("This machine is on paper, so nothing can be tried on it.", "warning")
+        tab.tell("This is a machine file, so nothing can be tried on it.", "warning")
     elif run := pending(tab):
         _show(tab, run)
     else:
         tab.work(
             lambda: (Choosable.read(), records.unfinished().get(model.kind)),
             proceed,
-            latest="trials",
+            latest="experiment",
         )
 
 
 def _run(
     tab: KilnTab, kind: Kind, work: Callable[[Watcher], T], show: Callable[[T], Shown]
 ) -> None:
-    _show(tab, begin(tab, kind.title(), KEYS[kind], work, show))
+    _show(tab, begin(tab, kind.title(), keys_for(PLACES[kind]), work, show))
 
 
 def _asking_to_stop(tab: KilnTab, then: Callable[[bool], None]) -> None:
@@ -180,7 +186,7 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
         label = f"Build {checked.news.label}, try it, and switch if it passes"
         offer = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
         return Shown(
-            checked.page(most_commits=_COMMITS_SHOWN),
+            upgrade_page(checked, most_commits=_COMMITS_SHOWN),
             offer if checked.verdict == "available" else None,
         )
 
@@ -191,14 +197,14 @@ def _upgraded(tab: KilnTab, outcome: Upgrade) -> Shown:
     good, bad, profile = outcome.old, outcome.new, outcome.profile_to_bisect
     failure = first_failure(hearing.new for hearing in outcome.hearings)
     if not (good and bad and profile):
-        return Shown(outcome.page(), failure=failure)
+        return Shown(upgrade_page(outcome), failure=failure)
 
     def orders() -> BisectOrders:
         choices = bisect_choices(good, bad)
         return BisectOrders(good=good, bad=bad, profile=profile, choices=choices, plan=outcome.plan)
 
     offer = NextStep("Bisect, to find the commit", lambda: tab.work(orders, partial(_bisect, tab)))
-    return Shown(outcome.page(), offer, failure)
+    return Shown(upgrade_page(outcome), offer, failure)
 
 
 def _bisect(tab: KilnTab, orders: BisectOrders) -> None:
@@ -212,17 +218,19 @@ def _bisected(tab: KilnTab, found: Bisection) -> Shown:
 
     label = "Upgrade to the newest source with that commit reverted"
     offer = NextStep(label, lambda: _asking_to_stop(tab, revert))
-    return Shown(found.page(), offer if found.ok else None, first_failure([found.evidence.result]))
+    return Shown(
+        bisect_page(found), offer if found.ok else None, first_failure([found.evidence.result])
+    )
 
 
 def _compared(done: comparing.Comparison) -> Shown:
     failure = first_failure(cell.result for cell in done.cells)
-    return Shown(run_page(done.cells), failure=failure)
+    return Shown(comparison_page(done.cells), failure=failure)
 
 
 def _tuned(tab: KilnTab, outcome: Tuning) -> Shown:
     def saved(name: str) -> None:
-        tab.kiln.tell(f"Saved {name}.")
+        tab.tell(f"Saved {name}.")
         if tab.display:
             tab.shown()
 
@@ -231,5 +239,6 @@ def _tuned(tab: KilnTab, outcome: Tuning) -> Shown:
         tab.ask("Save as a new profile", saved, value=name, check=outcome.save_as)
 
     return Shown(
-        outcome.page(), NextStep("Save them as a new profile", ask) if outcome.improved else None
+        tuning_page(outcome),
+        NextStep("Save them as a new profile", ask) if outcome.improved else None,
     )

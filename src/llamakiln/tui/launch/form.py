@@ -1,10 +1,59 @@
-"""One profile's settings, a row each."""
+"""One profile's settings, a row each, and what Enter, the arrows and Backspace do on them."""
 
-from llamakiln.tui.launch.rows import Row
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from textual.content import Content
+from textual.message import Message
+
+from llamakiln.findings import BadInput
+from llamakiln.launch.editing import edits_from, model_edits
+from llamakiln.launch.fit import Outlook
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.values import spelled
+from llamakiln.machine.model import Gpu, Machine
+from llamakiln.models.model import Model
+from llamakiln.profiles.profile import DEFAULTS, Edits, Profile
+from llamakiln.profiles.secrets import api_keys_of, new_key
+from llamakiln.store.builds import CURRENT, build_names
+from llamakiln.tui.dialogs import Asking
+from llamakiln.tui.launch.pickers import GpuPicker, ModelPicker
+from llamakiln.tui.launch.rows import (
+    Row,
+    cache_types,
+    environment_line,
+    preset_kind,
+    rows_for,
+    stepped,
+)
+from llamakiln.tui.text import marked
 from llamakiln.tui.widgets.lists import RowList
+from llamakiln.views.memory import tokens
+
+_HINTS = {
+    "cache": options.CACHE_TYPE_K.help,
+    "args": "More llama-server flags, quoted as for a shell. Keys move to a private file.",
+    "env": "NAME=value pairs, quoted as for a shell. Tokens move to a private file.",
+    "cwd": "The server's working folder, where relative paths start.",
+}
+_PRESET_VERDICTS = {
+    "ok": "fits",
+    "warning": "fits with another split: f finds it",
+    "error": "does not fit",
+}
+_KEYS_BEHIND = {
+    "cache": ("cache_type_k", "cache_type_v"),
+    "share": ("tensor_split",),
+    "gpus": ("gpus", "tensor_split"),
+    "env": ("env", "secret_env_file"),
+    "model": (),
+}
 
 
-class ProfileForm(RowList):
+class ProfileForm(RowList, Asking):
     HELP = """
         Left and right step a value that sits between arrows. Enter types or picks any value,
         and Backspace leaves it to llama.cpp. Under the context, each usual size is marked
@@ -12,23 +61,167 @@ class ProfileForm(RowList):
         ✗ where it does not fit.
         """
 
+    @dataclass
+    class Edited(Message):
+        edits: Edits
+
+    @dataclass
+    class KeyGiven(Message):
+        """A key is saved at once, as on the command line."""
+
+        key: str
+        made: bool = False
+
     def __init__(self, id: str) -> None:
         super().__init__(id=id, compact=True)
         self.rows: list[Row] = []
+        self.profile = Profile()
+        self._outlook = Outlook()
+        self._gpus: tuple[Gpu, ...] = ()
 
-    @property
-    def row(self) -> Row | None:
-        return None if self.highlighted is None else self.rows[self.highlighted]
-
-    def show(self, rows: list[Row]) -> None:
+    def show(self, outlook: Outlook, machine: Machine) -> None:
         """Only rows that changed are redrawn, and the cursor stays on its setting."""
-        before, at, self.rows = self.rows, self.row, rows
-        names = [(row.key, row.device) for row in rows]
-        if names != [(row.key, row.device) for row in before]:
-            self.set_options(row.content() for row in rows)
-            name = (at.key, at.device) if at else None
-            self.highlighted = names.index(name) if name and name in names else 0 if rows else None
+        self._outlook, self._gpus = outlook, machine.gpus
+        before, self.rows = self.rows, rows_for(self.profile, outlook, machine)
+        names, earlier_names = (
+            [(row.key, row.device) for row in rows] for rows in (self.rows, before)
+        )
+        if names != earlier_names:
+            name = None if self.highlighted is None else earlier_names[self.highlighted]
+            self.set_options(row.content() for row in self.rows)
+            self.highlighted = names.index(name) if name and name in names else 0
             return
-        for index, (old, new) in enumerate(zip(before, rows, strict=True)):
+        for index, (old, new) in enumerate(zip(before, self.rows, strict=True)):
             if old != new or (old.below and new.below and not old.below.is_same(new.below)):
                 self.replace_option_prompt_at_index(index, new.content())
+
+    def _change(self, edits: Edits) -> None:
+        self.profile = self.profile.changed(**edits)  # keys may outrun the tab
+        self.post_message(self.Edited(edits))
+
+    def step_row(self, place: int, by: int) -> None:
+        if (row := self.rows[place]).steps:
+            self._change(stepped(row, by, self.profile, self._outlook))
+
+    def reset_row(self, place: int) -> None:
+        self._change(defaults(self.rows[place].key))
+
+    def edit_row(self, place: int) -> None:
+        row = self.rows[place]
+        match row.key:
+            case "model" | "mmproj" | "draft_model":
+                picker = ModelPicker(row.label, self._outlook.build, projectors=row.key == "mmproj")
+                self.open(picker, partial(self._take_file, row.key))
+            case "build":
+                names = [(name, name) for name in (CURRENT, *build_names())]
+                self.choose("Build", names, lambda name: self._change({"build": name}))
+            case "context" if self._outlook.presets:
+                self._choose_context()
+            case "gpus":
+                self._pick_gpus()
+            case "api_key_file":
+                self.choose_key()
+            case "restart" | "flash_attention":
+                self.step_row(place, -1 if self.profile.value("flash_attention") == "on" else 1)
+            case "share":
+                self._type("tensor_split", options.TENSOR_SPLIT.label)
+            case _:
+                self._type(row.key, row.label)
+
+    def _type(self, key: str, title: str) -> None:
+        profile = self.profile
+        self.ask(
+            title,
+            lambda text: self._change(_typed(profile, key, text)),
+            value=_written(profile, key),
+            hint=f"{_HINTS.get(key) or options.BY_KEY[key].help}\nEmpty resets it.",
+            check=lambda text: profile.changed(**_typed(profile, key, text)),
+            path=key in ("cwd", "api_key_file"),
+        )
+
+    def _take_file(self, key: str, choice: Model | str) -> None:
+        if key == "model":
+            self._change(model_edits(choice))
+        elif isinstance(choice, Model):
+            self._change({key: str(choice.path)})
+        else:
+            self._change({"draft_model": None})
+            self._change({"args": (*self.profile.args, options.DRAFT_REPOSITORY.flag, choice)})
+
+    def _choose_context(self) -> None:
+        def chosen(context: int) -> None:
+            if context:
+                self._change({"context": context})
+            else:
+                self._type("context", options.CONTEXT.label)
+
+        choices: list[tuple[str | Content, int]] = [("Type a number…", 0)]
+        for preset in self._outlook.presets:
+            kind = preset_kind(preset)
+            sizes = f"{tokens(preset.context):>7}  {preset.slot_context:>9,} for each slot"
+            choices.append((marked(kind, f"{sizes}  {_PRESET_VERDICTS[kind]}"), preset.context))
+        self.choose("Context", choices, chosen)
+
+    def _pick_gpus(self) -> None:
+        def picked(gpus: tuple[str, ...]) -> None:
+            if gpus != self.profile.gpus:
+                self._change({"gpus": gpus, "tensor_split": ()})
+
+        if self._gpus:
+            self.open(GpuPicker(self._gpus, self.profile.gpus), picked)
+        else:
+            self.tell("This machine has no cards. Backspace clears a profile's own.")
+
+    def choose_key(self) -> None:
+        def typed(key: str) -> None:
+            if key:
+                self.post_message(self.KeyGiven(key))
+
+        def copy() -> None:
+            self.work(lambda: "".join(api_keys_of(self.profile)[:1]), self.copy)
+
+        choices: list[tuple[str, Callable[[], object]]] = [
+            (
+                "Make a new key, and copy it",
+                lambda: self.post_message(self.KeyGiven(new_key(), made=True)),
+            ),
+            ("Type a key", lambda: self.ask("API key", typed, password=True)),
+            ("Use a file of keys", lambda: self._type("api_key_file", options.API_KEY_FILE.label)),
+        ]
+        if self.profile.value("api_key_file"):
+            choices.insert(0, ("Copy the key", copy))
+        self.choose("API key", choices, lambda action: action())
+
+
+def defaults(key: str) -> dict[str, Any]:
+    """The edits that leave a row's setting to llama.cpp."""
+    return {name: DEFAULTS[name] for name in _KEYS_BEHIND.get(key, (key,))}
+
+
+def _written(profile: Profile, key: str) -> str:
+    match key:
+        case "cache":
+            return cache_types(profile)
+        case "env":
+            return environment_line(profile)
+        case "args":
+            return shlex.join(profile.args)
+    value = profile.value(key)
+    return "" if value is None else spelled(value)
+
+
+def _typed(profile: Profile, key: str, text: str) -> Edits:
+    if key == "env":
+        return profile.edits_to(profile.changed(env=_variables(text)))
+    if key == "cache":
+        first, _, second = text.replace(",", " ").partition(" ")
+        return edits_from({"cache_type_k": first, "cache_type_v": second.strip() or first})
+    return edits_from({key: text})
+
+
+def _variables(text: str) -> dict[str, str]:
+    try:
+        return dict(word.split("=", 1) for word in shlex.split(text))
+    except ValueError:
+        fix = "Write NAME=value, with quotes around a value that has spaces."
+        raise BadInput("profile-invalid", "These are not variables.", fix) from None

@@ -14,7 +14,7 @@ from llamakiln.findings.finding import MARKS
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.toolbox.text import size
-from llamakiln.tui.launch.drafts import Drafts
+from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.text import MUTED, STYLES, finding_text, lines, literal, marked
 from llamakiln.tui.widgets.findings import Entry
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, taken
@@ -50,11 +50,11 @@ class ProfileList(OptionList):
         wanted = max(map(len, self.names), default=0) + _AROUND_A_NAME
         return max(min(wanted, room * 28 // 100, _WIDEST), _NARROWEST)
 
-    def show(self, drafts: Drafts, running: Collection[str], chosen: str) -> None:
-        self.names, unsaved = drafts.names, drafts.unsaved
+    def show(self, profiles: UnsavedEdits, running: Collection[str], chosen: str) -> None:
+        self.names, unsaved = profiles.names, profiles.unsaved
         entries = [
             (
-                "✗" if name in drafts.broken else "●" if name in running else " ",
+                "✗" if name in profiles.broken else "●" if name in running else " ",
                 "*" if name in unsaved else " ",
                 name,
             )

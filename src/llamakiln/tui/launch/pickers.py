@@ -1,7 +1,6 @@
 """Choosing a profile's model files and its cards."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -12,18 +11,15 @@ from llamakiln.findings import Finding
 from llamakiln.machine.model import Gpu
 from llamakiln.models.library import Library, add_folder, find_models, is_repository, with_projector
 from llamakiln.models.model import Model, read_model
-from llamakiln.store.abilities import knows_architecture
+from llamakiln.store.abilities import known_to
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import MIB, listed, size
-from llamakiln.tui.background import in_background
 from llamakiln.tui.dialogs import Ask, Dialog, Narrowing
 from llamakiln.tui.text import MUTED, finding_text, lines, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.line import Line
 from llamakiln.tui.widgets.lists import TickList
 from llamakiln.views.memory import tokens
-
-T = TypeVar("T")
 
 _FACTS_WIDTH = 43
 
@@ -57,16 +53,11 @@ class ModelPicker(Narrowing[Model | str]):
         self._search_again()
 
     def _search_again(self, _added: object = None) -> None:
-        self._in_background(self._search, self._found)
-
-    def _in_background(self, job: Callable[[], T], done: Callable[[T], object]) -> None:
-        in_background(self, job, done, self.complain)
+        self.work(self._search, self._found, self.complain)
 
     def _search(self) -> Library:
         library = find_models()
-        for architecture in {model.architecture for model in library.models} - set(self._known):
-            known = knows_architecture(self._build, architecture) if self._build else None
-            self._known[architecture] = known
+        self._known = known_to(self._build, library.models)
         return library
 
     def _found(self, library: Library) -> None:
@@ -130,7 +121,7 @@ class ModelPicker(Narrowing[Model | str]):
         return None if self.options.highlighted is None else self._listed[self.options.highlighted]
 
     def on_option_list_option_selected(self) -> None:
-        if isinstance(entry := self._highlighted(), Model) and self.is_active:
+        if isinstance(entry := self._highlighted(), Model):
             self.dismiss(entry)
 
     def _is_repository(self, typed: str) -> bool:
@@ -140,20 +131,22 @@ class ModelPicker(Narrowing[Model | str]):
         typed = self.line.value.strip().strip("'\"")
         if "/" in typed and user_path(typed).is_dir():
             self.line.value = ""
-            self._in_background(lambda: add_folder(typed), self._search_again)
+            self.work(lambda: add_folder(typed), self._search_again, self.complain)
         elif self._listed and not user_path(typed).is_file():
             self.on_option_list_option_selected()
         elif self._is_repository(typed):
             self.dismiss(typed)
         elif typed:
-            self._in_background(lambda: with_projector(read_model(user_path(typed))), self._take)
+            self.work(
+                lambda: with_projector(read_model(user_path(typed))), self._take, self.complain
+            )
 
     def _take(self, model: Model) -> None:
         if model.is_projector != self._projectors:
             kinds = ("a projector", "a model")
             found, wanted = kinds[::-1] if self._projectors else kinds
             self._detail.update(marked("error", f"{model.path.name} is {found}, not {wanted}."))
-        elif self.is_active:
+        else:
             self.dismiss(model)
 
     def action_add_folder(self) -> None:
@@ -163,7 +156,7 @@ class ModelPicker(Narrowing[Model | str]):
         self.app.push_screen(ask, self._search_again)
 
 
-class CardPicker(Dialog[tuple[str, ...]]):
+class GpuPicker(Dialog[tuple[str, ...]]):
     BINDINGS = [
         Binding("left,K,shift+up", "move(-1)", "Earlier"),
         Binding("right,J,shift+down", "move(1)", "Later"),

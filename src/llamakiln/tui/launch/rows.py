@@ -11,9 +11,11 @@ from textual.content import Content
 from llamakiln.findings.finding import MARKS
 from llamakiln.fitting.fit import Preset
 from llamakiln.launch.fit import Outlook
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.options import Option
+from llamakiln.llamacpp.values import spelled
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Use
-from llamakiln.models.setup import MAX_SLOTS
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.toolbox.text import counted, size
@@ -24,11 +26,10 @@ from llamakiln.views.memory import tokens
 LABEL_WIDTH = 12
 AUTO = "auto"
 
-T = TypeVar("T")
+_IN_OTHER_ROWS = {"hf", "tensor_split", "cpu_moe_layers", "cache_type_k", "cache_type_v"}
+_REMARKS = {"parallel": "requests served at once"}
 
-_CONTEXTS = [4096 << power for power in range(7)]
-_MICRO_BATCHES = [64 << power for power in range(8)]
-_CACHE_TYPES = ("q4_0", "q8_0", "f16")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,28 +55,50 @@ class Row:
 
 
 def rows_for(profile: Profile, outlook: Outlook, machine: Machine) -> list[Row]:
-    return [
+    """The settings that decide memory come first. Any other option with a key gets a plain row."""
+    rows = [
         _model(profile, outlook),
         _build(profile, outlook),
         _context(profile, outlook),
-        _number("parallel", "Slots", profile.parallel, "requests served at once"),
-        _cards(profile, machine),
+        _plain(profile, "parallel"),
+        _gpus(profile, machine),
         *_split(profile, outlook),
         *_placement(profile, outlook),
-        _file("mmproj", "Projector", profile.mmproj),
-        _file("draft_model", "Draft model", profile.draft_model),
-        Row("port", "Port", str(profile.port)),
-        Row("host", "Listen on", profile.host),
-        _plain("api_key_file", "API key", "set" if profile.api_key_file else ""),
-        _plain("args", "Arguments", shlex.join(profile.args)),
+        *(_plain(profile, key) for key in ("mmproj", "draft_model", "port", "host")),
+        _or_none("api_key_file", "API key", "set" if profile.value("api_key_file") else ""),
+        _or_none("args", "Arguments", shlex.join(profile.args)),
         _environment(profile),
-        _plain("rpc", "RPC workers", ", ".join(profile.rpc)),
-        Row("flash_attention", "Flash attn", profile.flash_attention or AUTO, steps=True),
-        _number("ubatch", "Micro-batch", profile.ubatch),
-        _number("threads", "Threads", profile.threads),
-        Row("restart", "Restart", "after a crash" if profile.restart else "never", steps=True),
-        _plain("cwd", "Folder", profile.cwd or ""),
     ]
+    shown = {row.key for row in rows} | _IN_OTHER_ROWS
+    rows += [_plain(profile, key) for key in options.BY_KEY if key not in shown]
+    restart = Row("restart", "Restart", "after a crash" if profile.restart else "never", steps=True)
+    return [*rows, restart, _or_none("cwd", "Folder", profile.cwd or "")]
+
+
+def cache_types(profile: Profile) -> str:
+    kinds = map(profile.settings.or_default, (options.CACHE_TYPE_K, options.CACHE_TYPE_V))
+    return " ".join(dict.fromkeys(kinds))
+
+
+def _or_none(key: str, label: str, value: str) -> Row:
+    return Row(key, label, value, "" if value else "none")
+
+
+def _plain(profile: Profile, key: str) -> Row:
+    option, value = options.BY_KEY[key], profile.value(key)
+    if not option.steps:
+        words = spelled(value) if value else ""
+        return _or_none(key, option.label, Path(words).name if option.is_path else words)
+    if isinstance(value, int):
+        value = f"{value:,}" if value >= 0 else None
+    return Row(key, option.label, value or AUTO, _REMARKS.get(key, ""), steps=True)
+
+
+def _environment(profile: Profile) -> Row:
+    line = environment_line(profile)
+    if profile.secret_env_file:
+        return Row("env", "Environment", line, "with secret variables")
+    return _or_none("env", "Environment", line)
 
 
 def environment_line(profile: Profile) -> str:
@@ -86,32 +109,38 @@ def preset_kind(preset: Preset) -> str:
     return "ok" if preset.fits else "warning" if preset.fits_resplit else "error"
 
 
-def _plain(key: str, label: str, value: str) -> Row:
-    return Row(key, label, value, "" if value else "none")
-
-
-def _file(key: str, label: str, path: str | None) -> Row:
-    return _plain(key, label, Path(path).name if path else "")
-
-
-def _number(key: str, label: str, value: int | None, remark: str = "") -> Row:
-    return Row(key, label, AUTO if value is None or value < 0 else f"{value:,}", remark, steps=True)
-
-
-def _environment(profile: Profile) -> Row:
-    line = environment_line(profile)
-    if profile.secret_env_file:
-        return Row("env", "Environment", line, "with secret variables")
-    return _plain("env", "Environment", line)
-
-
 def _model(profile: Profile, outlook: Outlook) -> Row:
-    if not (model := outlook.model):
-        name = Path(profile.model).name if profile.model else profile.hf or ""
-        return Row("model", "Model", name, "" if profile.model else "fetched at launch")
-    named = model.quantisation.casefold() in model.stem.casefold()
-    facts = f"{'' if named else model.quantisation}  {size(model.size_bytes)}  {model.architecture}"
-    return Row("model", "Model", model.stem if profile.model else profile.hf or "", facts.strip())
+    path, repository, model = profile.value("model"), profile.value("hf") or "", outlook.model
+    if not model and path:
+        return Row("model", "Model", Path(path).name)
+    if not model:
+        return Row("model", "Model", repository, "fetched at launch")
+    facts = [size(model.size_bytes), model.architecture]
+    if model.quantisation.casefold() not in model.stem.casefold():
+        facts.insert(0, model.quantisation)
+    return Row("model", "Model", model.stem if path else repository, "  ".join(facts))
+
+
+def _placement(profile: Profile, outlook: Outlook) -> Iterator[Row]:
+    model, layers, experts = (
+        outlook.model,
+        profile.value("gpu_layers"),
+        profile.value("cpu_moe_layers"),
+    )
+    of = f"of {model.layers + 1}" if model and model.layers else ""
+    yield Row(
+        "gpu_layers",
+        options.GPU_LAYERS.label,
+        AUTO if layers is None else str(layers),
+        of,
+        steps=True,
+    )
+    if experts or not model or model.experts:
+        label, remark = options.CPU_MOE_LAYERS.label, "layers keep theirs in RAM"
+        yield Row("cpu_moe_layers", label, str(experts or 0), remark, steps=True)
+    yield Row(
+        "cache", options.CACHE_TYPE_K.label, cache_types(profile), "keys and values", steps=True
+    )
 
 
 def _build(profile: Profile, outlook: Outlook) -> Row:
@@ -122,18 +151,18 @@ def _build(profile: Profile, outlook: Outlook) -> Row:
 
 
 def _context(profile: Profile, outlook: Outlook) -> Row:
-    value = AUTO if profile.context is None else f"{profile.context:,}"
+    value = AUTO if profile.value("context") is None else f"{profile.value('context'):,}"
     if not outlook.estimate:
         return Row("context", "Context", value, steps=True)
     marks = []
     for preset in outlook.presets:
         kind, name = preset_kind(preset), tokens(preset.context)
-        chosen = "bold underline" if preset.context == profile.context else ""
+        chosen = "bold underline" if preset.context == profile.value("context") else ""
         marks.append(Content.assemble((MARKS[kind], STYLES[kind]), (name, chosen)))
     return Row("context", "Context", value, outlook.estimate.slots, True, Content(" ").join(marks))
 
 
-def _cards(profile: Profile, machine: Machine) -> Row:
+def _gpus(profile: Profile, machine: Machine) -> Row:
     if not profile.gpus:
         count = len(machine.visible_gpus)
         return Row(
@@ -151,63 +180,55 @@ def _cards(profile: Profile, machine: Machine) -> Row:
 
 def _split(profile: Profile, outlook: Outlook) -> Iterator[Row]:
     devices = outlook.estimate.devices if outlook.estimate else ()
-    remark = "layers" if profile.tensor_split else "layers, by free memory"
+    remark = "layers" if profile.value("tensor_split") else "layers, by free memory"
     if len(devices) > 1:
         counts = " : ".join(str(use.layers) for use in devices)
         yield Row("tensor_split", "Split", counts, remark, steps=len(devices) == 2)
-    elif profile.tensor_split:
-        yield Row("tensor_split", "Split", ", ".join(f"{s:g}" for s in profile.tensor_split))
+    elif profile.value("tensor_split"):
+        yield Row(
+            "tensor_split", "Split", ", ".join(f"{s:g}" for s in profile.value("tensor_split"))
+        )
     if len(devices) > 2:
         for index, use in enumerate(devices):
             yield Row("share", f"  {use.name}", str(use.layers), use.label, True, device=index)
 
 
-def _placement(profile: Profile, outlook: Outlook) -> Iterator[Row]:
-    model = outlook.model
-    layers = AUTO if profile.gpu_layers is None else str(profile.gpu_layers)
-    of = f"of {model.layers + 1}" if model and model.layers else ""
-    yield Row("gpu_layers", "GPU layers", layers, of, steps=True)
-    if profile.cpu_moe_layers or not model or model.experts:
-        count = str(profile.cpu_moe_layers or 0)
-        yield Row("cpu_moe_layers", "CPU experts", count, "layers keep theirs in RAM", steps=True)
-    kinds = dict.fromkeys((profile.cache_type_k or "f16", profile.cache_type_v or "f16"))
-    yield Row("cache", "Cache", " ".join(kinds), "keys and values", steps=True)
-
-
 def stepped(row: Row, by: int, profile: Profile, outlook: Outlook) -> dict[str, Any]:
-    """The keys that one step changes. `by` is 1 or -1."""
+    """The edits of one step. `by` is 1 or -1."""
     if row.key in ("tensor_split", "share"):
         devices = outlook.estimate.devices if outlook.estimate else ()
         return {"tensor_split": _moved_layer(profile, devices, row.device, by)} if devices else {}
     if row.key == "cache":
-        kind = _along(_CACHE_TYPES, profile.cache_type_k or "f16", by)
-        return dict.fromkeys(("cache_type_k", "cache_type_v"), None if kind == "f16" else kind)
+        kind = _next_step(options.CACHE_TYPE_K, profile.value("cache_type_k"), by)
+        return {"cache_type_k": kind, "cache_type_v": kind}
     return {row.key: _next_value(row.key, by, profile, outlook)}
 
 
 def _next_value(key: str, by: int, profile: Profile, outlook: Outlook) -> object:
-    blocks = (outlook.model.layers if outlook.model else None) or 999
+    now = profile.value(key)
+    blocks = (outlook.model and outlook.model.layers) or 999
     match key:
         case "build":
-            return _along([CURRENT, *build_names()], profile.build, by)
-        case "context":
-            presets = [preset.context for preset in outlook.presets] or _CONTEXTS
-            now = profile.context or (outlook.estimate.context if outlook.estimate else 0)
-            return _past(presets, now, by)
-        case "parallel" | "threads":
-            return min(max(max(getattr(profile, key) or 0, 0) + by, 0), MAX_SLOTS) or None
+            return _along([CURRENT, *build_names()], now, by)
+        case "restart":
+            return not now
+        case "context" if outlook.estimate:
+            return _past(
+                [preset.context for preset in outlook.presets], now or outlook.estimate.context, by
+            )
         case "gpu_layers":
-            layers = profile.gpu_layers
-            now = min(layers, blocks + 1) if isinstance(layers, int) and layers >= 0 else blocks + 1
+            now = min(now, blocks + 1) if isinstance(now, int) and now >= 0 else blocks + 1
             return "all" if now + by > blocks else max(now + by, 0)
         case "cpu_moe_layers":
-            return min(max(min(profile.cpu_moe_layers or 0, blocks) + by, 0), blocks) or None
-        case "ubatch":
-            return _past(_MICRO_BATCHES, profile.ubatch or 512, by)
-        case "flash_attention":
-            return _along(("off", None, "on"), profile.flash_attention, by)
-        case _:
-            return not getattr(profile, key)
+            return min(max(min(now or 0, blocks) + by, 0), blocks) or None
+    return _next_step(options.BY_KEY[key], now, by)
+
+
+def _next_step(option: Option[Any], now: Any, by: int) -> Any:
+    if None not in option.steps:
+        return _past([size for size in option.steps if size], now or option.default or 0, by)
+    is_left_to_llama_cpp = now in (option.default, 0, -1, "auto")
+    return _along(option.steps, None if is_left_to_llama_cpp else now, by)
 
 
 def _along(choices: Sequence[T], now: T, by: int) -> T:
@@ -224,8 +245,12 @@ def _past(sizes: Sequence[int], now: int, by: int) -> int:
 def _moved_layer(profile: Profile, devices: Sequence[Use], index: int, by: int) -> list[int]:
     """One layer to a device from the fullest other, or from it to the emptiest."""
     counts = [use.layers for use in devices]
-    if len(profile.tensor_split) == len(counts) and sum(profile.tensor_split) == sum(counts):
-        counts = [round(share) for share in profile.tensor_split]  # keys may outrun the estimate
+    if len(profile.value("tensor_split")) == len(counts) and sum(
+        profile.value("tensor_split")
+    ) == sum(counts):
+        counts = [
+            round(share) for share in profile.value("tensor_split")
+        ]  # keys may outrun the estimate
     others = [i for i in range(len(counts)) if i != index and counts[i] - by >= 0]
     if others and counts[index] + by >= 0:
         counts[min(others, key=lambda i: by * ((devices[i].free or 0) - devices[i].total))] -= by

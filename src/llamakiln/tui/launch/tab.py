@@ -1,35 +1,82 @@
-"""The Launch tab's actions."""
+"""The profiles, the chosen one's memory and checks, and all that can be done with it."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from typing import Any
 
+from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.widgets import OptionList
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.timer import Timer
+from textual.widgets import OptionList, Static
 
-from llamakiln.findings import KilnError
-from llamakiln.fitting.fit import Fit, fit_profile
-from llamakiln.launch.fit import build_for
-from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import profile_names, save_profile
-from llamakiln.server.servers import stop
+from llamakiln.findings import Finding, KilnError, Refused
+from llamakiln.fitting.fit import Fit, Kept
+from llamakiln.fitting.workload import machine_for
+from llamakiln.launch.editing import check_removable, remove_profile
+from llamakiln.launch.fit import Outlook, Preview, fit_goals, fit_now, outlook_of, preview
+from llamakiln.launch.run import Started, launch
+from llamakiln.machine.model import Machine
+from llamakiln.models.estimate import Estimate
+from llamakiln.profiles.profile import Edits, Profile
+from llamakiln.profiles.saved import (
+    duplicate_profile,
+    edit_profile,
+    list_profiles,
+    profile_names,
+    profile_path,
+    profile_text,
+    save_text,
+    set_keys,
+)
+from llamakiln.server.servers import list_servers, stop_named
+from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.background import in_thread
-from llamakiln.tui.dialogs import Choose, ShowText
+from llamakiln.transfer.exporting import Export, export_saved
+from llamakiln.tui.background import Job, failures_to, in_thread
+from llamakiln.tui.dialogs import Choose, Find, ShowText, TextEditor
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
-from llamakiln.tui.launch import editors, files, panes
+from llamakiln.tui.launch import new_profile, panes
 from llamakiln.tui.launch.form import ProfileForm
-from llamakiln.tui.launch.launching import Launching
-from llamakiln.tui.launch.rows import stepped
-from llamakiln.tui.launch.view import Checked, ProfileView
-from llamakiln.tui.text import command_text
-from llamakiln.views.memory import summary
+from llamakiln.tui.launch.panes import LEGEND, MemoryBars
+from llamakiln.tui.launch.unsaved import UnsavedEdits
+from llamakiln.tui.messages import GoTo, ServersChanged, SetStatus
+from llamakiln.tui.tab import LOADING, KilnTab
+from llamakiln.tui.text import command_text, finding_text, lines, literal, with_tilde
+from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
+from llamakiln.views.memory import basis, summary
 
-_NEED_A_PROFILE = {"launch", "fit", "tune", "command", "checks", "measured", "export", "duplicate"}
+_SETTLE_SECONDS = 0.3
+"""The checks run programs, so they wait for the keys to stop."""
+_THREE_COLUMNS, _ROOM_FOR_EVERY_ROW = 140, 48
+_FIRST_STEPS = (
+    ("n", "Make one for a model, fitted to this machine"),
+    ("i", "Import your own command or script"),
+)
+
+_NEED_A_PROFILE = {
+    "api_key",
+    "launch",
+    "fit",
+    "tune",
+    "command",
+    "checks",
+    "measured",
+    "export",
+    "duplicate",
+}
 _COME_AND_GO = ("cancel", "stop", "save", "launch", "fit", "remove")
+_EXPORTS = (
+    ("A shell script", "script"),
+    ("A systemd user unit", "systemd"),
+    ("A llama-swap entry", "llama-swap"),
+    ("A llama.cpp router preset", "preset"),
+)
 
 
-class LaunchTab(ProfileView):
+class LaunchTab(KilnTab):
     HELP = """
         A profile is a saved way to launch a model. The bars show what it would take of the memory
         that is free now: weights and context by llama.cpp's own rules, compute by estimate.
@@ -37,6 +84,7 @@ class LaunchTab(ProfileView):
         Fit for me chooses the context, cards and split, and says what it had to give up.
         Launching saves your edits, waits for the model to load, and opens the Monitor.
         """
+    FOCUS = "#profiles"
     BINDINGS = [
         Binding("l", "launch", "Launch", tooltip="Save and launch"),
         Binding("x", "cancel", "Cancel", tooltip="Cancel the launch"),
@@ -48,6 +96,7 @@ class LaunchTab(ProfileView):
         spare_key("c", "command", "Command", "Show and copy the exact command"),
         spare_key("u", "undo", "Undo", "Undo your unsaved edits"),
         spare_key("slash", "find", "Find", "Find a profile by name"),
+        spare_key("k", "api_key", "", "Make, type or copy its API key"),
         spare_key("T", "tune", "Tune", "Tune it for speed"),
         spare_key("L", "launch(True)", "", "Launch in spite of the checks"),
         spare_key("v", "checks", "", "Show the checks in full"),
@@ -58,8 +107,211 @@ class LaunchTab(ProfileView):
         spare_key("delete", "remove", "Remove", "Remove the profile"),
     ]
 
-    launching: Launching | None = None
-    _possible: list[bool] = []
+    def __init__(self, machine: Machine, id: str) -> None:
+        super().__init__(machine, id)
+        self.profiles = UnsavedEdits()
+        self.name_shown = ""
+        self.running: dict[str, Server] = {}
+        self.outlook = Outlook()
+        self.preview: Preview | None = None
+        self.remarks: list[Entry] = []
+        """What the latest action has to say, shown above the checks."""
+        self.progress: Entry | None = None
+        self.launching: Job | None = None
+        self._possible: list[bool] = []
+        self._last_seen: dict[str, Machine] = {}
+        """By profile, what its last checks found: the bars cannot wait for the driver."""
+        self._settling: Timer | None = None
+        self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form")
+        self._bars, self._checks = MemoryBars(), FindingsView()
+
+    def compose(self) -> ComposeResult:
+        yield EmptyState("No profiles yet.", _FIRST_STEPS)
+        with Vertical(id="launch-panes"):
+            with Horizontal(id="launch-top"):
+                yield _titled(Vertical(self._list, id="profiles-pane"), "Profiles")
+                yield _titled(Vertical(self.form, Static(id="broken"), id="form-pane"), "")
+                with Vertical(id="launch-side"):
+                    yield _titled(
+                        VerticalScroll(Static(id="command"), id="command-pane"), "Command"
+                    )
+                    yield _titled(
+                        VerticalScroll(Static(id="actual"), id="actual-pane"), "Last launch"
+                    )
+            yield _titled(VerticalScroll(self._bars, id="memory-pane"), "Memory")
+            yield _titled(VerticalScroll(self._checks, id="checks-pane"), "Checks")
+
+    def on_mount(self) -> None:
+        self.query_one("#launch-panes").display = self.query_one(EmptyState).display = False
+        self.query_one("#checks-pane").border_subtitle = "v shows them in full"
+
+    def on_resize(self) -> None:
+        self._share_room()
+
+    def _share_room(self) -> None:
+        width, height = self.app.size
+        self.set_class(height >= _ROOM_FOR_EVERY_ROW, "-roomy")
+        self.set_class(width >= _THREE_COLUMNS, "-three-columns")
+        self.query_one("#profiles-pane").styles.width = self._list.width_within(width)
+
+    def shown(self) -> None:
+        self.reload()
+
+    def hidden(self) -> None:
+        if self._settling:
+            self._settling.stop()
+
+    def machine_changed(self) -> None:
+        self._last_seen = {}
+        if self.display:
+            self.redraw()
+
+    @property
+    def profile(self) -> Profile | None:
+        return self.profiles.get(self.name_shown)
+
+    def reload(self) -> None:
+        def loaded(found: tuple[Any, list[Server]]) -> None:
+            self.profiles.read(*found[0])
+            self.running = {server.profile: server for server in found[1] if server.alive}
+            latest_first = sorted(found[1], key=lambda one: (one.alive, one.run.started))[::-1]
+            names = self.profiles.names
+            wanted = (self.name_shown, *(server.profile for server in latest_first), *names)
+            self.select(next((name for name in wanted if name in names), ""))
+
+        self._last_seen = {}
+        self.work(lambda: (list_profiles(), list_servers(ended=True)), loaded, latest=LOADING)
+
+    def select(self, name: str) -> bool:
+        if name and name not in self.profiles.names:
+            return False
+        if name != self.name_shown:
+            self.name_shown, self.outlook, self.remarks = name, Outlook(), []
+            self._checks.show([self.progress or ("note", "Checking…")])
+        body, empty = self.query_one("#launch-panes"), self.query_one(EmptyState)
+        changed = body.display != bool(name)
+        body.display, empty.display = bool(name), not name
+        if changed and self.display:
+            self.action_home_focus()
+        self.redraw()
+        return True
+
+    def saved(self, name: str, profile: Profile) -> None:
+        self.profiles.settle(name, profile)
+        self.select(name)
+
+    def on_option_list_option_highlighted(self, moved: OptionList.OptionHighlighted) -> None:
+        if moved.option_list is self._list:
+            self.select(self._list.names[moved.option_index])
+
+    def _machine_for(self, name: str) -> Machine:
+        """From a thread: only a profile's first estimate asks the driver."""
+        if name not in self._last_seen:
+            self._last_seen[name] = machine_for(name, self.machine)
+        return self._last_seen.get(name, self.machine)
+
+    def on_profile_form_edited(self, message: ProfileForm.Edited) -> None:
+        self.change(message.edits)
+
+    def change(self, edits: Edits) -> None:
+        if self.profile:
+            with failures_to(self.report):
+                self.profiles.add(self.name_shown, edits)
+            self.remarks = []
+            self.redraw()
+
+    def on_profile_form_key_given(self, given: ProfileForm.KeyGiven) -> None:
+        name = self.name_shown
+
+        def written(saved: Profile) -> None:
+            self.profiles.saved[name] = saved
+            self.profiles.add(name, {"api_key_file": saved.api_key_file})
+            self.redraw()
+            if given.made:
+                self.copy(given.key, "Copied the new key")
+
+        def write() -> None:
+            self.work(lambda: set_keys(name, given.key.split()), written)
+
+        if self.profiles.saved[name].value("api_key_file"):
+            self.confirm("Replace this profile's key? The old one is lost.", "Replace it", write)
+        else:
+            write()
+
+    def redraw(self) -> None:
+        name, profile = self.name_shown, self.profile
+        self.preview = None
+        self._list.show(self.profiles, self.running, name)
+        self._share_room()
+        pane = self.query_one("#form-pane")
+        pane.border_title = literal(name)
+        pane.border_subtitle = "edited: s saves, u undoes" if name in self.profiles.unsaved else ""
+        broken = self.profiles.broken.get(name)
+        self.form.display, self.query_one("#broken").display = not broken, bool(broken)
+        if self._settling:
+            self._settling.stop()
+        self._refresh_keys()
+        if not profile:
+            self._show_broken(broken)
+            return
+        self.form.profile = profile
+        self.work(
+            lambda: outlook_of(profile, self._machine_for(name), probe=False),
+            lambda outlook: self._show_outlook(profile, outlook),
+            latest="outlook",
+        )
+        if self.display:
+            self._settling = self.set_timer(_SETTLE_SECONDS, lambda: self._check(name, profile))
+
+    def _show_broken(self, finding: Finding | None) -> None:
+        self.query_one("#broken", Static).update(finding_text(finding) if finding else "")
+        self.query_one("#command", Static).update("")
+        self.query_one("#actual", Static).update("")
+        self._show_memory(None, "")
+        self._checks.show([("error", "This profile cannot be read. o opens its file to mend it.")])
+
+    def _show_outlook(self, profile: Profile, outlook: Outlook) -> None:
+        if profile != self.profile:
+            return
+        self.outlook, estimate, measurement = outlook, outlook.estimate, outlook.measurement
+        self.form.show(outlook, self.machine)
+        self._show_memory(estimate, outlook.problem.message if outlook.problem else "")
+        actual = panes.comparison(measurement) if measurement else "Not measured yet."
+        _update(self.query_one("#actual", Static), actual)
+
+    def _show_memory(self, estimate: Estimate | None, instead: str) -> None:
+        self._bars.show(estimate, instead)
+        pane = self.query_one("#memory-pane")
+        title = f"Memory ({basis(estimate)})" if estimate else "Memory"
+        if pane.border_title != title:
+            pane.border_title, pane.border_subtitle = title, LEGEND if estimate else ""
+
+    def _check(self, name: str, profile: Profile) -> None:
+        def done(previewed: Preview) -> None:
+            if (name, profile) == (self.name_shown, self.profile):
+                self.preview, self._last_seen[name] = previewed, previewed.machine
+                self._show_outlook(profile, previewed.outlook)
+                self.query_one("#command", Static).update(command_text(previewed.command))
+                self.show_checks()
+
+        self.work(lambda: preview(name, profile, self.machine), done, latest="checks")
+
+    def show_checks(self) -> None:
+        found = (
+            panes.verdict(self._worth_showing(self.preview), self.ready_line())
+            if self.preview
+            else []
+        )
+        self._checks.show([self.progress] if self.progress else [*self.remarks, *found])
+
+    def _worth_showing(self, previewed: Preview) -> list[Finding]:
+        """That it is running is said by the line below the findings."""
+        return [finding for finding in previewed.findings if finding.cause != "already-running"]
+
+    def ready_line(self) -> str:
+        if server := self.running.get(self.name_shown):
+            return f"Running at {server.url}. Press 5 to watch it, or x to stop it."
+        return "It fits." if self.machine.from_file else "Ready. Press l to launch it."
 
     @classmethod
     def palette_entries(cls) -> Iterable[tuple[str, str]]:
@@ -74,16 +326,12 @@ class LaunchTab(ProfileView):
         if action == "stop":
             return self.name_shown in self.running and not self.launching
         if action in ("save", "undo"):
-            return self.name_shown in self.drafts.unsaved
+            return self.name_shown in self.profiles.unsaved
         if action in _NEED_A_PROFILE:
-            return self.name_shown in self.drafts.saved and not (
+            return self.name_shown in self.profiles.saved and not (
                 action == "launch" and self.launching
             )
         return bool(self.name_shown) or action not in ("open_file", "remove", "find")
-
-    def redraw(self) -> None:
-        super().redraw()
-        self._refresh_keys()
 
     def _refresh_keys(self) -> None:
         """Only on a change: drawing the key bar holds up the memory bars on every arrow key."""
@@ -92,103 +340,134 @@ class LaunchTab(ProfileView):
             self._possible = possible
             self.refresh_bindings()
 
-    def on_option_list_option_selected(self, selected: OptionList.OptionSelected) -> None:
-        if not (profile := self.profile):
-            self.action_open_file()
-        elif selected.option_list is self.form:
-            editors.edit(self, profile, self.form.rows[selected.option_index])
-        else:
+    def on_option_list_option_selected(self) -> None:
+        if self.profile:
             self.form.focus()
+        else:
+            self.action_open_file()
 
-    def on_settings_stepped(self, step: ProfileForm.Stepped) -> None:
-        row = self.form.rows[step.place]
-        if row.steps and (profile := self.profile):
-            self.change(**stepped(row, step.by, profile, self.outlook))
+    def action_api_key(self) -> None:
+        self.form.choose_key()
 
-    def on_settings_reset(self, reset: ProfileForm.Reset) -> None:
-        self.change(**editors.defaults(self.form.rows[reset.place].key))
+    def _made(self, name: str, profile: Profile, findings: Sequence[Finding] = ()) -> None:
+        self.saved(name, profile)
+        self.remarks = list(findings)
+        self.show_checks()
 
     def action_find(self) -> None:
-        self.find("profile", self.drafts.names, self.select)
+        self.open(Find("Find a profile", self.profiles.names), self.select)
 
     def action_open_profile(self, name: str) -> None:
         self.select(name)
 
     def action_tune(self) -> None:
-        edited = self.name_shown in self.drafts.unsaved
+        edited = self.name_shown in self.profiles.unsaved
         starting.tune(self, self.name_shown, self.profile if edited else None)
 
     def action_new(self) -> None:
-        files.new(self)
+        new_profile.from_a_model(self, self._made)
 
     def action_import_profile(self) -> None:
-        files.import_(self)
+        new_profile.by_importing(self, self._made)
 
     def action_export(self) -> None:
-        if profile := self.profile:
-            files.export(self, self.name_shown, profile)
+        name, edits = self.name_shown, self.profiles.edits(self.name_shown)
+
+        def show(result: Export) -> None:
+            shown = lines([*map(finding_text, result.findings), literal(result.text)])
+            self.open(ShowText(f"{name}, exported", result.text, shown))
+
+        self.choose(
+            f"Export {name} as",
+            _EXPORTS,
+            lambda form: self.work(lambda: export_saved(name, form, edits), show),
+        )
 
     def action_duplicate(self) -> None:
-        if profile := self.profile:
-            files.duplicate(self, self.name_shown, profile)
+        name, edits = self.name_shown, self.profiles.edits(self.name_shown)
+
+        def copy_to(new_name: str) -> None:
+            self.work(
+                lambda: duplicate_profile(name, new_name, edits), partial(self._made, new_name)
+            )
+
+        new_profile.ask_name(self, name, copy_to)
 
     def action_open_file(self) -> None:
-        if self.name_shown in self.drafts.unsaved:
-            self.kiln.tell("Save (s) or undo (u) your edits first.", "warning")
+        name = self.name_shown
+
+        def opened(text: str) -> None:
+            hint = f"{with_tilde(profile_path(name))}\nctrl+s saves it."
+            editor = TextEditor(name, text, hint, lambda new: save_text(name, new, opened=text))
+            self.open(editor, lambda _: self.reload())
+
+        if name in self.profiles.unsaved:
+            self.tell("Save (s) or undo (u) your edits first.", "warning")
         else:
-            files.edit_text(self, self.name_shown)
+            self.work(lambda: profile_text(name), opened)
 
     def action_remove(self) -> None:
-        files.remove(self, self.name_shown)
+        name = self.name_shown
+
+        def removed(_: None) -> None:
+            self.profiles.discard(name)
+            self.reload()
+
+        def ask(_: None) -> None:
+            question = f"Remove the profile {name}, and its key if it has one? The model stays."
+            self.confirm(
+                question, "Remove it", lambda: self.work(lambda: remove_profile(name), removed)
+            )
+
+        self.work(lambda: check_removable(name), ask)
 
     def action_save(self) -> None:
-        name, profile = self.name_shown, self.profile
-        if profile:
-            self.work(lambda: save_profile(name, profile), lambda saved: self.saved(name, saved))
+        name, edits = self.name_shown, self.profiles.edits(self.name_shown)
+        self.work(lambda: edit_profile(name, edits), partial(self.saved, name))
 
     def action_undo(self) -> None:
         def undo() -> None:
-            self.drafts.discard(self.name_shown)
+            self.profiles.discard(self.name_shown)
             self.remarks = []
             self.redraw()
 
         self.confirm(f"Drop the unsaved edits to {self.name_shown}?", "Drop them", undo)
 
     async def before_quit(self) -> bool:
-        if not (names := self.drafts.unsaved):
+        if not (names := self.profiles.unsaved):
             return True
         choices = [("Save them and quit", "save"), ("Drop them and quit", "drop"), ("Stay", "")]
         title = f"Unsaved edits to {listed(names)}"
         answer = await self.app.push_screen_wait(Choose(title, choices))
         for name in names if answer == "save" else ():
-            if profile := self.drafts.get(name):
-                try:
-                    self.drafts.settle(name, await in_thread(partial(save_profile, name, profile)))
-                except (KilnError, OSError) as failure:
-                    self.kiln.tell(f"{name} could not be saved: {failure}", "error")
-                    return False
+            try:
+                await in_thread(partial(edit_profile, name, self.profiles.edits(name)))
+            except (KilnError, OSError) as failure:
+                self.tell(f"{name} could not be saved: {failure}", "error")
+                return False
+            self.profiles.discard(name)
         return bool(answer)
 
     def action_command(self) -> None:
         self._once_checked(
-            lambda checked: ShowText(
-                "The exact command", checked.command, command_text(checked.command)
+            lambda previewed: ShowText(
+                "The exact command", previewed.command, command_text(previewed.command)
             )
         )
 
     def action_checks(self) -> None:
-        def screen(checked: Checked) -> ShowText:
-            shown = panes.checks_in_full(checked.findings, self.ready_line())
+        def screen(previewed: Preview) -> ShowText:
+            shown = panes.checks_in_full(self._worth_showing(previewed), self.ready_line())
             return ShowText("Checks before launch", shown.plain, shown)
 
         self._once_checked(screen)
 
-    def _once_checked(self, screen: Callable[[Checked], ShowText]) -> None:
+    def _once_checked(self, screen: Callable[[Preview], ShowText]) -> None:
         name, profile = self.name_shown, self.profile
         if profile:
             self.work(
-                lambda: self.checked or self.check_now(name, profile),
-                lambda checked: self.app.push_screen(screen(checked)),
+                lambda: self.preview or preview(name, profile, self.machine),
+                lambda previewed: self.app.push_screen(screen(previewed)),
             )
 
     def action_measured(self) -> None:
@@ -197,61 +476,102 @@ class LaunchTab(ProfileView):
             title = f"This model's launch of {measurement.when.astimezone():%Y-%m-%d %H:%M}"
             self.app.push_screen(ShowText(title, table.plain, table))
         else:
-            self.kiln.tell("Nothing has been measured yet for this model on this build.")
+            self.tell("Nothing has been measured yet for this model on this build.")
 
     def action_fit(self) -> None:
-        if not (profile := self.profile):
-            return
-        goals: list[tuple[str, set[str]]] = [("The largest context", set())]
-        if profile.context:
-            goals.insert(0, (f"The best split for {profile.context:,} tokens", {"context"}))
-        if profile.gpus and len(profile.gpus) < len(self.machine.visible_gpus):
-            goals += [(f"{goal}, on its present cards", {*keep, "gpus"}) for goal, keep in goals]
-        self.choose("Fit for me", goals, lambda keep: self._fit(self.name_shown, profile, keep))
+        if profile := self.profile:
+            goals = fit_goals(profile, self.machine)
+            self.choose("Fit for me", goals, partial(self._fit, self.name_shown, profile))
 
-    def _fit(self, name: str, profile: Profile, keep: Collection[str]) -> None:
+    def _fit(self, name: str, profile: Profile, keep: Collection[Kept]) -> None:
         def fitted(result: Fit) -> None:
             if (name, profile) != (self.name_shown, self.profile):
                 return
             if not result.estimate.fits:
-                self.report(KilnError.of(result.estimate.findings))
+                self.report(Refused.of(result.estimate.findings))
                 return
-            self.adopt(result.profile)
-            self.say_gave_up(result.gave_up)
+            self.change(profile.edits_to(result.profile))
+            self.remarks = list(result.concessions)
+            self.show_checks()
             if not result.gave_up:  # a toast would cover what it gave up
-                self.kiln.tell(f"Fitted: {summary(result.estimate)}.")
+                self.tell(f"Fitted: {summary(result.estimate)}.")
 
-        self.work(
-            lambda: fit_profile(profile, self.machine_now(name), build_for(profile), keep), fitted
-        )
-
-    def say_gave_up(self, gave_up: Sequence[str]) -> None:
-        self.remarks = [("warning", f"To fit: {concession}") for concession in gave_up]
-        self.show_checks()
+        self.work(lambda: fit_now(name, profile, keep, self.machine), fitted)
 
     def action_launch(self, force: bool = False) -> None:
-        name, profile = self.name_shown, self.profile
+        name = self.name_shown
         if self.machine.from_file:
-            self.kiln.tell("This machine is on paper, so nothing can be launched on it.", "warning")
-        elif profile and name in self.running:
+            self.tell("This is a machine file, so nothing can be launched on it.", "warning")
+        elif name in self.running:
             question = f"{name} is running. Stop it and launch it again?"
-            self.confirm(question, "Restart", lambda: self._launch(name, profile, force))
-        elif profile:
-            self._launch(name, profile, force)
+            self.confirm(question, "Restart", lambda: self._launch(name, force=force, restart=True))
+        else:
+            self._launch(name, force=force, restart=False)
 
-    def _launch(self, name: str, profile: Profile, force: bool) -> None:
-        self.launching = Launching(self, name, profile, force=force)
+    def _launch(self, name: str, *, force: bool, restart: bool) -> None:
+        edits = self.profiles.edits(name)
+
+        def show(line: str) -> None:
+            if self.launching:
+                self.progress = ("note", f"{line}… x cancels.")
+                self.show_checks()
+
+        # From the thread, nothing waits for the app: one that is closing would never answer.
+        def run(cancel: threading.Event) -> Started:
+            if edits:
+                self.call_later(self.saved, name, edit_profile(name, edits))
+            on_progress = partial(self.call_later, show)
+            return launch(
+                name, force=force, restart=restart, on_progress=on_progress, cancel=cancel
+            )
+
+        def failed(failure: KilnError) -> None:
+            self._end_launch()
+            self.report(failure)
+
+        self.launching = self.long_work(f"launching {name}", run, self._launched, failed)
+        self.tell_app(SetStatus("launch", f"{name} · launching"))
+        show(f"Launching {name}")
         self._refresh_keys()
+
+    def _end_launch(self) -> None:
+        self.launching = self.progress = None
+        self.tell_app(SetStatus("launch"))
+        self.tell_app(ServersChanged())
+        self.show_checks()
+        self.reload()
+
+    def _launched(self, started: Started) -> None:
+        self._end_launch()
+        for finding in started.findings:
+            if finding.severity != "note":
+                self.tell(finding.message, "warning")
+        if self.display:
+            self.tell_app(GoTo("monitor"))
+        else:
+            self.tell(f"{started.server.profile} is ready. Press 5 to watch it.")
 
     def action_cancel(self) -> None:
         if self.launching:
-            self.launching.cancel()
+            self.launching.cancel.set()
 
     def action_stop(self) -> None:
         def stopped(_: object) -> None:
-            self.kiln.servers.look()
+            self.tell_app(ServersChanged())
             self.reload()
 
         name = self.name_shown
         question = f"Stop {name}? Requests in flight are lost."
-        self.confirm(question, "Stop it", lambda: self.work(partial(stop, name), stopped))
+        self.confirm(question, "Stop it", lambda: self.work(partial(stop_named, name), stopped))
+
+
+def _titled(pane: Vertical | VerticalScroll, title: str) -> Vertical | VerticalScroll:
+    pane.border_title = title
+    pane.can_focus = pane.id in ("checks-pane", "memory-pane", "command-pane")
+    return pane.add_class("pane")
+
+
+def _update(static: Static, content: Any) -> None:
+    """Even an unchanged text would lay the whole screen out again."""
+    if static.content != content:
+        static.update(content)

@@ -3,10 +3,13 @@
 import json
 from collections.abc import Sequence
 
+from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
 from textual.content import Content
+from textual.geometry import Size
+from textual.widget import Widget
 from textual.widgets import Static
 
 from llamakiln.builder.choices import Choices
@@ -14,12 +17,77 @@ from llamakiln.builder.planner import plan
 from llamakiln.findings import worst_first
 from llamakiln.machine.detect import detect, remember_folder
 from llamakiln.machine.model import Machine
+from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import ShowText
+from llamakiln.tui.messages import Detected, SetStatus
 from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.text import MUTED, literal
-from llamakiln.tui.widgets.columns import Columns
+from llamakiln.tui.text import MUTED, lines, literal, shortened, with_tilde
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.views import machine as describe
+
+_GAP = 2
+_NARROWEST_ELASTIC, _NARROWEST_LAST = 28, 12
+
+
+class Columns(Widget):
+    """`elastic` is the column that may be shortened in the middle, as a path can be."""
+
+    def __init__(
+        self,
+        headers: Sequence[str],
+        *,
+        id: str,
+        least_needed: Sequence[int] = (),
+        elastic: int | None = None,
+    ) -> None:
+        super().__init__(id=id)
+        self._headers, self._least_needed, self._elastic = headers, least_needed, elastic
+        self._rows: Sequence[Sequence[str]] = ()
+        self._empty = ""
+
+    def show(self, rows: Sequence[Sequence[str]], empty: str) -> None:
+        self._rows, self._empty = [[plain(with_tilde(cell)) for cell in row] for row in rows], empty
+        self.refresh(layout=True)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._lines(width))
+
+    def render(self) -> Content:
+        return lines(self._lines(self.size.width))
+
+    def _lines(self, room: int) -> list[Content]:
+        if not self._rows:
+            return literal(self._empty, MUTED).wrap(max(room, 1))
+        widths = self._widths(room)
+        header = (line.stylize(MUTED) for line in _fitted(self._headers, widths, room))
+        return [*header, *(line for row in self._rows for line in _fitted(row, widths, room))]
+
+    def _widths(self, room: int) -> dict[int, int]:
+        columns = zip(self._headers, *self._rows, strict=True)
+        widths = {n: max(map(cell_len, cells)) for n, cells in enumerate(columns) if any(cells[1:])}
+
+        def excess() -> int:
+            return sum(widths.values()) + _GAP * (len(widths) - 1) - room
+
+        give = max(widths.get(self._elastic or -1, 0) - _NARROWEST_ELASTIC, 0)
+        for column in self._least_needed:
+            if excess() > give:
+                widths.pop(column, None)
+        if self._elastic:
+            widths[self._elastic] -= min(max(excess(), 0), give)
+        return widths
+
+
+def _fitted(cells: Sequence[str], widths: dict[int, int], room: int) -> list[Content]:
+    """The last column goes on below, where the others leave it too little."""
+    *columns, last = widths
+    start = Content("").join(
+        literal(shortened(cells[n], widths[n])).truncate(widths[n] + _GAP, pad=True)
+        for n in columns
+    )
+    first, *rest = literal(cells[last]).wrap(max(room - start.cell_length, _NARROWEST_LAST))
+    rows = [start + first, *(Content(" " * start.cell_length) + row for row in rest)]
+    return [row.rstrip().truncate(room, ellipsis=True) for row in rows]
 
 
 class MachineTab(KilnTab):
@@ -43,7 +111,7 @@ class MachineTab(KilnTab):
         with VerticalScroll():
             yield Static(id="system")
             yield FindingsView(id="proposal")
-            yield Columns(describe.CARD_HEADERS, id="cards", least_needed=(4,), elastic=1)
+            yield Columns(describe.GPU_HEADERS, id="cards", least_needed=(4,), elastic=1)
             yield Columns(describe.TOOLKIT_HEADERS, id="toolkits", least_needed=(3, 2), elastic=1)
             yield Columns(describe.COMPILER_HEADERS, id="compilers", elastic=1)
 
@@ -54,15 +122,17 @@ class MachineTab(KilnTab):
 
     def machine_changed(self) -> None:
         machine = self.machine
-        name = f"{machine.name}, on paper" if machine.from_file else machine.name
+        name = f"{machine.name}, from a machine file" if machine.from_file else machine.name
         system = literal(describe.system_line(machine), MUTED)
         self.query_one("#system", Static).update(
             Content("  ").join([literal(name, "bold"), system])
         )
-        self.kiln.set_status("machine", f"on paper: {machine.name}" if machine.from_file else "")
-        cards = [describe.card_row(gpu) for gpu in machine.gpus]
+        self.tell_app(
+            SetStatus("machine", f"from a file: {machine.name}" if machine.from_file else "")
+        )
+        cards = [describe.gpu_row(gpu) for gpu in machine.gpus]
         title = f"Cards · {describe.driver_line(machine)}" if machine.driver else "Cards"
-        self._fill("cards", title, cards, describe.no_cards_line(machine))
+        self._fill("cards", title, cards, describe.no_gpus_line(machine))
         toolkits = [describe.toolkit_row(toolkit) for toolkit in machine.toolkits]
         self._fill("toolkits", "CUDA toolkits", toolkits, "None found. Press a to add a folder.")
         compilers = [describe.compiler_row(compiler, machine) for compiler in machine.compilers]
@@ -89,8 +159,8 @@ class MachineTab(KilnTab):
 
     def action_detect(self) -> None:
         def show(machine: Machine) -> None:
-            self.kiln.set_machine(machine)
-            self.kiln.tell("Detected again.")
+            self.tell_app(Detected(machine))
+            self.tell("Detected again.")
 
         self.work(detect, show, latest="detect")
 

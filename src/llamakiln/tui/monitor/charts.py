@@ -13,6 +13,7 @@ from llamakiln.monitor.sample import GENERATION, PROMPT, Sample, Timeline, card_
 from llamakiln.toolbox.text import GIB
 from llamakiln.tui.monitor.panel import Row
 from llamakiln.views import monitor
+from llamakiln.views.charts import bar_rows
 
 STEPS = (1, 5, 15, 60, 240)
 """The seconds in a column, at each zoom."""
@@ -86,7 +87,7 @@ def _draw(chart: _Chart, values: list[float | None], height: int) -> list[Row]:
     scale = monitor.rate(top / chart.unit).removesuffix(".0") if top else ""
     rows: list[Row] = [
         [(" " * (_LABEL + _VALUE), ""), (bars, chart.tone)]
-        for bars in monitor.chart(values, top, height)
+        for bars in bar_rows(values, top, height)
     ]
     rows[-1][:1] = [(f"{chart.label:<{_LABEL}}", ""), (f"{chart.value:>{_VALUE - 1}} ", "strong")]
     rows[0].append((f" {scale}", "muted"))

@@ -13,16 +13,16 @@ from textual.widgets import Static
 
 from llamakiln.findings import Finding
 from llamakiln.monitor.sample import Sample
-from llamakiln.monitor.watch import describe_answer
 from llamakiln.server.client import Answer
+from llamakiln.tui.fixes import with_keys
+from llamakiln.tui.log import LogView
 from llamakiln.tui.monitor import charts, tables
 from llamakiln.tui.monitor.charts import figure_rows
 from llamakiln.tui.monitor.panel import Panel
 from llamakiln.tui.monitor.session import Session
 from llamakiln.tui.text import literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
-from llamakiln.tui.widgets.log import LogView
-from llamakiln.views.monitor import per_joule
+from llamakiln.views.monitor import describe_answer, per_joule
 
 _BATCH_SECONDS = 0.1
 
@@ -127,7 +127,7 @@ class Dashboard(Vertical):
     def show(self, session: Session, sample: Sample, offers: list[Entry]) -> None:
         self._latest = session, sample, offers
         self._headline.draw(
-            lambda width, _: [tables.headline(session.target, session.server, sample, width)]
+            lambda width, _: [tables.headline(session.endpoint, session.server, sample, width)]
         )
         self._findings.show([*self._entries(sample), *offers])
         self._share_room(sample)
@@ -136,7 +136,7 @@ class Dashboard(Vertical):
         self._slots.draw(partial(tables.slot_rows, sample))
         self._requests.draw(partial(tables.request_rows, sample))
         if sample.cards:
-            self._cards.draw(partial(tables.card_rows, sample))
+            self._cards.draw(partial(tables.gpu_rows, sample))
         total = sample.tokens_per_joule
         _subtitle(self._charts, charts.step_words(self.step))
         _subtitle(self._slots, tables.slots_summary(sample))
@@ -144,10 +144,14 @@ class Dashboard(Vertical):
 
     def _entries(self, sample: Sample) -> list[Entry]:
         def entry(finding: Finding) -> Entry:
-            # A failure's fixes are commands; here they are keys, which the offers name.
+            # The keys for a failure's fixes stand together, below its findings.
             brief = sample.state == "down" and finding is not sample.findings[0]
             cramped = self.screen.has_class("-short") and len(sample.findings) > 2
-            text = finding.message if brief or cramped else f"{finding.message} {finding.fix}"
+            text = (
+                finding.message
+                if brief or cramped
+                else f"{finding.message} {with_keys(finding.fix)}"
+            )
             return finding.severity, text.strip()
 
         return [entry(found) for found in sample.findings if found.cause != "last-good-build"]

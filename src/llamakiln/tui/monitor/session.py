@@ -10,12 +10,13 @@ from textual.message_pump import MessagePump
 
 from llamakiln.findings import KilnError
 from llamakiln.findings.errors import from_os_error
-from llamakiln.monitor.endpoints import Endpoint, other_targets, own_target
-from llamakiln.monitor.replies import RouterModel
+from llamakiln.monitor.endpoints import Endpoint, other_endpoints, own_endpoint
+from llamakiln.monitor.poller import RouterModel
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.monitor.watch import Watch
 from llamakiln.server import servers
 from llamakiln.server.supervisor.records import Server
+from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.text import without_credentials
 
 _SAMPLES_IN_A_FRAME = 2
@@ -26,7 +27,7 @@ _SLOT_LEAD = re.compile(r"slot +\S+: id +(\d+) \| task (-?\d+) \|")
 class Known:
     """One of our servers that is running or has failed."""
 
-    target: Endpoint
+    endpoint: Endpoint
     state: str
     started: float
 
@@ -37,27 +38,29 @@ def our_servers() -> list[Known]:
     found.sort(key=lambda server: (server.alive, server.run.started), reverse=True)
     # A restart is the same server, so it is dated by its streak's first run.
     return [
-        Known(own_target(server), server.state, (server.crashes or [server.run])[0].started)
+        Known(own_endpoint(server), server.state, (server.crashes or [server.run])[0].started)
         for server in found
     ]
 
 
-def identity(target: Endpoint) -> tuple[str, str | None]:
-    return target.profile or target.url, target.model
+def identity(endpoint: Endpoint) -> tuple[str, str | None]:
+    return endpoint.profile or endpoint.url, endpoint.model
 
 
-def label(target: Endpoint, remark: str) -> str:
-    name = target.name if len(target.name) <= 28 else f"{target.name[:27]}…"
-    return f"{name:<28} {without_credentials(target.url):<24} {remark}"
+def label(endpoint: Endpoint, remark: str) -> str:
+    name = endpoint.name if len(endpoint.name) <= 28 else f"{endpoint.name[:27]}…"
+    return f"{name:<28} {without_credentials(endpoint.url):<24} {remark}"
 
 
 def every_choice(
     attached: list[Endpoint], current: Endpoint | None, models: tuple[RouterModel, ...]
 ) -> list[tuple[str, Endpoint]]:
-    found = [(known.target, known.state) for known in our_servers()]
-    found += [(target, "not ours") for target in other_targets()]
-    found += [(target, "by address") for target in attached]
-    distinct = {identity(target): (label(target, remark), target) for target, remark in found}
+    found = [(known.endpoint, known.state) for known in our_servers()]
+    found += [(endpoint, "not ours") for endpoint in other_endpoints()]
+    found += [(endpoint, "by address") for endpoint in attached]
+    distinct = {
+        identity(endpoint): (label(endpoint, remark), endpoint) for endpoint, remark in found
+    }
     of_router = [
         (f"  model {model.name}  ({model.status})", replace(current, model=model.name))
         for model in models
@@ -87,21 +90,21 @@ class Session:
 
     def __init__(
         self,
-        target: Endpoint,
+        endpoint: Endpoint,
         timeline: Timeline,
         listener: MessagePump,
         show_log: Callable[[list[str]], object],
     ) -> None:
-        self.asked_for, self.timeline = target, timeline
+        self.asked_for, self.timeline = endpoint, timeline
         self.watch: Watch | None = None
         self.latest: Sample | None = None
         self._listener, self._show_log = listener, show_log
         self._stop = threading.Event()
-        threading.Thread(target=self._run, daemon=True).start()
+        in_background(self._run)
 
     @property
-    def target(self) -> Endpoint:
-        return self.watch.target if self.watch else self.asked_for
+    def endpoint(self) -> Endpoint:
+        return self.watch.endpoint if self.watch else self.asked_for
 
     @property
     def server(self) -> Server | None:

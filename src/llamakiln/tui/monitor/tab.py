@@ -9,13 +9,15 @@ from textual.binding import Binding
 from textual.timer import Timer
 
 from llamakiln.findings import Cancelled, KilnError
-from llamakiln.monitor.endpoints import Endpoint, identified, other_targets, url_target
+from llamakiln.machine.model import Machine
+from llamakiln.monitor.endpoints import Endpoint, endpoint_at, identified, other_endpoints
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.monitor.watch import TEST_PROMPT, send_prompt
 from llamakiln.server import history, servers
 from llamakiln.toolbox.text import counted, without_credentials
 from llamakiln.tui.background import in_thread
 from llamakiln.tui.keys import spare_key
+from llamakiln.tui.messages import ServersChanged
 from llamakiln.tui.monitor.charts import STEPS
 from llamakiln.tui.monitor.dashboard import Dashboard
 from llamakiln.tui.monitor.dialogs import History, StopOnQuit
@@ -57,10 +59,10 @@ class MonitorTab(KilnTab):
         Binding("escape", "enlarge('')", show=False),
     ]
 
-    def __init__(self, id: str | None = None) -> None:
-        super().__init__(id=id)
+    def __init__(self, machine: Machine, id: str) -> None:
+        super().__init__(machine, id)
         self.session: Session | None = None
-        self._target: Endpoint | None = None
+        self._endpoint: Endpoint | None = None
         self._attached: list[Endpoint] = []
         self._timelines: dict[object, Timeline] = {}
         self._newest_seen = 0.0
@@ -77,10 +79,10 @@ class MonitorTab(KilnTab):
 
     def shown(self) -> None:
         self._replace_timer(self.set_interval(_LOOK_AGAIN_SECONDS, self._look_if_down))
-        if self._target is None:
+        if self._endpoint is None:
             self._say_nothing_runs([])
         elif not self.session or self.session.stopped:
-            self.watch_target(self._target)
+            self.watch_endpoint(self._endpoint)
         elif self.session.latest:
             self._show(self.session, self.session.latest)
         self._look()
@@ -104,37 +106,37 @@ class MonitorTab(KilnTab):
 
     def _look_if_down(self) -> None:
         latest = self.session and self.session.latest
-        if self._target is None or (latest and latest.state == "down"):
+        if self._endpoint is None or (latest and latest.state == "down"):
             self.work(our_servers, self._turn_to_newest, latest="look")
 
     def _look(self) -> None:
         if not self.machine.from_file:
             self.work(our_servers, self._turn_to_newest, latest="look")
-            if self._target is None:
-                self.work(other_targets, self._say_nothing_runs)
+            if self._endpoint is None:
+                self.work(other_endpoints, self._say_nothing_runs)
 
     def _turn_to_newest(self, ours: list[Known]) -> None:
         """A server that has started since the last look is the one that people want to see."""
         if ours and ours[0].started > self._newest_seen and not self.machine.from_file:
             self._newest_seen = max(known.started for known in ours)
-            if not self._target or self._target.profile != ours[0].target.profile:
-                self.watch_target(ours[0].target)
+            if not self._endpoint or self._endpoint.profile != ours[0].endpoint.profile:
+                self.watch_endpoint(ours[0].endpoint)
 
     def _say_nothing_runs(self, others: list[Endpoint]) -> None:
         watch = ("s", f"Watch {counted(len(others), 'other llama-server')} found on this machine")
         self._empty.show((watch, *_FIRST_STEPS) if others else _FIRST_STEPS)
 
-    def watch_target(self, target: Endpoint) -> None:
+    def watch_endpoint(self, endpoint: Endpoint) -> None:
         if self.session:
             self.session.stop()
-        self._target, self._situation = target, None
+        self._endpoint, self._situation = endpoint, None
         if not self.display:
             return
         dashboard = self._dashboard
         self._empty.display, dashboard.display = False, True
         dashboard.log_view.clear()
-        timeline = self._timelines.setdefault(identity(target), Timeline())
-        self.session = Session(target, timeline, self, dashboard.log_view.feed)
+        timeline = self._timelines.setdefault(identity(endpoint), Timeline())
+        self.session = Session(endpoint, timeline, self, dashboard.log_view.feed)
 
     def on_session_sampled(self, message: Session.Sampled) -> None:
         session, sample = message.session, message.sample
@@ -149,7 +151,7 @@ class MonitorTab(KilnTab):
         if condition != self._situation:
             self._situation, self._good_build = condition, None
             self.refresh_bindings()
-            self.kiln.servers.look()
+            self.tell_app(ServersChanged())
             if server and server.state == "failed":
                 good = partial(history.last_good_build, server.profile, server.build)
                 self.work(good, self._offer_build, latest="good")
@@ -159,7 +161,7 @@ class MonitorTab(KilnTab):
         if not isinstance(message.failure, KilnError):
             raise message.failure
         if message.session is self.session:
-            self.session = self._target = None
+            self.session = self._endpoint = None
             self._empty.display, self._dashboard.display = True, False
             self.report(message.failure)
 
@@ -188,10 +190,10 @@ class MonitorTab(KilnTab):
             "prompt": answers,
             "copy": answers,
             "stop": alive,
-            "start": bool(session.target.profile and session.latest) and not alive,
+            "start": bool(session.endpoint.profile and session.latest) and not alive,
             "explain": session.failure is not None,
             "go_back": self._good_build is not None,
-            "let_sleep": session.target.sleeps is None,
+            "let_sleep": session.endpoint.sleeps is None,
         }.get(action, True)
 
     def action_test(self, prompt: str = TEST_PROMPT) -> None:
@@ -207,7 +209,7 @@ class MonitorTab(KilnTab):
                 return
             self._dashboard.enlarge("")
             if failure.finding.cause == "server-unreachable":  # the dashboard is about to say why
-                self.kiln.tell("The server went away before it had answered.", "error")
+                self.tell("The server went away before it had answered.", "error")
             else:
                 self.report(failure)
 
@@ -219,8 +221,8 @@ class MonitorTab(KilnTab):
 
     def action_copy(self) -> None:
         assert self.session
-        endpoint = f"{without_credentials(self.session.target.url)}/v1"
-        self.kiln.copy(endpoint, f"Copied {endpoint}")
+        endpoint = f"{without_credentials(self.session.endpoint.url)}/v1"
+        self.copy(endpoint, f"Copied {endpoint}")
 
     def action_enlarge(self, pane: str) -> None:
         self._dashboard.enlarge("" if self._dashboard.has_class(f"-{pane}") else pane)
@@ -245,37 +247,39 @@ class MonitorTab(KilnTab):
             options: list[tuple[str, Endpoint | str]] = [*found, ("An address…", "address")]
             return self.choose("Watch", options, chosen)
 
-        def chosen(target: Endpoint | str) -> None:
+        def chosen(endpoint: Endpoint | str) -> None:
             return (
-                self.watch_target(target) if isinstance(target, Endpoint) else self.action_attach()
+                self.watch_endpoint(endpoint)
+                if isinstance(endpoint, Endpoint)
+                else self.action_attach()
             )
 
         models = self.session.watch.models if self.session and self.session.watch else ()
-        self.work(partial(every_choice, self._attached, self._target, models), offer)
+        self.work(partial(every_choice, self._attached, self._endpoint, models), offer)
 
     def action_attach(self) -> None:
         def attach(typed: str) -> None:
-            self.work(lambda: identified(url_target(typed)), self._remember)
+            self.work(lambda: identified(endpoint_at(typed)), self._remember)
 
         hint = "A port on this machine, HOST:PORT or a URL. It asks for a key if one is needed."
-        self.ask("Attach to an address", attach, hint=hint, check=url_target)
+        self.ask("Attach to an address", attach, hint=hint, check=endpoint_at)
 
-    def _remember(self, target: Endpoint) -> None:
-        if not (target.profile or target.process):
-            others = (each for each in self._attached if each.url != target.url)
-            self._attached = [*others, target]
-        self.watch_target(target)
+    def _remember(self, endpoint: Endpoint) -> None:
+        if not (endpoint.profile or endpoint.process):
+            others = (each for each in self._attached if each.url != endpoint.url)
+            self._attached = [*others, endpoint]
+        self.watch_endpoint(endpoint)
 
     def action_key(self) -> None:
         def use(key: str) -> None:
-            assert self._target
-            self._remember(replace(self._target, api_key=key or None))
+            assert self._endpoint
+            self._remember(replace(self._endpoint, api_key=key or None))
 
         self.ask("API key", use, hint="It is kept until you quit, and never saved.", password=True)
 
     def action_let_sleep(self) -> None:
-        assert self._target
-        self._remember(replace(self._target, sleeps=True))
+        assert self._endpoint
+        self._remember(replace(self._endpoint, sleeps=True))
 
     def action_history(self) -> None:
         self.work(
@@ -293,9 +297,9 @@ class MonitorTab(KilnTab):
         from llamakiln.advice.servers import advise_server
 
         assert self.session
-        if (failure := self.session.failure) and (profile := self.session.target.profile):
-            advise = partial(advise_server, profile, self.machine, failure)
-            self.work(advise, lambda advised: self.kiln.show_failure(advised or failure))
+        if (failure := self.session.failure) and (profile := self.session.endpoint.profile):
+            advise = partial(advise_server, profile, None, failure)
+            self.work(advise, self.report)
 
     def action_go_back(self) -> None:
         self.action_start(self._good_build)
@@ -305,12 +309,12 @@ class MonitorTab(KilnTab):
         from llamakiln.store.builds import get_build
 
         assert self.session
-        profile = self.session.target.profile or ""
+        profile = self.session.endpoint.profile or ""
 
         def start(cancel: threading.Event) -> object:
             return launch(profile, build=get_build(build) if build else None, cancel=cancel)
 
-        self.kiln.tell(f"Launching {profile}{f' on {build}, for this once' if build else ''}…")
+        self.tell(f"Launching {profile}{f' on {build}, for this once' if build else ''}…")
         self.long_work(f"launching {profile}", start)
 
     async def before_quit(self) -> bool:
@@ -319,6 +323,6 @@ class MonitorTab(KilnTab):
             return True
         stop = await self.app.push_screen_wait(StopOnQuit([each.profile for each in running]))
         for server in running if stop else ():
-            self.kiln.tell(f"Stopping {server.profile}…")
+            self.tell(f"Stopping {server.profile}…")
             await in_thread(partial(servers.stop, server))
         return stop is not None

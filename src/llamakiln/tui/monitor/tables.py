@@ -45,16 +45,16 @@ def _bar(width: int, total: float | None, *parts: tuple[float | None, str, str])
     return [*row, ("·" * (width - used), "muted")]
 
 
-def headline(target: Endpoint, server: Server | None, sample: Sample, width: int) -> Row:
+def headline(endpoint: Endpoint, server: Server | None, sample: Sample, width: int) -> Row:
     sign, tone = _STATES[sample.state]
     state = "restarting" if server and server.state == "restarting" else monitor.state_words(sample)
-    name = _fitted(target.name, min(cell_len(target.name), width // 3))
+    name = _fitted(endpoint.name, min(cell_len(endpoint.name), width // 3))
     row: Row = [(f" {sign} ", tone), (name, "strong"), (f"  {state}", tone)]
     if sample.loading_progress is not None:
         row += [(" ", ""), *_bar(16, 1, (sample.loading_progress, "▆", "warning"))]
     about = [
-        without_credentials(target.url),
-        sample.model if sample.model != target.name else None,
+        without_credentials(endpoint.url),
+        sample.model if sample.model != endpoint.name else None,
         f"build {server.build}" if server else None,
         _uptime(time.time() - server.run.started) if server and server.process else None,
     ]
@@ -132,7 +132,7 @@ def slots_summary(sample: Sample) -> str:
     return f"{busy} of {len(sample.slots)} busy · {queue}" if sample.slots else ""
 
 
-def card_rows(sample: Sample, width: int, _height: int) -> list[Row]:
+def gpu_rows(sample: Sample, width: int, _height: int) -> list[Row]:
     roomy = width >= 110
     name = min(max(len(card.short_name) for card in sample.cards) + 2, 34 if roomy else 14)
     figures = "{:>10}{:>7}{:>7}{:>5}{:>4}{:>10}{:>6}"

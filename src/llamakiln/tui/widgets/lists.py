@@ -30,22 +30,26 @@ class RowList(OptionList):
         Binding("backspace", "reset", "Reset", tooltip="Reset this row", show=False),
     ]
 
-    @dataclass
-    class Stepped(Message):
-        place: int
-        by: int
+    def edit_row(self, place: int) -> None:
+        raise NotImplementedError
 
-    @dataclass
-    class Reset(Message):
-        place: int
+    def step_row(self, place: int, by: int) -> None:
+        raise NotImplementedError
+
+    def reset_row(self, place: int) -> None:
+        raise NotImplementedError
+
+    def on_option_list_option_selected(self, selected: OptionList.OptionSelected) -> None:
+        selected.stop()
+        self.edit_row(selected.option_index)
 
     def action_step(self, by: int) -> None:
         if self.highlighted is not None:
-            self.post_message(self.Stepped(self.highlighted, by))
+            self.step_row(self.highlighted, by)
 
     def action_reset(self) -> None:
         if self.highlighted is not None:
-            self.post_message(self.Reset(self.highlighted))
+            self.reset_row(self.highlighted)
 
     def on_click(self, click: events.Click) -> None:
         meta = click.style.meta

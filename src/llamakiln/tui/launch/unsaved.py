@@ -3,10 +3,11 @@
 from typing import Any
 
 from llamakiln.findings import Finding
-from llamakiln.profiles.profile import Profile, lifted
+from llamakiln.profiles.profile import Edits, Profile
+from llamakiln.profiles.secrets import with_secrets_apart
 
 
-class Drafts:
+class UnsavedEdits:
     """Only changed keys are remembered, so an edit made to the file meanwhile is never undone."""
 
     def __init__(self) -> None:
@@ -25,14 +26,21 @@ class Drafts:
     def unsaved(self) -> list[str]:
         return [name for name in self._edits if name in self.saved]
 
-    def get(self, name: str) -> Profile | None:
-        """With its edits, and with flags moved into the keys that the form shows."""
-        saved = self.saved.get(name)
-        return lifted(saved).replace(**self._edits.get(name, {})) if saved else None
+    def edits(self, name: str) -> Edits:
+        return self._edits.get(name, {})
 
-    def put(self, name: str, profile: Profile) -> None:
-        saved = lifted(self.saved[name])
-        self._edits[name] = {key: value for key, value in profile if value != getattr(saved, key)}
+    def get(self, name: str) -> Profile | None:
+        """With its edits."""
+        saved = self.saved.get(name)
+        return saved.changed(**self.edits(name)) if saved and name in self._edits else saved
+
+    def add(self, name: str, edits: Edits) -> None:
+        """A secret among them is set apart at once, so that it shows nowhere."""
+        saved = self.saved[name]
+        profile = saved.changed(**self.edits(name)).changed(**edits)
+        if profile.has_secrets:
+            profile = with_secrets_apart(name, profile)
+        self._edits[name] = saved.edits_to(profile)
         if not self._edits[name]:
             self.discard(name)
 

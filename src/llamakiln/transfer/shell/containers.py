@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from llamakiln.findings import warning
-from llamakiln.llamacpp.settings import arguments_in, as_written, last
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings, arguments_in, as_written
 from llamakiln.transfer.command import (
     Command,
     Container,
@@ -110,19 +111,22 @@ def on_this_machine(command: Command, container: Container) -> Command:
                 return ours + value[len(theirs) :]
         return value
 
-    options = arguments_in([outside(word) for word in command.argv])
+    arguments = arguments_in([outside(word) for word in command.argv])
     env = {name: outside(value) for name, value in command.env.items()}
     if container.cards:
         env.setdefault("CUDA_VISIBLE_DEVICES", container.cards)
-    argv = as_written(options)
+    argv = as_written(arguments)
     if not container.host_network:
-        port = last(options, "--port")
-        inside = port.value if port else env.get("LLAMA_ARG_PORT")
+        inside = next(reversed(Settings(tuple(arguments), env).texts(options.PORT)), None)
         published = [entry for entry in container.ports if inside in (None, entry[2])]
-        host, number, _ = published[0] if published else ("127.0.0.1", inside or "8080", "")
-        env = {k: v for k, v in env.items() if k not in ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT")}
-        kept = as_written(option for option in options if option.flag not in ("--host", "--port"))
-        argv = (*kept, "--host", host, "--port", number)
+        host, number, _ = (
+            published[0] if published else ("127.0.0.1", inside or str(DEFAULT_PORT), "")
+        )
+        address = (options.HOST, options.PORT)
+        variables = [name for option in address for name in option.variables]
+        env = {name: value for name, value in env.items() if name not in variables}
+        kept = as_written(argument for argument in arguments if argument.option not in address)
+        argv = (*kept, options.HOST.flag, host, options.PORT.flag, number)
     lost = warning(
         "import-dropped",
         "The profile runs one of your builds on this machine, not the container's image.",

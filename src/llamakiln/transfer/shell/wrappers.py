@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llamakiln.findings import Finding, warning
+from llamakiln.llamacpp import options
 from llamakiln.transfer.command import base_name
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL | re.ASCII)
@@ -33,7 +34,7 @@ _WRAPPERS = {
     "ionice": _Wrapper("-c -n --class --classdata", effect="its disk priority"),
     "chrt": _Wrapper(operands=1, effect="its priority"),
     "timeout": _Wrapper("-s -k --signal --kill-after", operands=1, effect="its time limit"),
-    "taskset": _Wrapper(operands=1, effect="its choice of cores (see --cpu-mask)"),
+    "taskset": _Wrapper(operands=1, effect=f"its choice of cores (see {options.CPU_MASK.flag})"),
     "numactl": _Wrapper(
         "-N -m -C -i -p -P --cpunodebind --membind --physcpubind --interleave --preferred",
         effect="its NUMA placement (see --numa)",

@@ -1,0 +1,305 @@
+"""llama.cpp's options, a row each. No other module spells a flag or one of its variables.
+
+A row with a `key` is also a setting of profiles. With its field in `Profile`, that is all that
+the file, the commands, the app's form and the estimates need.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from llamakiln.llamacpp import values
+from llamakiln.llamacpp.values import cache_type, layers, number_from, switch, text
+
+T = TypeVar("T")
+
+VARIABLE_PREFIX = "LLAMA_ARG_"
+KEY_VARIABLE = "LLAMA_API_KEY"
+TOKEN_VARIABLE = "HF_TOKEN"
+
+
+@dataclass(frozen=True, eq=False)
+class Option(Generic[T]):
+    spellings: str
+    """Those of every generation. The first is the one that we write, before translation."""
+    read: Callable[[Any], T | None]
+    variable_names: str = ""
+    """Without their prefix."""
+    _: KW_ONLY
+    off: str = ""
+    """The spellings that turn a switch off."""
+    key: str = ""
+    label: str = ""
+    help: str = ""
+    steps: tuple[T | None, ...] = ()
+    """What the app's arrows go through. None is "left to llama.cpp"."""
+    default: T | None = None
+    """What llama.cpp takes when it is not given, where every generation agrees."""
+    needless: str = ""
+    """The value that a build which lacks the option behaves as."""
+    adds_up: bool = False
+    """Every use counts. Of other options, the last use wins."""
+    places_tensors: bool = False
+    """A tensor obeys the first such option that matches it, so their order matters."""
+    is_path: bool = False
+    is_free_text: bool = False
+    """Its value may start with a dash."""
+    is_private: bool = False
+    """A report leaves its value out."""
+
+    @cached_property
+    def on_flags(self) -> tuple[str, ...]:
+        return tuple(self.spellings.split())
+
+    @cached_property
+    def off_flags(self) -> tuple[str, ...]:
+        return tuple(self.off.split())
+
+    @cached_property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(VARIABLE_PREFIX + name for name in self.variable_names.split())
+
+    @property
+    def flag(self) -> str:
+        return self.on_flags[0]
+
+    @property
+    def long_flag(self) -> str:
+        return next(flag for flag in self.on_flags if flag.startswith("--"))
+
+
+_count, _count_or_auto = number_from(0), number_from(-1)
+_CACHE_STEPS = ("q4_0", "q8_0", None)
+_THREAD_STEPS = _SLOT_STEPS = (None, *range(1, 257))
+
+# fmt: off
+# A profile's keys, in the order that they reach the command line.
+MODEL = Option(
+    "-m --model", text, "MODEL", key="model", label="Model", is_path=True,
+    help="A GGUF file.")
+REPOSITORY = Option(
+    "-hf -hfr --hf-repo", text, "HF_REPO", key="hf", label="Repository",
+    help="A Hugging Face repository as owner/name:QUANT, which the server downloads.")
+PROJECTOR = Option(
+    "--mmproj -mm", text, "MMPROJ", key="mmproj", label="Projector", is_path=True,
+    help="The GGUF file that lets the model read pictures or sound.")
+DRAFT_MODEL = Option(
+    "-md --model-draft --spec-draft-model", text, "MODEL_DRAFT SPEC_DRAFT_MODEL",
+    key="draft_model", label="Draft model", is_path=True,
+    help="A small model that guesses tokens for the large one to check.")
+RPC = Option(
+    "--rpc", values.workers, "RPC", key="rpc", label="RPC workers", adds_up=True,
+    help="Workers as host:port, with commas between. RPC has no authentication.")
+CONTEXT = Option(
+    "-c --ctx-size", _count, "CTX_SIZE", key="context", label="Context",
+    steps=tuple(4096 << power for power in range(7)),
+    help="Tokens for all slots together, such as 32k or 50000.")
+PARALLEL = Option(
+    "-np --parallel", _count_or_auto, "N_PARALLEL", key="parallel", label="Slots",
+    steps=_SLOT_STEPS, help="How many requests are served at once. They divide the context.")
+GPU_LAYERS = Option(
+    "-ngl --gpu-layers --n-gpu-layers", layers, "N_GPU_LAYERS", key="gpu_layers",
+    label="GPU layers", help="A number of layers, or all.")
+TENSOR_SPLIT = Option(
+    "-ts --tensor-split", values.shares, "TENSOR_SPLIT", key="tensor_split", label="Split",
+    help="Each device's share of the layers, such as 3,2.")
+FLASH_ATTENTION = Option(
+    "-fa --flash-attn", values.on_off_or_auto, "FLASH_ATTN", key="flash_attention",
+    label="Flash attn", steps=("off", None, "on"),
+    help="on, off or auto. A quantised V cache needs it.")
+CACHE_TYPE_K = Option(
+    "-ctk --cache-type-k", cache_type, "CACHE_TYPE_K", key="cache_type_k", label="Cache",
+    default="f16", steps=_CACHE_STEPS,
+    help="One type, or one for keys and one for values: f16, q8_0, q4_0…")
+CACHE_TYPE_V = Option(
+    "-ctv --cache-type-v", cache_type, "CACHE_TYPE_V", key="cache_type_v", label="V cache",
+    default="f16", steps=_CACHE_STEPS, help="The type of the cached values alone.")
+CPU_MOE_LAYERS = Option(
+    "--n-cpu-moe -ncmoe", _count, "N_CPU_MOE", key="cpu_moe_layers", label="CPU experts",
+    adds_up=True, places_tensors=True,
+    help="The experts of this many layers, counted from the first, stay in RAM.")
+UBATCH = Option(
+    "-ub --ubatch-size", _count, "UBATCH", key="ubatch", label="Micro-batch", default=512,
+    steps=tuple(64 << power for power in range(8)),
+    help="Tokens computed at once. More reads prompts faster and takes more memory.")
+THREADS = Option(
+    "-t --threads", _count_or_auto, "THREADS", key="threads", label="Threads",
+    steps=_THREAD_STEPS, help="CPU threads for generating.")
+HOST = Option(
+    "--host", text, "HOST", key="host", label="Listen on",
+    help="127.0.0.1 serves this machine alone. For 0.0.0.0, set an API key too.")
+PORT = Option(
+    "--port", number_from(1, 65535), "PORT", key="port", label="Port", help="1 to 65535.")
+API_KEY_FILE = Option(
+    "--api-key-file", text, "API_KEY_FILE", key="api_key_file", label="API key", adds_up=True,
+    is_path=True, help="A file with one key on each line.")
+BATCH = Option("-b --batch-size", _count, "BATCH", default=2048)
+ALIAS = Option("-a --alias", text, "ALIAS", adds_up=True, is_free_text=True)
+
+# Other places that a model can come from.
+REPOSITORY_FILE = Option("-hff --hf-file", text, "HF_FILE")
+MODEL_URL = Option("-mu --model-url", text, "MODEL_URL")
+DOCKER_REPOSITORY = Option("-dr --docker-repo", text, "DOCKER_REPO")
+MODELS_FOLDER = Option("--models-dir", text, "MODELS_DIR", is_path=True)
+MODELS_PRESET = Option("--models-preset", text, "MODELS_PRESET", is_path=True)
+
+# Where tensors go.
+TENSOR_OVERRIDE = Option(
+    "-ot --override-tensor", text, "OVERRIDE_TENSOR", adds_up=True, places_tensors=True)
+CPU_MOE = Option("-cmoe --cpu-moe", switch, "CPU_MOE", places_tensors=True)
+CPU_FFN_LAYERS = Option(
+    "-ncffn --n-cpu-ffn", _count, "N_CPU_FFN", adds_up=True, places_tensors=True)
+DEVICES = Option("--device -dev", text, "DEVICE")
+SPLIT_MODE = Option("--split-mode -sm", text, "SPLIT_MODE")
+MAIN_GPU = Option("-mg --main-gpu", _count, "MAIN_GPU")
+OWN_FIT = Option("-fit --fit", values.on_off_or_auto, "FIT", needless="off")
+MOE_CACHE = Option("--moe-cache-mib", _count, "MOE_CACHE_MIB")
+METADATA_OVERRIDE = Option("--override-kv", text, adds_up=True)
+
+# The cache.
+KV_UNIFIED = Option(
+    "-kvu --kv-unified", switch, "KV_UNIFIED", off="-no-kvu --no-kv-unified", needless="off")
+KV_PER_SLOT = Option("--kv-unified-per-slot", _count, "KV_UNIFIED_PER_SLOT")
+KV_OFFLOAD = Option(
+    "-kvo --kv-offload", switch, "KV_OFFLOAD", off="-nkvo --no-kv-offload", default=True,
+    needless="on")
+SWA_FULL = Option("--swa-full", switch, "SWA_FULL")
+
+# Loading.
+LOAD_MODE = Option("--load-mode -lm", text, "LOAD_MODE")
+MMAP = Option("--mmap", switch, off="--no-mmap", needless="on")
+MLOCK = Option("--mlock", switch)
+DIRECT_IO = Option("--direct-io -dio", switch, off="-ndio --no-direct-io", needless="off")
+REPACK = Option("--repack", switch, off="--no-repack -nr", needless="on")
+
+# The projector.
+PROJECTOR_AUTO = Option(
+    "--mmproj-auto", switch, off="--no-mmproj --no-mmproj-auto", default=True, needless="on")
+PROJECTOR_OFFLOAD = Option(
+    "--mmproj-offload", switch, "MMPROJ_OFFLOAD", off="--no-mmproj-offload", default=True,
+    needless="on")
+PROJECTOR_DEVICE = Option("-mmdev --mmproj-device", text)
+
+# Drafting.
+SPECULATION = Option("--spec-type", text, "SPEC_TYPE", adds_up=True, needless="none")
+DRAFT_REPOSITORY = Option("-hfd -hfrd --hf-repo-draft --spec-draft-hf", text)
+DRAFT_MOST = Option("--spec-draft-n-max --draft-max --draft --draft-n", _count, default=3)
+DRAFT_FEWEST = Option("--spec-draft-n-min --draft-min --draft-n-min", _count)
+DRAFT_LAYERS = Option("-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", layers)
+DRAFT_DEVICES = Option("--device-draft -devd --spec-draft-device", text)
+DRAFT_CACHE_TYPE_K = Option("--cache-type-k-draft -ctkd --spec-draft-type-k", cache_type)
+DRAFT_CACHE_TYPE_V = Option("--cache-type-v-draft -ctvd --spec-draft-type-v", cache_type)
+DRAFT_OVERRIDE = Option("--override-tensor-draft -otd --spec-draft-override-tensor", text)
+DRAFT_CONTEXT = Option("--ctx-size-draft -cd", _count)
+
+# Adapters.
+LORA = Option("--lora", text, adds_up=True, is_path=True)
+LORA_SCALED = Option("--lora-scaled", text)
+CONTROL_VECTOR = Option("--control-vector", text, adds_up=True, is_path=True)
+CONTROL_VECTOR_SCALED = Option("--control-vector-scaled", text)
+
+# Serving.
+API_KEY = Option("--api-key", text, adds_up=True, is_free_text=True, is_private=True)
+TOKEN = Option("-hft --hf-token", text, is_free_text=True, is_private=True)
+CONNECT_CODE = Option("--connect-code", text, is_private=True)
+API_PREFIX = Option("--api-prefix", text, "API_PREFIX")
+SSL_KEY_FILE = Option("--ssl-key-file", text, "SSL_KEY_FILE", is_path=True)
+METRICS = Option("--metrics", switch, "ENDPOINT_METRICS")
+SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots")
+SLEEP_SECONDS = Option("--sleep-idle-seconds", _count_or_auto, "SLEEP_IDLE_SECONDS")
+LOG_FILE = Option("--log-file", text, "LOG_FILE")
+LOG_COLOURS = Option("--log-colors", values.on_off_or_auto)
+JINJA = Option("--jinja", switch, off="--no-jinja", needless="off")
+PROMPT = Option("-p --prompt", text, is_private=True)
+SYSTEM_PROMPT = Option("-sys --system-prompt", text, is_private=True)
+CPU_MASK = Option("--cpu-mask -C", text)
+DEFRAG_THRESHOLD = Option("-dt --defrag-thold", text)
+
+# Questions, which a program answers instead of serving.
+HELP = Option("--help -h", switch)
+VERSION = Option("--version", switch)
+LIST_DEVICES = Option("--list-devices", switch)
+FIT_PRINT = Option("--fit-print", text)
+QUESTIONS = (
+    HELP, VERSION, LIST_DEVICES, Option("--cache-list", switch),
+    Option("--completion-bash", switch))
+
+# Those that are only translated, checked or kept private.
+_OTHERS: tuple[Option[Any], ...] = (
+    Option("--draft-p-min --spec-draft-p-min", text),
+    Option("--threads-draft --spec-draft-threads", text),
+    Option("--threads-batch-draft --spec-draft-threads-batch", text),
+    Option("--cpu-moe-draft --spec-draft-cpu-moe", switch),
+    Option("--n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", text),
+    Option("--swa-checkpoints --ctx-checkpoints -ctxcp", text),
+    Option("--mmproj-url -mmu", text),
+    Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on"),
+    Option("--webui-config --ui-config", text),
+    Option("--webui-config-file --ui-config-file", text),
+    Option("--webui-mcp-proxy --ui-mcp-proxy", switch),
+    Option("--temp --temperature", text),
+    Option("--typical --typical-p", text),
+    Option("--warmup", switch, off="--no-warmup", needless="on"),
+    Option("--context-shift", switch, off="--no-context-shift", needless="on"),
+    Option("--perf", switch, off="--no-perf", needless="on"),
+    Option("--op-offload", switch, off="--no-op-offload", needless="on"),
+    Option("--cache-prompt", switch, off="--no-cache-prompt", needless="on"),
+    Option("--prefill-assistant", switch, off="--no-prefill-assistant", needless="on"),
+    Option("--log-prefix", switch, off="--no-log-prefix", needless="off"),
+    Option("--log-timestamps", switch, off="--no-log-timestamps", needless="off"),
+    Option("-cb --cont-batching", switch, off="-nocb --no-cont-batching"),
+    Option("--embedding --embeddings", switch),
+    Option("--props", switch),
+    Option("--cache-ram -cram", text, needless="0"),
+    Option("--reasoning -rea", values.on_off_or_auto, needless="auto"),
+    Option("--chat-template-file", text, is_path=True),
+    Option("--grammar-file", text, is_path=True),
+    Option("--json-schema-file", text, is_path=True),
+    Option("--ssl-cert-file", text, is_path=True),
+    Option("--slot-save-path", text, is_path=True),
+    Option("-r --reverse-prompt", text, is_free_text=True, is_private=True),
+    Option("--in-prefix", text, is_private=True),
+    Option("--in-suffix", text, is_private=True),
+    Option("--chat-template-kwargs", text, is_private=True),
+    Option("--reasoning-budget-message", text, is_private=True),
+)
+# fmt: on
+
+_NAMED = [row for row in globals().values() if isinstance(row, Option)]
+OPTIONS: tuple[Option[Any], ...] = tuple(dict.fromkeys([*_NAMED, *QUESTIONS, *_OTHERS]))
+BY_FLAG = {flag: option for option in OPTIONS for flag in (*option.on_flags, *option.off_flags)}
+BY_KEY = {option.key: option for option in OPTIONS if option.key}
+
+_SHORT_NAMES = """a b c e j l m n r s t v C Cb Cr Crb bs cb cd cmoe cmoed cpent cram ctk ctkd ctv
+    ctvd ctxcp dev devd dio dr dt fa fitc fitt hf hfd hff hfr hfrd hft jf kvo kvu lm lv md mg mm
+    mmdev mmu mu ncffn ncmoe ncmoed ndio ngl ngld nkvo no-kvu nocb np nr ot otd rea sm sp sps tb
+    tbd td to ts ub"""
+SHORT_NAMES = frozenset(_SHORT_NAMES.split())
+"""A router preset writes flags without their dashes. These take a single one."""
+
+
+def is_bundle(flag: str) -> bool:
+    """One like --gpt-oss-20b-default, which names a model and overwrites what came before it."""
+    return bool(re.fullmatch(r"--(fim|embd|gpt-oss|vision)-.*(default|spec)", flag))
+
+
+def is_for_a_draft(flag: str) -> bool:
+    option = BY_FLAG.get(flag)
+    spellings = option.on_flags if option else (flag,)
+    return any("draft" in one or one.startswith("--spec-") for one in spellings)
+
+
+def spellings_of(flag: str, speculation: str = "") -> tuple[str, ...]:
+    """The same flag in other generations. Each kind of n-gram drafting came to have its own."""
+    if flag.startswith("--spec-ngram-") and speculation.startswith("ngram-"):
+        own = flag.replace("ngram", speculation).replace("mod-size-n", "mod-n-match")
+        shared = flag.replace(speculation, "ngram").replace("n-match", "size-n")
+        return own, shared, shared.replace("--spec-ngram-n-", "--draft-")
+    option = BY_FLAG.get(flag)
+    if option is None:
+        return ()
+    if speculation == "ngram-mod" and option in (DRAFT_MOST, DRAFT_FEWEST):
+        return option.flag.replace("draft", "ngram-mod"), *option.on_flags
+    return option.off_flags if flag in option.off_flags else option.on_flags

@@ -1,0 +1,138 @@
+"""The questions that lead to a new profile: from a model, or from what the user runs now."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from textual.content import Content
+
+from llamakiln.findings import Finding, KilnError
+from llamakiln.launch.editing import PROPOSED, model_edits, propose, save_imported
+from llamakiln.models.model import Model
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import Starter, check_new_name, create_profile, free_name, starters
+from llamakiln.store.adopt import adoption_message
+from llamakiln.store.builds import CURRENT, readable_build
+from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import user_path
+from llamakiln.transfer.importing import (
+    Imported,
+    SeveralServers,
+    import_file,
+    import_process,
+    import_text,
+    running_servers,
+)
+from llamakiln.tui.dialogs import Confirm, TextEditor
+from llamakiln.tui.launch.pickers import ModelPicker
+from llamakiln.tui.tab import KilnTab
+from llamakiln.tui.text import MUTED, literal
+
+Made = Callable[[str, Profile, Sequence[Finding]], object]
+"""Told the name, what was saved, and what there is to say about it."""
+
+_SUMMARY_WIDTH = 58
+
+
+def _starter_line(starter: Starter) -> Content:
+    summary = Content("\n" + " " * 14).join(literal(starter.summary, MUTED).wrap(_SUMMARY_WIDTH))
+    return Content.assemble(f"{starter.name:<14}", summary)
+
+
+def ask_name(tab: KilnTab, wanted: str, then: Callable[[str], object]) -> None:
+    tab.ask("Name the profile", then, value=free_name(wanted.lower()), check=check_new_name)
+
+
+def from_a_model(tab: KilnTab, made: Made) -> None:
+    def pick(build: Build | None) -> None:
+        tab.open(ModelPicker("A model for the new profile", build), choose_starter)
+
+    def choose_starter(model: Model | str) -> None:
+        summary = "Fitted to this machine, for one person."
+        proposal = Starter(name="proposed", summary=summary, profile=PROPOSED, text="")
+        choices = [(_starter_line(starter), starter) for starter in (proposal, *starters())]
+        tab.choose("Start from", choices, partial(fit, model))
+
+    def fit(model: Model | str, starter: Starter) -> None:
+        wanted = model.rpartition("/")[2] if isinstance(model, str) else model.stem
+        tab.work(
+            lambda: propose(starter.profile.changed(**model_edits(model)), tab.machine),
+            lambda proposal: ask_name(tab, wanted, partial(save, starter, *proposal)),
+        )
+
+    def save(starter: Starter, profile: Profile, gave_up: list[Finding], name: str) -> None:
+        tab.work(
+            lambda: create_profile(name, profile, starter.text),
+            lambda saved: made(name, saved, gave_up),
+        )
+
+    tab.work(lambda: readable_build(CURRENT), pick)
+
+
+def by_importing(tab: KilnTab, made: Made) -> None:
+    def take(read: Callable[..., Imported], name: str = "") -> None:
+        def failed(failure: KilnError) -> None:
+            if isinstance(failure, SeveralServers):
+                entries = [(one, one) for one in failure.entries]
+                tab.choose(
+                    "Which of its servers?",
+                    entries,
+                    lambda one: take(partial(read, entry=one), one),
+                )
+            else:
+                tab.report(failure)
+
+        tab.work(read, lambda imported: _save_imported(tab, imported, name, made), failed)
+
+    def paste() -> None:
+        hint = "Paste a command, a script or a unit, then press ctrl+s. None of it is run."
+        editor = TextEditor("Import", "", hint, _check_pasted)
+        tab.open(editor, lambda text: take(partial(import_text, text, from_container=True)))
+
+    def from_file(typed: str) -> None:
+        take(partial(import_file, user_path(typed), from_container=True), Path(typed).stem)
+
+    def from_process(servers: list[tuple[int, str]]) -> None:
+        if not servers:
+            tab.tell("No llama-server of yours is running.")
+            return
+        choices = [(f"{pid}  {line}", pid) for pid, line in servers]
+        tab.choose("A running server", choices, lambda pid: take(partial(import_process, pid)))
+
+    sources: list[tuple[str, Callable[[], object]]] = [
+        ("Pasted text", paste),
+        ("A script or a systemd unit", lambda: tab.ask("File", from_file, value="~/", path=True)),
+        ("A running llama-server", lambda: tab.work(running_servers, from_process)),
+    ]
+    tab.choose("Import from", sources, lambda source: source())
+
+
+def _check_pasted(text: str) -> None:
+    with contextlib.suppress(SeveralServers):
+        import_text(text, from_container=True)
+
+
+def _save_imported(tab: KilnTab, imported: Imported, wanted: str, made: Made) -> None:
+    def save(name: str, adopting: bool | None) -> None:
+        tab.work(
+            lambda: save_imported(name, imported, adopt_binary=bool(adopting)), partial(saved, name)
+        )
+
+    def saved(name: str, result: tuple[Profile, Build | None]) -> None:
+        profile, adopted = result
+        if adopted:
+            tab.tell(adoption_message(adopted))
+        made(name, profile, imported.findings)
+
+    def offer_adoption(name: str) -> None:
+        if imported.program:
+            question = (
+                f"It ran {imported.program}. Adopt that as a build, and keep this profile on it?"
+            )
+            tab.app.push_screen(Confirm(question, "Adopt it"), partial(save, name))
+        else:
+            save(name, adopting=False)
+
+    model = imported.profile.value("model") or imported.profile.value("hf") or "imported"
+    ask_name(tab, wanted or Path(model).stem, offer_adoption)
