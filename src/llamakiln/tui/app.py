@@ -294,6 +294,8 @@ def _detect() -> Machine:
 
 def _tab_class(name: str) -> type[KilnTab]:
 
+    from llamakiln.tui.tab import tab_class
+
     return tab_class(name)
 
 
