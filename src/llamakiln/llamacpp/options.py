@@ -135,8 +135,13 @@ PORT = Option(
 API_KEY_FILE = Option(
     "--api-key-file", text, "API_KEY_FILE", key="api_key_file", label="API key", adds_up=True,
     is_path=True, help="A file with one key on each line.")
-BATCH = Option("-b --batch-size", _count, "BATCH", default=2048)
-ALIAS = Option("-a --alias", text, "ALIAS", adds_up=True, is_free_text=True)
+BATCH = Option(
+    "-b --batch-size", _count, "BATCH", key="batch", label="Batch", default=2048,
+    steps=tuple(256 << power for power in range(7)),
+    help="Tokens of a prompt taken in at once. It is also the largest micro-batch.")
+ALIAS = Option(
+    "--alias -a", text, "ALIAS", key="alias", label="Alias", adds_up=True, is_free_text=True,
+    help="The model's name for clients, in place of its file's.")
 
 # Other places that a model can come from.
 REPOSITORY_FILE = Option("-hff --hf-file", text, "HF_FILE")

@@ -99,6 +99,8 @@ class Profile(Value):
     args: Annotated[tuple[str, ...], BeforeValidator(values.words)] = ()
     env: Annotated[dict[str, str], BeforeValidator(values.variables)] = {}
     # New keys go here: see __repr_args__.
+    batch: int | None = None
+    alias: str | None = None
     secrets: Secrets = Field(default=Secrets(), exclude=True, repr=False)
 
     @field_validator(*options.BY_KEY, mode="before")
