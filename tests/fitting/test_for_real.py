@@ -14,7 +14,7 @@ from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.launch import spare_port
-from llamakiln.server.servers import log_path
+from llamakiln.server.servers import get_server
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.lab import model_file
@@ -185,7 +185,7 @@ def test_a_draft_model_allocates_what_was_predicted(workers, build):
     profile = profile.replace(draft_model=profile.model, args=("-lv", "4"))
     predicted = estimate_profile(profile, detect_gpus(), build).devices
     launched_once(profile, build, "drafting")
-    log = log_path("drafting").read_text()
+    log = get_server("drafting").log.read_text()
     for use in predicted:
         for part, kinds in (("weights", "model"), ("context", "KV|rotation")):
             sizes = re.findall(rf"{use.label}\] (?:{kinds}) buffer size = +([\d.]+)", log)

@@ -101,9 +101,9 @@ def main() -> int:
         _walk(product, record, options)
     except (Unavailable, ProductFailed, httpx.HTTPError) as failure:
         print(failure, file=sys.stderr)
-        record.note("The road", "reaches its end", str(failure).splitlines()[0][:80], False)
+        record.note("The check", "reaches its end", str(failure).splitlines()[0][:80], False)
     except KeyboardInterrupt:
-        record.note("The road", "reaches its end", "interrupted", False)
+        record.note("The check", "reaches its end", "interrupted", False)
     record.save("table.md", record.table())
     print(f"\n{record.table()}")
     return 0 if record.passed else 1

@@ -57,7 +57,9 @@ def _area(name: str, backends: Collection[str]) -> Area | None:
     if not _CODE.fullmatch(PurePosixPath(name).name):
         return None
     if backend := _BACKEND.match(name):
-        return None if backend[1] not in backends else "cuda" if backend[1] == "cuda" else "core"
+        if backend[1] not in backends:
+            return None
+        return "cuda" if backend[1] == "cuda" else "core"
     if _SERVER.match(name):
         return "server"
     return None if _ELSEWHERE.match(name) else "core"

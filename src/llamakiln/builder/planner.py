@@ -28,12 +28,8 @@ from llamakiln.builder.pairs import (
 from llamakiln.builder.targets import BuildTargets, TargetGpu, targets_of
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
 from llamakiln.builder.tree import Tree
-from llamakiln.cuda.architectures import (
-    Architecture,
-    Capability,
-    as_llama_cpp_builds,
-    parse_architectures,
-)
+from llamakiln.cuda import architectures
+from llamakiln.cuda.architectures import Architecture, Capability
 from llamakiln.cuda.compatibility import Verdict, native_target
 from llamakiln.findings import Finding, Fix, Refused, error, errors_in, note, warning, worst_first
 from llamakiln.machine.model import Compiler, Machine, Toolkit
@@ -206,8 +202,8 @@ def _plan_for_cuda(
     asked: tuple[Architecture, ...] = ()
     if choices.architectures is not None or not targets.cards:
         typed = "native" if choices.architectures is None else choices.architectures
-        asked = parse_architectures(typed, targets.capabilities)
-        asked = as_llama_cpp_builds(asked) if tree.rewrites_blackwell else asked
+        asked = architectures.parse_architectures(typed, targets.capabilities)
+        asked = architectures.as_llama_cpp_builds(asked) if tree.rewrites_blackwell else asked
     demand = Demand(machine.system, targets, tree, asked, choices.options, choices.compress)
     weighed = [weigh_toolkit(toolkit, demand) for toolkit in machine.toolkits]
     pairs = ranked_pairs(weighed, machine.compilers, demand, choices, failed)

@@ -105,7 +105,9 @@ def run_build(
     """
     if machine.from_file:
         fix = Fix.by("build", "Build here for that machine instead.", target="FILE")
-        raise BadInput("machine-on-paper", "Nothing can be built on a machine on paper.", fix)
+        raise BadInput(
+            "machine-on-paper", "Nothing can be built on a machine that is only a file.", fix
+        )
     if name is not None:
         builds.check_new_name(name)
     machine, choices = with_named_tools(

@@ -5,27 +5,16 @@ from typing import Annotated
 import typer
 
 from llamakiln.cli.options import (
-    Arch,
-    CompilerName,
-    Cpu,
-    Defines,
-    Force,
-    Gpus,
+    RECIPE,
     Jobs,
     Json,
-    Like,
     MachineFile,
-    NoPatches,
-    Patches,
-    Programs,
-    Ref,
-    SourceName,
-    Targets,
-    ToolkitName,
     Verbose,
     choices_from,
     examples,
     option,
+    switch,
+    taking,
 )
 
 commands = typer.Typer()
@@ -39,32 +28,19 @@ commands = typer.Typer()
         "llamakiln plan --machine workstation.json --json",
     )
 )
+@taking(*RECIPE)
 def plan(
     context: typer.Context,
-    source: SourceName = None,
-    ref: Ref = None,
-    like: Like = None,
-    toolkit: ToolkitName = None,
-    host_compiler: CompilerName = None,
-    arch: Arch = None,
-    patch: Patches = None,
-    no_patch: NoPatches = None,
-    program: Programs = None,
-    define: Defines = None,
-    gpu: Gpus = None,
-    target: Targets = None,
-    cpu: Cpu = False,
-    force: Force = False,
     machine_file: MachineFile = None,
     test_compile: Annotated[
         bool,
-        typer.Option(
+        switch(
+            "Prove the toolchain with a short compile.",
             "--test-compile/--no-test-compile",
             "--trial/--no-trial",
-            help="Prove the toolchain with a short compile.",
         ),
     ] = True,
-    diff: Annotated[bool, typer.Option("--diff", help="Show each patch's diff.")] = False,
+    diff: Annotated[bool, switch("Show each patch's diff.", "--diff")] = False,
     as_json: Json = False,
 ) -> None:
     """Propose a recipe, and say whether it will run on each card.
@@ -95,23 +71,10 @@ def plan(
         "llamakiln build --target laptop.json --target server.json",
     )
 )
+@taking(*RECIPE)
 def build(
     context: typer.Context,
-    source: SourceName = None,
-    ref: Ref = None,
     name: Annotated[str | None, option("NAME", "Default: the ref and the toolkit.")] = None,
-    like: Like = None,
-    toolkit: ToolkitName = None,
-    host_compiler: CompilerName = None,
-    arch: Arch = None,
-    patch: Patches = None,
-    no_patch: NoPatches = None,
-    program: Programs = None,
-    define: Defines = None,
-    gpu: Gpus = None,
-    target: Targets = None,
-    cpu: Cpu = False,
-    force: Force = False,
     jobs: Jobs = None,
     verbose: Verbose = False,
     as_json: Json = False,

@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from llamakiln.cli.inspect import (
-    WithModel,
-    WithProfile,
-    profile_to_try,
-    verification_document,
-    verify_and_show,
+from llamakiln.cli import inspect
+from llamakiln.cli.inspect import WithModel, WithProfile
+from llamakiln.cli.options import (
+    BuildName,
+    Json,
+    MachineFile,
+    Yes,
+    complete_build,
+    examples,
+    option,
+    switch,
 )
-from llamakiln.cli.options import BuildName, Json, MachineFile, Yes, complete_build, examples
 
 if TYPE_CHECKING:
     from llamakiln.store.manifest import Build
@@ -25,7 +29,7 @@ builds = typer.Typer(
 )
 commands.add_typer(builds, name="builds")
 
-NewName = Annotated[str | None, typer.Option("--name", metavar="N", help="The name to give it.")]
+NewName = Annotated[str | None, option("N", "The name to give it.", "--name")]
 
 
 def _record(build: "Build") -> dict[str, Any]:
@@ -124,7 +128,7 @@ def rollback(as_json: Json = False) -> None:
 def remove(
     names: Annotated[list[str], typer.Argument(metavar="BUILD...", autocompletion=complete_build)],
     force: Annotated[
-        bool, typer.Option("--force", help="Even if it is current, or a profile names it.")
+        bool, switch("Even if it is current, or a profile names it.", "--force")
     ] = False,
     yes: Yes = False,
     as_json: Json = False,
@@ -152,7 +156,7 @@ def remove(
 )
 def prune(
     keep: Annotated[int, typer.Option(min=0, metavar="N", help="Also keep the N newest.")] = 1,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    dry_run: Annotated[bool, switch("Only say what would go.", "--dry-run")] = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
@@ -239,9 +243,9 @@ def export(
         Path | None, typer.Argument(metavar="FILE", help="By default NAME.tar.gz, here.")
     ] = None,
     output_file: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The same as FILE.")
+        Path | None, option("FILE", "The same as FILE.", "--output", "-o")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
+    force: Annotated[bool, switch("Replace an existing file.", "--force")] = False,
     as_json: Json = False,
 ) -> None:
     """Write a build, with its manifest and its log, to one archive."""
@@ -276,12 +280,12 @@ def import_archive(
     from llamakiln.store.archive import import_build
     from llamakiln.toolbox.files import user_path
 
-    to_try, machine = profile_to_try(profile, model), detect()
+    to_try, machine = inspect.profile_to_try(profile, model), detect()
     build = import_build(user_path(file), name, machine)
     (output.say if as_json else output.show)(f"Imported {build.name}.")
-    verification = verify_and_show(build, machine, profile, to_try, as_json)
+    verification = inspect.verify_and_show(build, machine, profile, to_try, as_json)
     if as_json:
-        output.print_json(_record(build) | verification_document(verification))
+        output.print_json(_record(build) | inspect.verification_document(verification))
     raise typer.Exit(0 if verification.ok else 1)
 
 
@@ -294,9 +298,7 @@ def import_archive(
 def mark(
     name: BuildName,
     status: Annotated[Literal["planned", "excluded"], typer.Argument(metavar="planned|excluded")],
-    machine: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The machine meant, if not this one.")
-    ] = None,
+    machine: Annotated[Path | None, option("FILE", "The machine meant, if not this one.")] = None,
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
     as_json: Json = False,
 ) -> None:

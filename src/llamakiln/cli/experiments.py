@@ -8,25 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from llamakiln.cli.options import (
-    Arch,
-    CompilerName,
-    Cpu,
-    Defines,
-    Force,
-    Gpus,
+    TOOLS,
+    TRIAL,
     Jobs,
     Json,
-    Like,
-    NoPatches,
-    Patches,
-    Programs,
-    ToolkitName,
     Verbose,
     choices_from,
     complete_build,
     complete_profile,
     examples,
     option,
+    profile_argument,
+    switch,
+    taking,
 )
 
 if TYPE_CHECKING:
@@ -42,35 +36,9 @@ Profiles = Annotated[
         "PROFILE", "Try this one. Default: all.", "--profile", "-p", autocompletion=complete_profile
     ),
 ]
-RequestFile = Annotated[
-    Path | None,
-    option("FILE", "Send this instead: a prompt, or chat requests as JSON.", "--request"),
-]
-JudgeCommand = Annotated[
-    str | None,
-    option(
-        "COMMAND",
-        "Run with LLAMAKILN_URL set: 0 is good, 125 cannot tell, the rest bad.",
-        "--judge",
-    ),
-]
-Rounds = Annotated[
-    int,
-    typer.Option(metavar="N", min=1, max=10_000, help="Send the requests N times to each server."),
-]
-HangAfter = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", min=1, help="A request that is silent this long has hung."),
-]
-StopRunning = Annotated[
-    bool,
-    typer.Option(
-        "--stop-running", help="Stop running servers for the trials, and bring them back."
-    ),
-]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on with the one that was interrupted.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Drop what an interrupted one has measured.")]
-Last = Annotated[bool, typer.Option("--last", help="Show the last outcome again. Nothing is run.")]
+Resume = Annotated[bool, switch("Go on with the one that was interrupted.", "--resume")]
+
+Last = Annotated[bool, switch("Show the last outcome again. Nothing is run.", "--last")]
 
 commands = typer.Typer()
 
@@ -108,11 +76,10 @@ def _with_common_options(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
         "llamakiln upgrade --check --model ~/models/new.gguf",
     )
 )
+@taking(*TRIAL, "rounds", *TOOLS)
 def upgrade(
     context: typer.Context,
-    check: Annotated[
-        bool, typer.Option("--check", "--dry-run", help="Only show what is new.")
-    ] = False,
+    check: Annotated[bool, switch("Only show what is new.", "--check", "--dry-run")] = False,
     model: Annotated[
         list[Path] | None, option("FILE", "Say whether the newer source knows this model.")
     ] = None,
@@ -121,27 +88,14 @@ def upgrade(
     ref: Annotated[
         str | None, option("REF", "Default: the latest release, or the branch being followed.")
     ] = None,
-    request: RequestFile = None,
-    judge: JudgeCommand = None,
-    rounds: Rounds = 1,
-    hang_after: HangAfter = 300,
     repeats: Annotated[
         int, typer.Option(metavar="N", min=2, max=100, help="Launches of each build.")
     ] = 3,
     tolerance: Annotated[
         float, typer.Option(metavar="PERCENT", min=0, max=100, help="Accept this much slowdown.")
     ] = 5,
-    stop_running: StopRunning = False,
-    toolkit: ToolkitName = None,
-    host_compiler: CompilerName = None,
-    arch: Arch = None,
-    patch: Patches = None,
-    no_patch: NoPatches = None,
-    define: Defines = None,
-    cpu: Cpu = False,
     jobs: Jobs = None,
     resume: Resume = False,
-    fresh: Fresh = False,
     last: Last = False,
     verbose: Verbose = False,
     as_json: Json = False,
@@ -182,7 +136,7 @@ def upgrade(
             show_page(upgrade_page(outcome))
         with watching(verbose=verbose) as watcher:
             outcome = procedure.upgrade(orders, machine, watcher, outcome)
-    _finish_upgrade(outcome, as_json, request)
+    _finish_upgrade(outcome, as_json, context.params["request"])
 
 
 def _upgrade_document(outcome: "Upgrade") -> dict[str, Any]:
@@ -192,7 +146,7 @@ def _upgrade_document(outcome: "Upgrade") -> dict[str, Any]:
     return outcome.model_dump(mode="json") | {"bisect_command": command_for(fix) if fix else None}
 
 
-def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: Path | None = None) -> None:
+def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: str | None = None) -> None:
     from llamakiln.cli import output
     from llamakiln.cli.fixes import command_for
     from llamakiln.cli.progress_view import show_page
@@ -220,6 +174,7 @@ def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: Path | None = No
         "llamakiln bisect --last --revert",
     )
 )
+@taking(*TRIAL, "rounds", "like", *TOOLS, "program", "gpu", "force")
 def bisect(
     context: typer.Context,
     good: _End = None,
@@ -237,33 +192,15 @@ def bisect(
     source: Annotated[
         str | None, option("URL|DIR", "Default: that of the builds named, or of the current one.")
     ] = None,
-    request: RequestFile = None,
-    judge: JudgeCommand = None,
-    rounds: Rounds = 1,
-    hang_after: HangAfter = 300,
     repeats: Annotated[
         int | None,
         option("N", "Launches of each commit. Default: as the fault needs.", min=1, max=100),
     ] = None,
-    stop_running: StopRunning = False,
     revert: Annotated[
-        bool,
-        typer.Option("--revert", help="Then upgrade to the newest source without the culprit."),
+        bool, switch("Then upgrade to the newest source without the culprit.", "--revert")
     ] = False,
-    like: Like = None,
-    toolkit: ToolkitName = None,
-    host_compiler: CompilerName = None,
-    arch: Arch = None,
-    patch: Patches = None,
-    no_patch: NoPatches = None,
-    program: Programs = None,
-    define: Defines = None,
-    gpu: Gpus = None,
-    cpu: Cpu = False,
-    force: Force = False,
     jobs: Jobs = None,
     resume: Resume = False,
-    fresh: Fresh = False,
     last: Last = False,
     verbose: Verbose = False,
     as_json: Json = False,
@@ -282,6 +219,7 @@ def bisect(
     from llamakiln.machine.detect import detect
     from llamakiln.views.experiments import bisect_page
 
+    stop_running = context.params["stop_running"]
     if last:
         found = records.last_outcome("bisect", Bisection)
     else:
@@ -334,6 +272,7 @@ class _Goal(StrEnum):
         "llamakiln compare --matrix",
     )
 )
+@taking(*TRIAL, "rounds")
 def compare(
     context: typer.Context,
     names: Annotated[
@@ -347,19 +286,13 @@ def compare(
     ] = None,
     build: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     profile: Profiles = None,
-    request: RequestFile = None,
-    judge: JudgeCommand = None,
-    rounds: Rounds = 1,
-    hang_after: HangAfter = 300,
     repeats: Annotated[
         int, typer.Option(metavar="N", min=1, max=100, help="Launches of each build.")
     ] = 3,
-    stop_running: StopRunning = False,
     matrix: Annotated[
-        bool, typer.Option("--matrix", help="Show every stored result. Nothing is run.")
+        bool, switch("Show every stored result. Nothing is run.", "--matrix")
     ] = False,
     resume: Resume = False,
-    fresh: Fresh = False,
     as_json: Json = False,
 ) -> None:
     """Set builds side by side, on your profiles.
@@ -407,32 +340,23 @@ def compare(
         "llamakiln tune --last --save chat-fast",
     )
 )
+@taking(*TRIAL)
 def tune(
     context: typer.Context,
-    profile: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="PROFILE", help="A profile's name.", autocompletion=complete_profile
-        ),
-    ] = None,
+    profile: Annotated[str | None, profile_argument("A profile's name.", "PROFILE")] = None,
     budget: Annotated[str, typer.Option(metavar="TIME", help="As in 90s, 10m or 1h.")] = "10m",
     goal: Annotated[_Goal, typer.Option(help="Which speed matters.")] = _Goal.BALANCED,
     lossy: Annotated[
-        bool, typer.Option("--lossy", help="Also try quantised caches, which cost some quality.")
+        bool, switch("Also try quantised caches, which cost some quality.", "--lossy")
     ] = False,
     save: Annotated[str | None, option("NAME", "Save the winner as this new profile.")] = None,
     build: Annotated[
         str | None, option("BUILD", "Default: the profile's.", autocompletion=complete_build)
     ] = None,
-    request: RequestFile = None,
-    judge: JudgeCommand = None,
-    hang_after: HangAfter = 300,
     repeats: Annotated[
         int, typer.Option(metavar="N", min=2, max=100, help="Launches of each finalist.")
     ] = 3,
-    stop_running: StopRunning = False,
     resume: Resume = False,
-    fresh: Fresh = False,
     last: Last = False,
     as_json: Json = False,
 ) -> None:

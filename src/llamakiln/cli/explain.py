@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from llamakiln.cli.options import Json, complete_profile, examples
+from llamakiln.cli.options import Json, complete_profile, examples, option, profile_argument, switch
 
 if TYPE_CHECKING:
     from io import BufferedReader
@@ -30,14 +30,14 @@ def explain(
     ] = None,
     profile: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Explain why this profile fails, with fixes for this machine.",
+        option(
+            "NAME",
+            "Explain why this profile fails, with fixes for this machine.",
             autocompletion=complete_profile,
         ),
     ] = None,
     apply: Annotated[
-        str | None, typer.Option(metavar="FIX", help="With --profile: make a fix that it offers.")
+        str | None, option("FIX", "With --profile: make a fix that it offers.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -118,19 +118,11 @@ def _apply(name: str, wanted: str, as_json: bool) -> None:
 )
 def report(
     profile: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[PROFILE]",
-            help="Default: the server or build that failed last.",
-            autocompletion=complete_profile,
-        ),
+        str | None, profile_argument("Default: the server or build that failed last.")
     ] = None,
-    log: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Report on this log instead.")
-    ] = None,
+    log: Annotated[Path | None, option("FILE", "Report on this log instead.")] = None,
     reproduce: Annotated[
-        bool,
-        typer.Option("--reproduce", help="Launch it again, to find requests that reproduce it."),
+        bool, switch("Launch it again, to find requests that reproduce it.", "--reproduce")
     ] = False,
     as_json: Json = False,
 ) -> None:

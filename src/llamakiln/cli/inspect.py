@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llamakiln.cli.options import BuildName, Json, MachineFile, complete_profile, examples
+from llamakiln.cli.options import BuildName, Json, MachineFile, complete_profile, examples, option
 
 if TYPE_CHECKING:
     from llamakiln.machine.model import Machine
@@ -19,16 +19,15 @@ commands = typer.Typer()
 
 WithProfile = Annotated[
     str | None,
-    typer.Option(
+    option(
+        "P",
+        "Load this profile's model and send it requests.",
         "--profile",
-        metavar="P",
-        help="Load this profile's model and send it requests.",
         autocompletion=complete_profile,
     ),
 ]
 WithModel = Annotated[
-    Path | None,
-    typer.Option("--model", metavar="PATH", help="Try this model, where there is no profile."),
+    Path | None, option("PATH", "Try this model, where there is no profile.", "--model")
 ]
 
 

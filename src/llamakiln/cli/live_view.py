@@ -14,20 +14,8 @@ from llamakiln.findings import Finding
 from llamakiln.monitor.sample import GENERATION, PROMPT, Sample, Timeline
 from llamakiln.monitor.watch import TEST_PROMPT, Watch, send_prompt
 from llamakiln.toolbox.text import without_credentials
+from llamakiln.views import monitor
 from llamakiln.views.charts import bar_rows
-from llamakiln.views.monitor import (
-    card_memory,
-    card_power,
-    describe_answer,
-    gib,
-    number,
-    per_joule,
-    rate,
-    slot_context,
-    slot_phase,
-    slot_rate,
-    state_words,
-)
 
 _MOST_SLOTS = 8
 _BESIDE_CHART = 42
@@ -51,7 +39,7 @@ def show_live(watch: Watch, samples: Iterable[Sample]) -> None:
 def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
     queue = f"{sample.queued} waiting" if sample.queued else None
     about = (
-        state_words(sample),
+        monitor.state_words(sample),
         queue,
         sample.model,
         without_credentials(watch.endpoint.url),
@@ -64,23 +52,23 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
         peak = max(filter(None, values), default=0)
         yield Text.assemble(
             f"{name:<10} ",
-            (f"{rate(value):>7} tok/s  ", "bold"),
+            (f"{monitor.rate(value):>7} tok/s  ", "bold"),
             (bar_rows(values, peak)[0], "cyan"),
-            (f"  peak {rate(peak)}" if peak else "", "dim"),
+            (f"  peak {monitor.rate(peak)}" if peak else "", "dim"),
         )
     for slot in sorted(sample.slots, key=lambda slot: slot.phase == "idle")[:_MOST_SLOTS]:
         yield Text(
-            f"slot {slot.id:<5} {slot_rate(slot):>13}  {slot_phase(slot):<12}{slot_context(slot)}"
+            f"slot {slot.id:<5} {monitor.slot_rate(slot):>13}  {monitor.slot_phase(slot):<12}{monitor.slot_context(slot)}"
         )
     for card in sample.cards:
         yield output.text(
-            f"GPU {card.index} {card.short_name[:12]:<12} {card_memory(card)} "
-            f"(server {gib(card.memory_server)}) "
-            f"{number(card.load_percent, '%'):>4} "
-            f"{number(card.temperature, ' °C')}  {card_power(card)}"
+            f"GPU {card.index} {card.short_name[:12]:<12} {monitor.card_memory(card)} "
+            f"(server {monitor.gib(card.memory_server)}) "
+            f"{monitor.number(card.load_percent, '%'):>4} "
+            f"{monitor.number(card.temperature, ' °C')}  {monitor.card_power(card)}"
         )
     if sample.tokens_per_joule:
-        yield Text(f"efficiency {per_joule(sample.tokens_per_joule):>7} tok/J")
+        yield Text(f"efficiency {monitor.per_joule(sample.tokens_per_joule):>7} tok/J")
 
 
 def _finding(finding: Finding) -> Text:
@@ -92,9 +80,9 @@ def show_lines(samples: Iterable[Sample]) -> None:
     for sample in _each_second(samples):
         output.show(
             f"{time.strftime('%H:%M:%S', time.localtime(sample.time))}  "
-            f"{state_words(sample):<11}  "
-            f"generation {rate(sample.generation_tps):>6} tok/s  "
-            f"prompt {rate(sample.prompt_tps):>6} tok/s"
+            f"{monitor.state_words(sample):<11}  "
+            f"generation {monitor.rate(sample.generation_tps):>6} tok/s  "
+            f"prompt {monitor.rate(sample.prompt_tps):>6} tok/s"
         )
         output.show_findings([new for new in sample.findings if new.cause not in told], output.err)
         told = {finding.cause for finding in sample.findings}
@@ -111,4 +99,4 @@ def send_test_prompt(watch: Watch, as_json: bool) -> None:
         output.print_json(answer)
     else:
         output.show()
-        output.say(describe_answer(answer), "dim")
+        output.say(monitor.describe_answer(answer), "dim")

@@ -8,19 +8,17 @@ import typer
 from llamakiln.cli.options import (
     Json,
     MachineFile,
-    complete_build,
-    complete_profile,
+    build_option,
     examples,
     option,
+    profile_argument,
+    switch,
 )
 
 commands = typer.Typer()
 
 
-_Build = Annotated[
-    str | None,
-    typer.Option(metavar="B", help="The build to judge by.", autocompletion=complete_build),
-]
+_Build = Annotated[str | None, build_option("The build to judge by.")]
 
 
 @commands.command(
@@ -77,10 +75,8 @@ def models(
 def fit(
     target: Annotated[
         str,
-        typer.Argument(
-            metavar="MODEL",
-            help="A GGUF file, a downloaded Hugging Face repository, or a profile's name.",
-            autocompletion=complete_profile,
+        profile_argument(
+            "A GGUF file, a downloaded Hugging Face repository, or a profile's name.", "MODEL"
         ),
     ],
     args: Annotated[
@@ -98,14 +94,13 @@ def fit(
     mmproj: Annotated[str | None, option("FILE", "A projector to make room for.")] = None,
     draft_model: Annotated[str | None, option("FILE", "A draft model to make room for.")] = None,
     afresh: Annotated[
-        bool,
-        typer.Option("--afresh", "--refit", help="Choose again what the profile already sets."),
+        bool, switch("Choose again what the profile already sets.", "--afresh", "--refit")
     ] = False,
     keep: Annotated[
         list[str] | None,
         option("SETTING", "With --refit, keep this: context, cache_type, gpus… Repeatable."),
     ] = None,
-    save: Annotated[bool, typer.Option("--save", help="Keep the result in the profile.")] = False,
+    save: Annotated[bool, switch("Keep the result in the profile.", "--save")] = False,
     machine: MachineFile = None,
     as_json: Json = False,
 ) -> None:

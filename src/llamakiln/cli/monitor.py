@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from llamakiln.cli.options import Json, complete_profile, examples
+from llamakiln.cli.options import Json, examples, option, profile_argument, switch
 
 commands = typer.Typer()
 
@@ -24,31 +24,21 @@ commands = typer.Typer()
 def monitor(
     target: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[PROFILE|URL]",
-            help="By default, the server that runs on this machine.",
-            autocompletion=complete_profile,
-        ),
+        profile_argument("By default, the server that runs on this machine.", "[PROFILE|URL]"),
     ] = None,
     api_key: Annotated[
-        str | None,
-        typer.Option(metavar="KEY", help="Its API key. LLAMA_API_KEY keeps it out of ps."),
+        str | None, option("KEY", "Its API key. LLAMA_API_KEY keeps it out of ps.")
     ] = None,
-    api_key_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A file that holds its API key.")
-    ] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Which of a router's models to watch.")
-    ] = None,
+    api_key_file: Annotated[Path | None, option("FILE", "A file that holds its API key.")] = None,
+    model: Annotated[str | None, option("NAME", "Which of a router's models to watch.")] = None,
     let_sleep: Annotated[
-        bool,
-        typer.Option("--let-sleep", help="A server on another machine is set to sleep when idle."),
+        bool, switch("A server on another machine is set to sleep when idle.", "--let-sleep")
     ] = False,
     samples: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Leave after N samples (two a second).")
     ] = None,
     test: Annotated[
-        bool, typer.Option("--test", help="Send one test prompt, stream its answer, and leave.")
+        bool, switch("Send one test prompt, stream its answer, and leave.", "--test")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -80,12 +70,7 @@ def monitor(
 
 @commands.command(epilog=examples("llamakiln runs", "llamakiln runs glimmer --limit 100 --json"))
 def runs(
-    profile: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[PROFILE]", help="Only this one's.", autocompletion=complete_profile
-        ),
-    ] = None,
+    profile: Annotated[str | None, profile_argument("Only this one's.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="Only the latest N.")] = 20,
     as_json: Json = False,
 ) -> None:

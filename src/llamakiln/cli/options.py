@@ -1,6 +1,10 @@
 """Options that several commands share, and completion of names."""
 
+import functools
+import inspect
 from collections import defaultdict
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,9 +12,6 @@ import typer
 
 if TYPE_CHECKING:
     from llamakiln.builder.choices import Choices
-Cpu = Annotated[bool, typer.Option("--cpu", help="Build without CUDA.")]
-Force = Annotated[bool, typer.Option("--force", help="Go ahead although the plan says no.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every line of a build.")]
 
 
 def complete_build(incomplete: str) -> list[str]:
@@ -37,11 +38,22 @@ def option(metavar: str, help: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False, **more)
 
 
-Json = Annotated[bool, typer.Option("--json", help="Write only JSON to standard output.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+def switch(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help)
+
+
+def profile_argument(help: str, metavar: str = "[PROFILE]") -> Any:
+    return typer.Argument(metavar=metavar, help=help, autocompletion=complete_profile)
+
+
+def build_option(help: str) -> Any:
+    return option("NAME", help, autocompletion=complete_build)
+
+
+Json = Annotated[bool, switch("Write only JSON to standard output.", "--json")]
+Yes = Annotated[bool, switch("Do not ask first.", "--yes", "-y")]
 MachineFile = Annotated[
-    Path | None,
-    typer.Option("--machine", metavar="FILE", help="Answer for the machine in this machine file."),
+    Path | None, option("FILE", "Answer for the machine in this machine file.", "--machine")
 ]
 BuildName = Annotated[
     str,
@@ -49,43 +61,94 @@ BuildName = Annotated[
         metavar="BUILD", help="A build's name, or current.", autocompletion=complete_build
     ),
 ]
-ProfileName = Annotated[
-    str,
-    typer.Argument(metavar="PROFILE", help="A profile's name.", autocompletion=complete_profile),
-]
+ProfileName = Annotated[str, profile_argument("A profile's name.", "PROFILE")]
 
-SourceName = Annotated[
-    str | None, option("URL|DIR|ARCHIVE", "Where llama.cpp comes from. Default: upstream.")
-]
-Ref = Annotated[
-    str | None,
-    option("REF", "A tag, branch or commit. Default: the latest release, or a folder as it is."),
-]
-Like = Annotated[
-    str | None, option("BUILD", "Start from this build's recipe.", autocompletion=complete_build)
-]
-ToolkitName = Annotated[str | None, option("VERSION|PATH", "The CUDA toolkit, as in 12.9.")]
-CompilerName = Annotated[str | None, option("PATH", "The host compiler, as in g++-12.")]
-Arch = Annotated[str | None, option("LIST", 'As in "120;86", "12.0 8.6+PTX", sm_120a or native.')]
-Patches = Annotated[
-    list[str] | None,
-    option(
-        "PATCH",
-        "disable-pdl, glibc-math-headers, a diff file, pick:COMMIT, revert:COMMIT or pr:NUMBER.",
+
+_Text, _Texts = str | None, list[str] | None
+_PATCHES = "disable-pdl, glibc-math-headers, a diff file, pick:COMMIT, revert:COMMIT or pr:NUMBER."
+_JUDGE = "Run with LLAMAKILN_URL set: 0 is good, 125 cannot tell, the rest bad."
+
+# By name: the type, the option and its default.
+_SHARED: dict[str, tuple[Any, Any, Any]] = {
+    "source": (
+        _Text,
+        option("URL|DIR|ARCHIVE", "Where llama.cpp comes from. Default: upstream."),
+        None,
     ),
-]
-NoPatches = Annotated[list[str] | None, option("PATCH", "Leave out a patch that was proposed.")]
-Programs = Annotated[
-    list[str] | None, option("TARGET", "Build this beside llama-server, as in llama-cli.")
-]
-Defines = Annotated[list[str] | None, option("KEY=VALUE", "A CMake option.", "-D", "--define")]
-Gpus = Annotated[list[int] | None, option("INDEX", "Serve only this card. Default: all.")]
-Targets = Annotated[
-    list[Path] | None, option("FILE", "Build for the cards, driver and CPU in this machine file.")
-]
+    "ref": (
+        _Text,
+        option(
+            "REF", "A tag, branch or commit. Default: the latest release, or a folder as it is."
+        ),
+        None,
+    ),
+    "like": (_Text, build_option("Start from this build's recipe."), None),
+    "toolkit": (_Text, option("VERSION|PATH", "The CUDA toolkit, as in 12.9."), None),
+    "host_compiler": (_Text, option("PATH", "The host compiler, as in g++-12."), None),
+    "arch": (_Text, option("LIST", 'As in "120;86", "12.0 8.6+PTX", sm_120a or native.'), None),
+    "patch": (_Texts, option("PATCH", _PATCHES), None),
+    "no_patch": (_Texts, option("PATCH", "Leave out a patch that was proposed."), None),
+    "program": (_Texts, option("TARGET", "Build this beside llama-server, as in llama-cli."), None),
+    "define": (_Texts, option("KEY=VALUE", "A CMake option.", "-D", "--define"), None),
+    "gpu": (list[int] | None, option("INDEX", "Serve only this card. Default: all."), None),
+    "target": (
+        list[Path] | None,
+        option("FILE", "Build for the cards, driver and CPU in this machine file."),
+        None,
+    ),
+    "cpu": (bool, switch("Build without CUDA.", "--cpu"), False),
+    "force": (bool, switch("Go ahead although the plan says no.", "--force"), False),
+    "request": (
+        Path | None,
+        option("FILE", "Send this instead: a prompt, or chat requests as JSON."),
+        None,
+    ),
+    "judge": (_Text, option("COMMAND", _JUDGE), None),
+    "rounds": (int, option("N", "Send the requests N times to each server.", min=1, max=10_000), 1),
+    "hang_after": (
+        float,
+        option("SECONDS", "This much silence is a hang. Default: 300.", min=1),
+        300,
+    ),
+    "stop_running": (
+        bool,
+        switch("Stop running servers for the trials, and bring them back.", "--stop-running"),
+        False,
+    ),
+    "fresh": (bool, switch("Drop what an interrupted one has measured.", "--fresh"), False),
+}
+TOOLS = ("toolkit", "host_compiler", "arch", "patch", "no_patch", "define", "cpu")
+RECIPE = ("source", "ref", "like", *TOOLS, "program", "gpu", "target", "force")
+TRIAL = ("request", "judge", "hang_after", "stop_running", "fresh")
 Jobs = Annotated[
     int | None, option("N", "Default: what cores and memory allow.", "--jobs", "-j", min=1)
 ]
+Verbose = Annotated[bool, switch("Show every line of a build.", "--verbose", "-v")]
+
+
+def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these shared options as well. It finds their values in its context."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters
+        shared = []
+        for name in names:
+            kind, declared, default = _SHARED[name]
+            annotation = Annotated[kind, declared]  # type: ignore[valid-type]
+            shared.append(
+                Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            )
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            command(**{name: given[name] for name in own})
+
+        parameters = [*own.values(), *shared]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
 
 
 def choices_from(given: dict[str, Any], base: "Choices | None" = None) -> "Choices":

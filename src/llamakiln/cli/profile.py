@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamakiln.cli.options import Json, ProfileName, Yes, complete_build, examples
+from llamakiln.cli.options import Json, ProfileName, Yes, build_option, examples, option, switch
 
 if TYPE_CHECKING:
     from llamakiln.transfer.importing import Imported
@@ -39,32 +39,22 @@ def new(
     args: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS…]", help="More for llama-server.")
     ] = None,
-    model: Annotated[_Text, typer.Option(metavar="PATH", help="A GGUF file.")] = None,
-    hf: Annotated[_Text, typer.Option(metavar="REPO", help="Or a repository to download.")] = None,
-    mmproj: Annotated[_Text, typer.Option(metavar="PATH", help="Its projector.")] = None,
-    build: Annotated[
-        _Text,
-        typer.Option(metavar="NAME", help="Keep to this build.", autocompletion=complete_build),
-    ] = None,
-    context: Annotated[_Text, typer.Option(metavar="N", help="Tokens, as in 32k.")] = None,
-    parallel: Annotated[_Text, typer.Option(metavar="N", help="Slots.")] = None,
-    gpu_layers: Annotated[_Text, typer.Option(metavar="N|all", help="Layers to offload.")] = None,
-    gpus: Annotated[
-        _Text, typer.Option(metavar="LIST", help="Cards, by nvidia-smi's numbers or by UUID.")
-    ] = None,
-    tensor_split: Annotated[_Text, typer.Option(metavar="3,2", help="Each one's share.")] = None,
-    rpc: Annotated[_Text, typer.Option(metavar="HOST:PORT,…", help="RPC workers.")] = None,
-    host: Annotated[_Text, typer.Option(metavar="ADDRESS", help="[default: 127.0.0.1]")] = None,
-    port: Annotated[_Text, typer.Option(metavar="N", help="[default: 8080]")] = None,
-    env: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A variable. Repeatable.")
-    ] = None,
-    starter: Annotated[_Text, typer.Option(metavar="NAME", help="Begin from a starter.")] = None,
+    model: Annotated[_Text, option("PATH", "A GGUF file.")] = None,
+    hf: Annotated[_Text, option("REPO", "Or a repository to download.")] = None,
+    mmproj: Annotated[_Text, option("PATH", "Its projector.")] = None,
+    build: Annotated[_Text, build_option("Keep to this build.")] = None,
+    context: Annotated[_Text, option("N", "Tokens, as in 32k.")] = None,
+    parallel: Annotated[_Text, option("N", "Slots.")] = None,
+    gpu_layers: Annotated[_Text, option("N|all", "Layers to offload.")] = None,
+    gpus: Annotated[_Text, option("LIST", "Cards, by nvidia-smi's numbers or by UUID.")] = None,
+    tensor_split: Annotated[_Text, option("3,2", "Each one's share.")] = None,
+    rpc: Annotated[_Text, option("HOST:PORT,…", "RPC workers.")] = None,
+    host: Annotated[_Text, option("ADDRESS", "[default: 127.0.0.1]")] = None,
+    port: Annotated[_Text, option("N", "[default: 8080]")] = None,
+    env: Annotated[list[str] | None, option("NAME=VALUE", "A variable. Repeatable.")] = None,
+    starter: Annotated[_Text, option("NAME", "Begin from a starter.")] = None,
     fit: Annotated[
-        bool,
-        typer.Option(
-            "--fit", help="Add its projector and a free port, and fit it, as the app does."
-        ),
+        bool, switch("Add its projector and a free port, and fit it, as the app does.", "--fit")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -207,8 +197,8 @@ def remove(name: ProfileName, yes: Yes = False, as_json: Json = False) -> None:
 )
 def key(
     name: ProfileName,
-    stdin: Annotated[bool, typer.Option("--stdin", help="Read your own keys, one a line.")] = False,
-    remove: Annotated[bool, typer.Option("--remove", help="Go without a key.")] = False,
+    stdin: Annotated[bool, switch("Read your own keys, one a line.", "--stdin")] = False,
+    remove: Annotated[bool, switch("Go without a key.", "--remove")] = False,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
@@ -240,9 +230,7 @@ def key(
 )
 def check(
     name: ProfileName,
-    build: Annotated[
-        _Text, typer.Option(metavar="NAME", help="On another build.", autocompletion=complete_build)
-    ] = None,
+    build: Annotated[_Text, build_option("On another build.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run the checks before launch, and start nothing."""
@@ -279,14 +267,12 @@ def import_(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[-- ARGS…]", help="The script's $1, $2…")
     ] = None,
-    name: Annotated[str | None, typer.Option(metavar="NAME", help="[default: the file's]")] = None,
-    running: Annotated[bool, typer.Option("--running", help="The server that is running.")] = False,
-    pid: Annotated[int | None, typer.Option(metavar="N", help="This running server.")] = None,
-    entry: Annotated[
-        str | None, typer.Option(metavar="NAME|LINE", help="One of several servers in the file.")
-    ] = None,
+    name: Annotated[str | None, option("NAME", "[default: the file's]")] = None,
+    running: Annotated[bool, switch("The server that is running.", "--running")] = False,
+    pid: Annotated[int | None, option("N", "This running server.")] = None,
+    entry: Annotated[str | None, option("NAME|LINE", "One of several servers in the file.")] = None,
     from_container: Annotated[
-        bool, typer.Option("--from-container", help="Translate a container's mounts and port.")
+        bool, switch("Translate a container's mounts and port.", "--from-container")
     ] = False,
     adopt: Annotated[
         bool | None, typer.Option(help="Adopt its binary as a build. [default: ask]")
@@ -350,21 +336,16 @@ def export(
     name: ProfileName,
     form: Annotated[
         str | None,
-        typer.Option(
+        option(
+            "KIND",
+            "script, systemd, llama-swap or preset. [default: by FILE's ending, or script]",
             "--format",
             "--as",
-            metavar="KIND",
-            help="script, systemd, llama-swap or preset. [default: by FILE's ending, or script]",
         ),
     ] = None,
-    file: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a new file.")
-    ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace that file.")] = False,
-    build: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="For another build.", autocompletion=complete_build),
-    ] = None,
+    file: Annotated[Path | None, option("FILE", "Write a new file.", "--output", "-o")] = None,
+    force: Annotated[bool, switch("Replace that file.", "--force")] = False,
+    build: Annotated[str | None, build_option("For another build.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a profile out for use without llamakiln."""

@@ -7,7 +7,7 @@ import typer
 
 from llamakiln import __version__
 from llamakiln.cli.opening import has_terminal, open_app
-from llamakiln.cli.options import Json, MachineFile, examples
+from llamakiln.cli.options import Json, MachineFile, examples, option
 
 commands = typer.Typer()
 
@@ -78,8 +78,7 @@ def new_application() -> typer.Typer:
 def detect(
     machine_file: MachineFile = None,
     add_folder: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="From now on, look here too for toolkits and compilers."),
+        Path | None, option("DIR", "From now on, look here too for toolkits and compilers.")
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from llamakiln.cli.options import Json, ProfileName, complete_build, complete_profile, examples
+from llamakiln.cli.options import (
+    Json,
+    ProfileName,
+    build_option,
+    examples,
+    profile_argument,
+    switch,
+)
 
 if TYPE_CHECKING:
     from llamakiln.launch.run import CheckedLaunch
@@ -29,22 +36,15 @@ _FOLLOW_SECONDS = 0.2
 def run(
     profile: ProfileName,
     detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Return once it is ready, and leave it running.")
+        bool, switch("Return once it is ready, and leave it running.", "--detach", "-d")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the exact command, and start nothing.")
+        bool, switch("Show the exact command, and start nothing.", "--dry-run")
     ] = False,
-    build: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="Use this build, for once.", autocompletion=complete_build
-        ),
-    ] = None,
-    restart: Annotated[
-        bool, typer.Option("--restart", help="Restart it after a crash, for once.")
-    ] = False,
+    build: Annotated[str | None, build_option("Use this build, for once.")] = None,
+    restart: Annotated[bool, switch("Restart it after a crash, for once.", "--restart")] = False,
     force: Annotated[
-        bool, typer.Option("--force", help="Start it even if the checks say that it will fail.")
+        bool, switch("Start it even if the checks say that it will fail.", "--force")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -153,8 +153,7 @@ def _summary(server: "Server") -> dict[str, Any]:
 @commands.command(epilog=examples("llamakiln ps", "llamakiln ps --all --json"))
 def ps(
     everything: Annotated[
-        bool,
-        typer.Option("--all", "-a", help="Add those that have ended, and other llama-servers."),
+        bool, switch("Add those that have ended, and other llama-servers.", "--all", "-a")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -197,14 +196,9 @@ def _other_servers() -> list[dict[str, Any]]:
 
 @commands.command(epilog=examples("llamakiln stop glimmer", "llamakiln stop --all"))
 def stop(
-    profile: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[PROFILE]", help="A profile's name.", autocompletion=complete_profile
-        ),
-    ] = None,
+    profile: Annotated[str | None, profile_argument("A profile's name.")] = None,
     everything: Annotated[
-        bool, typer.Option("--all", "-a", help="Stop every server that llamakiln started.")
+        bool, switch("Stop every server that llamakiln started.", "--all", "-a")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -235,13 +229,13 @@ def stop(
 def logs(
     profile: ProfileName,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the server ends.")
+        bool, switch("Keep printing until the server ends.", "--follow", "-f")
     ] = False,
     lines: Annotated[
         int | None, typer.Option("--lines", "-n", min=0, metavar="N", help="Only the last N lines.")
     ] = None,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Say why it failed, from its first crash.")
+        bool, switch("Say why it failed, from its first crash.", "--explain")
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -94,7 +94,7 @@ class Architecture(Spelled):
         return cls(target, sass=True, ptx=not (tail or prefix or "." in text))
 
     def __str__(self) -> str:
-        kind = "" if self.sass and self.ptx else "-real" if self.sass else "-virtual"
+        kind = {(True, False): "-real", (False, True): "-virtual"}.get((self.sass, self.ptx), "")
         return f"{self.target}{kind}"
 
 

@@ -56,6 +56,7 @@ class Cell(Value):
         result: Summary,
     ) -> Self:
         toolkit, applied = build.manifest.toolkit, build.manifest.patches
+        backend = "CUDA" if build.has_cuda else "CPU"
         launch = profile.replace(port=1).settings
         return cls(
             when=datetime.now(UTC),
@@ -63,7 +64,7 @@ class Cell(Value):
             settings=short_hash(launch.argv, launch.env, plan.requests, plan.judge),
             build=build.name,
             source=build.manifest.revision.label,
-            toolkit=toolkit.label if toolkit else "CUDA" if build.has_cuda else "CPU",
+            toolkit=toolkit.label if toolkit else backend,
             patches=tuple(Path(one.id).name for one in applied if one.state == "applied"),
             driver=machine.driver_version,
             cards=tuple(card.short_name for card in machine.visible_gpus),

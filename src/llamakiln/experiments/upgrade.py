@@ -14,19 +14,11 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.git import LATEST, Repository, checked_ref
 from llamakiln.builder.history import Commit
 from llamakiln.builder.source import open_repository, source_from
-from llamakiln.experiments import records
+from llamakiln.experiments import records, subjects
 from llamakiln.experiments.compare import Rivals
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
-from llamakiln.experiments.subjects import (
-    at_commit,
-    backends,
-    choices_like,
-    chosen_profiles,
-    model_of,
-    stored_build,
-)
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, Refused, note, warning
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
@@ -101,7 +93,7 @@ def gather_news(
     if old and since and history.has_commit(repository, since):
         news = news.replace(
             is_newer=not history.is_ancestor(repository, commit, since),
-            commits=history.commits_between(repository, since, commit, backends),
+            commits=history.commits_between(repository, since, commit, subjects.backends),
         )
         if news.is_newer and (own := history.commits_between(repository, commit, since, ())):
             message = f"{old.name} has {counted(len(own), 'commit')} that {news.label} lacks."
@@ -293,17 +285,17 @@ class Upgrade(Value):
 
 def upgrade_choices() -> Choices:
     """The current recipe, with its source left for the upgrade to find."""
-    return choices_like(builds.get_build()).replace(source=None)
+    return subjects.choices_like(builds.get_build()).replace(source=None)
 
 
 def check_for_upgrade(orders: UpgradeOrders, machine: Machine, watcher: Watcher) -> Upgrade:
     """What an upgrade would bring. Nothing is built."""
     old = _old(orders)
     asked = [read_model(path) for path in orders.models]
-    used = filter(None, map(model_of, _profiles(orders, Watcher()).values()))
+    used = filter(None, map(subjects.model_of, _profiles(orders, Watcher()).values()))
     models = {model.path: model for model in (*asked, *used)}
     watcher.tell(Status("Looking for a newer source"))
-    compiled = backends(orders.choices, machine) | {"cuda"}
+    compiled = subjects.backends(orders.choices, machine) | {"cuda"}
     news = gather_news(
         old, orders.choices.source, orders.ref, compiled, models.values(), watcher.cancel
     )
@@ -311,7 +303,7 @@ def check_for_upgrade(orders: UpgradeOrders, machine: Machine, watcher: Watcher)
     worth_a_word = [m for m in news.models if m.model in wanted or False in (m.now, m.after)]
     news = news.replace(models=worth_a_word)
     settled = old and not news.is_newer and not orders.ref and _same_recipe(orders.choices, old)
-    twin = news.commit and stored_build(orders.choices, news.commit)
+    twin = news.commit and subjects.stored_build(orders.choices, news.commit)
     return Upgrade(
         when=datetime.now(UTC),
         verdict="up-to-date" if settled or (old and twin == old) else "available",
@@ -368,12 +360,12 @@ def _old(orders: UpgradeOrders) -> Build | None:
 
 
 def _profiles(orders: UpgradeOrders, watcher: Watcher) -> dict[str, Profile]:
-    others = chosen_profiles((), watcher.tell) if orders.all_profiles else {}
-    return chosen_profiles(orders.profiles, watcher.tell) | others
+    others = subjects.chosen_profiles((), watcher.tell) if orders.all_profiles else {}
+    return subjects.chosen_profiles(orders.profiles, watcher.tell) | others
 
 
 def _same_recipe(choices: Choices, build: Build) -> bool:
-    return choices.replace(source=None) == choices_like(build).replace(source=None)
+    return choices.replace(source=None) == subjects.choices_like(build).replace(source=None)
 
 
 def _new_build(
@@ -383,13 +375,15 @@ def _new_build(
     asked = orders.choices
     # A recipe follows a build's own copy of a diff, but the user knows it by its first name.
     recipe = old.manifest.recipe if old else None
-    names = dict(zip(choices_like(old).patches, recipe.patches if recipe else (), strict=True))
+    names = dict(
+        zip(subjects.choices_like(old).patches, recipe.patches if recipe else (), strict=True)
+    )
     spent = _absorbed_by(old) if old else set()
     choices = asked.replace(patches=[one for one in asked.patches if names.get(one) not in spent])
     carried, repository = choices.patches, open_repository(news.source, running.cancel)
     if repository and news.commit:
-        choices = at_commit(choices, repository, news.commit)
-    new = stored_build(choices, news.commit) if news.commit else None
+        choices = subjects.at_commit(choices, repository, news.commit)
+    new = subjects.stored_build(choices, news.commit) if news.commit else None
     if news.commit and (made := running.journal.candidate) in builds.build_names():
         new = builds.get_build(made)
     if new is None:

@@ -5,15 +5,8 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, note, warning
-from llamakiln.fitting.evidence import (
-    Measurement,
-    best_estimate,
-    corrected,
-    measurements_of,
-    recalibrated,
-    record,
-    same_launch,
-)
+from llamakiln.fitting import evidence
+from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.workload import Workload, usable_gpus, with_workers, workload_of
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
@@ -61,7 +54,7 @@ class Preset(Value):
 
 def _workload(profile: Profile, machine: Machine, build: Build | None, probe: bool) -> Workload:
     machine = with_workers(machine, profile.settings, build) if probe else machine
-    return corrected(workload_of(profile.settings, machine, build))
+    return evidence.corrected(workload_of(profile.settings, machine, build))
 
 
 def estimate_profile(
@@ -71,7 +64,7 @@ def estimate_profile(
     probe = probe and not machine.from_file
     workload = _workload(profile, machine, build, probe)
     if not workload.left_to_server or workload.estimate().fits:
-        return best_estimate(workload, probe=probe)
+        return evidence.best_estimate(workload, probe=probe)
     likely = fit(workload.load, workload.hardware, workload.left_to_server)
     outcome = workload.holding(likely.load).estimate()
     remark = note(
@@ -157,8 +150,8 @@ def fit_profile(
         fitted = fit(workload.load, workload.hardware, choose, ceiling)
         result = _with_choices(profile, fitted.load.setup, choose)
         chosen = replace(workload, load=fitted.load, settings=result.settings)
-        outcome = best_estimate(chosen, probe=probe)
-        if not (better := recalibrated(chosen, outcome)):
+        outcome = evidence.best_estimate(chosen, probe=probe)
+        if not (better := evidence.recalibrated(chosen, outcome)):
             break
         workload = workload.holding(replace(workload.load, corrections=better))
     if picks_gpus:
@@ -219,7 +212,7 @@ def record_measured(
     """
     uses = reports.from_event(reported or {}) or reports.from_log(log_text)
     try:
-        return record(workload_of(profile.settings, machine, build), uses, held or {})
+        return evidence.record(workload_of(profile.settings, machine, build), uses, held or {})
     except (KilnError, OSError):
         return None
 
@@ -227,5 +220,5 @@ def record_measured(
 def last_measured(profile: Profile, machine: Machine, build: Build | None) -> Measurement | None:
     """The launch with these very settings, or else this model's latest on this build."""
     workload = workload_of(profile.settings, machine, build)
-    measurements = measurements_of(workload)
-    return same_launch(workload, measurements) or next(iter(measurements), None)
+    measurements = evidence.measurements_of(workload)
+    return evidence.same_launch(workload, measurements) or next(iter(measurements), None)

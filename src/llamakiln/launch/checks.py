@@ -8,12 +8,7 @@ from pathlib import Path
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.workload import gpus_used, with_workers, worker_fault
-from llamakiln.launch.gpu_checks import (
-    check_cuda_starts,
-    check_gpus,
-    check_kernels,
-    check_miscompiles,
-)
+from llamakiln.launch import gpu_checks
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
@@ -191,22 +186,22 @@ def preflight(
     findings = [
         *files.findings,
         *launch.findings,
-        *check_kernels(settings, build, flags, on_gpus=on_gpus),
+        *gpu_checks.check_kernels(settings, build, flags, on_gpus=on_gpus),
         *check_exposure(launch.profile, profile),
         *check_other_settings(profile, flags),
     ]
 
     def on_the_cards(ordered: Machine) -> list[Finding]:
         used = gpus_used(settings, ordered, build)
-        found = check_gpus(launch.profile, settings, build, ordered)
-        found += check_miscompiles(build, used, files.models)
+        found = gpu_checks.check_gpus(launch.profile, settings, build, ordered)
+        found += gpu_checks.check_miscompiles(build, used, files.models)
         if files.models and not errors_in(files.findings):
             found += _check_memory(launch.profile, profile, build, ordered)
         return found
 
     findings += whatever_the_order(with_workers(machine, settings, build), on_the_cards)
     if probe and on_gpus and not errors_in(findings):
-        findings += check_cuda_starts(settings, launch)
+        findings += gpu_checks.check_cuda_starts(settings, launch)
     if probe:
         findings += filter(
             None, [servers.obstacle_to(launch), *map(worker_fault, settings.workers)]

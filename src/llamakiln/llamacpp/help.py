@@ -11,13 +11,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument
 from llamakiln.llamacpp.values import NO, YES
-from llamakiln.toolbox.text import (
-    MIB,
-    counted,
-    listed,
-    plain,
-    suggestion,
-)
+from llamakiln.toolbox.text import MIB, counted, listed, plain, suggestion
 from llamakiln.values import Value
 
 _LONGEST_HELP = 1 * MIB

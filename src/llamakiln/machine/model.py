@@ -168,10 +168,6 @@ class Machine(Value):
         """The cards that a program started now would see."""
         return tuple(gpu for gpu in self.gpus if gpu.visible)
 
-    def gpus_named(self, uuids: tuple[str, ...]) -> tuple[Gpu, ...]:
-        """As in CUDA, the start of a UUID is enough. With no match, all that are visible."""
-        return tuple(gpu for gpu in self.gpus if gpu.uuid.startswith(uuids)) or self.visible_gpus
-
     @property
     def driver_version(self) -> str | None:
         return self.driver.version if self.driver else None

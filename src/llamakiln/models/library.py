@@ -11,14 +11,9 @@ from pathlib import Path
 from llamakiln import paths
 from llamakiln.findings import BadInput, Finding, KilnError
 from llamakiln.models.model import Model, Stamp, projector_mismatch, read_model, shard_paths, stamps
+from llamakiln.toolbox import preferences
 from llamakiln.toolbox.documents import try_read, try_write
 from llamakiln.toolbox.files import user_path
-from llamakiln.toolbox.preferences import (
-    load_preferences,
-    update_preferences,
-    with_folder,
-    without_folder,
-)
 from llamakiln.values import Value
 
 _REPOSITORY = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?::(?P<tag>[\w.-]+))?")
@@ -99,7 +94,7 @@ def index_path() -> Path:
 
 
 def model_folders() -> list[Path]:
-    own = [user_path(folder) for folder in load_preferences().model_folders]
+    own = [user_path(folder) for folder in preferences.load_preferences().model_folders]
     usual = [Path.home() / "models", *download_folders(), *lm_studio_folders()]
     return list(dict.fromkeys([*own, *usual]))
 
@@ -113,16 +108,20 @@ def checked_folder(text: str | Path) -> Path:
 
 def add_folder(text: str | Path) -> Path:
     folder = checked_folder(text)
-    update_preferences(lambda old: {"model_folders": with_folder(old.model_folders, folder)})
+    preferences.update_preferences(
+        lambda old: {"model_folders": preferences.with_folder(old.model_folders, folder)}
+    )
     return folder
 
 
 def remove_folder(text: str | Path) -> Path:
-    folder, known = user_path(text), load_preferences().model_folders
+    folder, known = user_path(text), preferences.load_preferences().model_folders
     if folder not in map(user_path, known):
         fix = f"The added folders are: {', '.join(known) or 'none'}"
         raise BadInput("file-missing", f"{folder} is not one of your model folders.", fix)
-    update_preferences(lambda old: {"model_folders": without_folder(old.model_folders, folder)})
+    preferences.update_preferences(
+        lambda old: {"model_folders": preferences.without_folder(old.model_folders, folder)}
+    )
     return folder
 
 

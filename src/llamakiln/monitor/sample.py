@@ -132,4 +132,6 @@ def _mean(ring: "array[float]", column: int, step: int, latest: int) -> float | 
     values = (ring[second % KEPT_SECONDS] for second in range(first, end))
     known = [value for value in values if not math.isnan(value)]
     working = [value for value in known if value]
-    return sum(working) / len(working) if working else 0.0 if known else None
+    if working:
+        return sum(working) / len(working)
+    return 0.0 if known else None

@@ -24,15 +24,9 @@ from llamakiln.report.subject import STAND_INS, Subject, last_bisection, refused
 from llamakiln.store.verdicts import judge_build
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import counted, plain, size
+from llamakiln.views import experiments
 from llamakiln.views.builds import recipe_facts
-from llamakiln.views.experiments import (
-    Page,
-    Table,
-    bisect_page,
-    matrix_table,
-    news_summary,
-    upgrade_page,
-)
+from llamakiln.views.experiments import Page, Table
 from llamakiln.views.machine import GPU_HEADERS, driver_line, gpu_row, system_line
 
 Scrub = Callable[[str], str]
@@ -115,20 +109,20 @@ def _parts(page: Page) -> Iterator[Part]:
 
 def upgrade_section(profile: str | None) -> Iterator[Part]:
     if upgrade := refused_upgrade(profile):
-        yield Paragraph(f"Tried on {upgrade.when:%F}. {news_summary(upgrade.news)}")
-        yield from _parts(upgrade_page(upgrade))
+        yield Paragraph(f"Tried on {upgrade.when:%F}. {experiments.news_summary(upgrade.news)}")
+        yield from _parts(experiments.upgrade_page(upgrade))
 
 
 def bisect_section(profile: str | None) -> Iterator[Part]:
     if found := last_bisection(profile):
         driver = f", on driver {found.driver}" if found.driver else ""
         yield Paragraph(f"Bisected on {found.when:%F}{driver}.")
-        yield from _parts(bisect_page(found))
+        yield from _parts(experiments.bisect_page(found))
 
 
 def comparison_section(profile: str | None) -> Iterator[Part]:
     if cells := stored_cells([profile] if profile else ())[-_NEWEST_CELLS:]:
-        yield from _parts([matrix_table(cells)])
+        yield from _parts([experiments.matrix_table(cells)])
         yield Paragraph("A rate is the mean of separate launches, ± their standard deviation.")
 
 

@@ -86,7 +86,9 @@ def _whatever_failed_last() -> tuple[str | None, Path | None]:
     log = next(iter(failed_logs()), None)
     if log and not (server and server.crashes[-1].started > log.stat().st_mtime):
         return None, log
-    return server.profile if server else names[0] if len(names) == 1 else None, None
+    if server:
+        return server.profile, None
+    return (names[0] if len(names) == 1 else None), None
 
 
 def _of_profile(machine: Machine, name: str) -> Subject:
@@ -117,8 +119,8 @@ def _of_failed_trial(
 def refused_upgrade(profile: str | None) -> Upgrade | None:
     with contextlib.suppress(KilnError):
         last = records.last_outcome("upgrade", Upgrade)
-        heard = profile is None or any(one.profile == profile for one in last.hearings)
-        return last if heard and last.verdict in ("failed", "slower") else None
+        was_tried = profile is None or any(one.profile == profile for one in last.hearings)
+        return last if was_tried and last.verdict in ("failed", "slower") else None
     return None
 
 
@@ -133,9 +135,9 @@ def recent_failure(profile: str) -> tuple[str | None, Summary] | None:
     """A trial's failure, with its build's name if that was kept, for want of a real crash."""
     since = datetime.now(UTC) - _STILL_THE_SUBJECT
     if (upgrade := refused_upgrade(profile)) and upgrade.when > since:
-        for result_of in upgrade.hearings:
-            if result_of.profile == profile and result_of.new.is_bad:
-                return upgrade.new, result_of.new
+        for tried in upgrade.hearings:
+            if tried.profile == profile and tried.new.is_bad:
+                return upgrade.new, tried.new
     if (found := last_bisection(profile)) and found.when > since:
         result = found.steps[1].result
         return (None, result) if result and result.is_bad else None

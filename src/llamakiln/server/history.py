@@ -13,16 +13,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from llamakiln import paths
 from llamakiln.findings import BadInput
+from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.identity import kill_all, processes_of_run
-from llamakiln.server.supervisor.records import (
-    FORMAT,
-    LOCK,
-    RECORD,
-    Run,
-    Server,
-    file_run,
-    save_server,
-)
+from llamakiln.server.supervisor.records import Run, Server
 from llamakiln.store.builds import build_names
 from llamakiln.toolbox.documents import check_format
 from llamakiln.toolbox.files import checked_name
@@ -46,7 +39,9 @@ def read_record(path: Path, kind: type[R]) -> R | None:
     try:
         data = json.loads(path.read_bytes())
         if isinstance(data, dict):
-            check_format(data.get("format"), FORMAT, path, f"{kind.__name__.lower()} record")
+            check_format(
+                data.get("format"), records.FORMAT, path, f"{kind.__name__.lower()} record"
+            )
         record: R = _adapter(kind).validate_python(data)
     except (OSError, ValueError, ValidationError, RecursionError):
         return None
@@ -55,30 +50,32 @@ def read_record(path: Path, kind: type[R]) -> R | None:
 
 def read_server(folder: Path) -> Server | None:
     """The record in a folder, corrected if its supervisor died without a last word."""
-    server = read_record(folder / RECORD, Server)
+    server = read_record(folder / records.RECORD, Server)
     if server is None or not server.alive or server.supervisor.alive:
         return server
     try:
-        with (folder / LOCK).open("a") as lock:
+        with (folder / records.LOCK).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return _settle(folder)
     except OSError:  # a new supervisor has the lock, or the home is read-only
-        latest = read_record(folder / RECORD, Server)
+        latest = read_record(folder / records.RECORD, Server)
         return _as_lost(server, server.run.started) if latest == server else latest
 
 
 def _settle(folder: Path) -> Server | None:
     # Read again: the supervisor may have written its last word just before it left.
-    server = read_record(folder / RECORD, Server)
+    server = read_record(folder / records.RECORD, Server)
     if server is None or not server.alive:
         return server
     kill_all(processes_of_run(server.run.id, server.process))
-    last_signs = [path.stat().st_mtime for path in (folder / RECORD, server.log) if path.exists()]
+    last_signs = [
+        path.stat().st_mtime for path in (folder / records.RECORD, server.log) if path.exists()
+    ]
     server = _as_lost(server, max(last_signs))
     with contextlib.suppress(OSError):
         if server.history and not (server.history / f"{server.run.id}.json").exists():
-            file_run(server.run, server.history)
-        save_server(server)
+            records.file_run(server.run, server.history)
+        records.save_server(server)
     return server
 
 
@@ -90,7 +87,7 @@ def _as_lost(server: Server, last_seen: float) -> Server:
 def read_servers() -> list[Server]:
     """Every profile's latest server, by name. Records from a later release are left alone."""
     found = []
-    for record in sorted(servers_dir().glob(f"*/{RECORD}")):
+    for record in sorted(servers_dir().glob(f"*/{records.RECORD}")):
         with contextlib.suppress(BadInput):
             found.append(read_server(record.parent))
     return [server for server in found if server]

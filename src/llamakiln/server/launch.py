@@ -68,7 +68,7 @@ class Launch(Value):
 
 
 def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach every address in a --host value."""
+    """Whether only this machine can reach every address that it is to listen on."""
     for address in (part.strip() for part in host.split(",")):
         try:
             local = ipaddress.ip_address(address).is_loopback

@@ -219,11 +219,6 @@ def require_server(profile: str) -> Server:
     raise BadInput("server-missing", f"No server has been started for {profile}.", fix)
 
 
-def log_path(profile: str) -> Path:
-    """The log of the profile's latest run, whether or not there has been one."""
-    return server_folder(profile) / LOG
-
-
 def launch_of(server: Server) -> Launch:
     return Launch.model_validate(server.launch)
 

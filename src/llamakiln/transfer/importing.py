@@ -45,6 +45,7 @@ TOP_KEYS = (
 
 _SHELL, _UNIT, _YAML, _PRESET = "shell script", "systemd unit", "YAML file", "router preset"
 _BATCH, _POWERSHELL = "Windows batch file", "PowerShell script"
+_MODEL_FLAGS = "|".join(options.MODEL.on_flags)
 _SIGNS = (
     (_SHELL, "", r"\A#!.*\b(ba|z|da|k)?sh\b|<<-?\s*['\"]?[A-Z]+\b"),
     (_UNIT, ".service", r"^ *(\[Service\]|ExecStart *=)"),
@@ -52,7 +53,7 @@ _SIGNS = (
     (_PRESET, ".ini", r"^\[[^\s\]][^\]\n]*\]([ \t]+[;#].*)?[ \t]*$"),
     (_POWERSHELL, ".ps1", r"^(\(\w+\) )?PS( [^>\n]*)?>|^\$[\w:]+ *=|^[^`\n]* `[ \t]*$"),
     (_BATCH, ".bat .cmd", r'(?i)^@echo off|^set "?\w+=| \^[ \t]*$|^[a-z]:\\'),
-    (_BATCH, "", r"(?i)^[^#\n]*([\w.]\\llama-server| (-m|--model) \W?[\w.:]+\\[\w.-])"),
+    (_BATCH, "", rf"(?i)^[^#\n]*([\w.]\\llama-server| ({_MODEL_FLAGS}) \W?[\w.:]+\\[\w.-])"),
 )
 _OTHER_LANGUAGES = (
     ("a Python program", r"\A#!.*python|^import \w+$|^from [\w.]+ import "),

@@ -110,7 +110,9 @@ def _text(value: Any) -> str:
 
 
 def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _swap_entries(document: dict[str, Any], inherited: Mapping[str, str]) -> list[Command | None]:

@@ -6,12 +6,7 @@ from typing import Self
 
 from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.compare import Cell
-from llamakiln.experiments.results import (
-    SMALLEST_DIFFERENCE,
-    Difference,
-    Rate,
-    Summary,
-)
+from llamakiln.experiments.results import SMALLEST_DIFFERENCE, Difference, Rate, Summary
 from llamakiln.experiments.tune.procedure import Finalist, Goal, Tuning
 from llamakiln.experiments.upgrade import ModelSupport, News, Upgrade
 from llamakiln.findings import Finding

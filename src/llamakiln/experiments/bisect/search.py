@@ -14,7 +14,9 @@ _CUDA, _COMPILED, _UNCOMPILED = 8000, 1000, 1
 
 
 def weight(commit: Commit) -> int:
-    return _CUDA if "cuda" in commit.areas else _COMPILED if commit.areas else _UNCOMPILED
+    if "cuda" in commit.areas:
+        return _CUDA
+    return _COMPILED if commit.areas else _UNCOMPILED
 
 
 class Range:

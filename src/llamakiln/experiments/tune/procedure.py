@@ -12,23 +12,10 @@ from typing import Literal
 import psutil
 from pydantic import Field, computed_field
 
-from llamakiln.experiments import records
-from llamakiln.experiments.experiment import (
-    TOO_SLOW,
-    Candidate,
-    Experiment,
-    Watcher,
-    open_experiment,
-)
+from llamakiln.experiments import experiment, records, results
+from llamakiln.experiments.experiment import Candidate, Experiment, Watcher
 from llamakiln.experiments.records import Orders
-from llamakiln.experiments.results import (
-    Difference,
-    Reading,
-    Summary,
-    difference,
-    in_turn,
-    outclasses,
-)
+from llamakiln.experiments.results import Difference, Reading, Summary
 from llamakiln.experiments.subjects import model_of
 from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Knob, Limits, Search, changes
@@ -173,7 +160,9 @@ class Stopwatch:
         rivals = [scores.get(name, []) for name in self.finalists]
 
         def is_out(name: str) -> bool:
-            return not scores[name] or any(outclasses(rival, scores[name]) for rival in rivals)
+            return not scores[name] or any(
+                results.outclasses(rival, scores[name]) for rival in rivals
+            )
 
         return [name for name in self.finalists if name not in scores or not is_out(name)]
 
@@ -214,7 +203,7 @@ class Stopwatch:
 def _told(reading: Reading) -> str:
     if reading.passed:
         return f"prompt {reading.prompt_tps or 0:.0f}, gen {reading.generation_tps or 0:.1f} tok/s"
-    if reading.finding and reading.finding.cause == TOO_SLOW:
+    if reading.finding and reading.finding.cause == experiment.TOO_SLOW:
         return "far too slow"
     why = reading.finding.message if reading.finding else ""
     return f"{reading.verdict.replace('-', ' ')}. {why}"
@@ -226,22 +215,25 @@ def run_final(watch: Stopwatch, rounds: int, defaults: str) -> dict[str, Finalis
     for number in range(rounds):
         if watch.left < sum(map(watch.usual_seconds, fresh)):
             break
-        for name in in_turn(list(fresh), number):
+        for name in results.in_turn(list(fresh), number):
             if all(one.passed for one in fresh[name]):
                 fresh[name].append(watch.run(name))
     final = {name: watch.readings.get(name, []) for name in watch.finalists}
     final |= {name: readings for name, readings in fresh.items() if len(readings) > 1}
     scores = {name: watch.scores(readings) for name, readings in final.items()}
     yours = watch.finalists[0]
+
+    def against(rival: str, name: str) -> Difference | None:
+        return None if name == rival else results.difference(scores[rival], scores[name])
+
+    roles = {defaults: "defaults", yours: "yours"}
     return {
         name: Finalist(
-            name="yours" if name == yours else "defaults" if name == defaults else "tuned",
-            changes=space.changes(watch.profiles[yours], watch.profiles[name]),
+            name=roles.get(name, "tuned"),
+            changes=changes(watch.profiles[yours], watch.profiles[name]),
             result=Summary.of(final[name]),
-            against_yours=None if name == yours else difference(scores[yours], scores[name]),
-            against_defaults=None
-            if name == defaults
-            else difference(scores[defaults], scores[name]),
+            against_yours=against(yours, name),
+            against_defaults=against(defaults, name),
         )
         for name in final
     }
@@ -276,7 +268,9 @@ def tune(orders: TuneOrders, machine: Machine, watcher: Watcher) -> Tuning:
     layers = (model and model.layers) or 0
     yours = space.in_keys(saved, layers)
     depends_on = (yours, build.name, build.manifest.created, orders.goal)
-    with open_experiment(orders, f"Tune {orders.profile}", depends_on, machine, watcher) as running:
+    with experiment.open_experiment(
+        orders, f"Tune {orders.profile}", depends_on, machine, watcher
+    ) as running:
         running.free_cards()
         candidates = _Candidates(orders, yours, build, detect_gpus())
         limits = candidates.limits(layers, has_experts=bool(model and model.experts))

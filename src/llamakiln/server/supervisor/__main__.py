@@ -21,22 +21,12 @@ import pynvml
 from llamakiln.machine.nvml import ask, nvml_session
 from llamakiln.machine.telemetry import card_handles, memory_held
 from llamakiln.machine.xids import Xid, XidWatch
+from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.child import Child
 from llamakiln.server.supervisor.health import is_ready
 from llamakiln.server.supervisor.identity import ProcessId
 from llamakiln.server.supervisor.logs import RotatingLog
-from llamakiln.server.supervisor.records import (
-    FIRST_CRASH_LOG,
-    LOCK,
-    Ending,
-    Fault,
-    Orders,
-    RestartPolicy,
-    Run,
-    Server,
-    file_run,
-    save_server,
-)
+from llamakiln.server.supervisor.records import Ending, Fault, Orders, RestartPolicy, Run, Server
 from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.text import describe_exit
 
@@ -119,7 +109,7 @@ class Supervisor:
             signal.signal(ending, self._ask_to_stop)
         # A handler, not SIG_IGN, which the server would inherit.
         signal.signal(signal.SIGHUP, lambda *_: None)
-        save_server(self._server)
+        records.save_server(self._server)
 
     def supervise(self, announce: Callable[[], None]) -> None:
         """Returns when the server has ended for good. `announce` follows its first start."""
@@ -128,7 +118,7 @@ class Supervisor:
             run = self._run_once(announce)
             if self._orders.history:
                 with contextlib.suppress(OSError):
-                    file_run(run, self._orders.history)
+                    records.file_run(run, self._orders.history)
             if not run.failed:
                 self._update(state="stopped", run=run, process=None)
                 return
@@ -142,7 +132,7 @@ class Supervisor:
                 return
             if len(crashes) == 1:
                 with contextlib.suppress(OSError):
-                    shutil.copy(self._orders.log, self._orders.folder / FIRST_CRASH_LOG)
+                    shutil.copy(self._orders.log, self._orders.folder / records.FIRST_CRASH_LOG)
             self._update(state="restarting", run=run, process=None, crashes=crashes)
             if not self._wait(delay):
                 self._update(state="stopped")
@@ -233,7 +223,7 @@ class Supervisor:
     def _update(self, **changes: Any) -> None:
         self._server = replace(self._server, **changes)
         with contextlib.suppress(OSError):  # a full disk must not take the server down
-            save_server(self._server)
+            records.save_server(self._server)
 
     def _ask_to_stop(self, *_: object) -> None:
         self._stop_asked = True
@@ -260,7 +250,7 @@ def _ending(run: Run, stopped: bool) -> Ending:
 
 def _hold_lock(orders: Orders) -> None:
     """The descriptor stays open, and so the lock held, for as long as this process lives."""
-    descriptor = os.open(orders.folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(orders.folder / records.LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     for _ in range(40):  # a supervisor on its way out, or a reader tidying up, holds it briefly
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

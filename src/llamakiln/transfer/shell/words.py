@@ -129,7 +129,9 @@ class _Parser:
             return _Parser(self._scope.get(token) or "0", self._scope).whole()
         base, _, digits = token.rpartition("#")
         octal = not base and digits.isdigit() and digits.startswith("0")
-        return int(digits, int(base) if base else 8 if octal else 0)
+        if base:
+            return int(digits, int(base))
+        return int(digits, 8 if octal else 0)
 
 
 def trimmed(value: str, operator: str, pattern: str) -> str:
@@ -167,8 +169,12 @@ def recased(value: str, operator: str) -> str:
 
 
 def sliced(size: int, offset: int, length: int | None) -> slice:
-    start = offset if offset >= 0 else size + offset if size + offset >= 0 else size
-    return slice(start, None if length is None else start + length if length >= 0 else length)
+    start = offset if offset >= 0 else size + offset
+    if start < 0:
+        start = size
+    if length is not None and length >= 0:
+        return slice(start, start + length)
+    return slice(start, length)
 
 
 def path_idiom(words: Sequence[str], scope: Scope) -> str | None:
@@ -303,7 +309,7 @@ class Expander:
         if not parts or (parts["operand"] and not parts["operator"]):
             return [_Piece(unknown(f"the expansion ${{{inside[:30]}}} on line {self._line}"))]
         name, key, operator, operand = parts.group("name", "key", "operator", "operand")
-        spread = key if key in ("@", "*") else name if name in ("@", "*") else ""
+        spread = next((one for one in (key, name) if one in ("@", "*")), "")
         values = self._values(name, key, parts["prefix"])
         if why_unknown(*values) and (operator or parts["prefix"]):
             values = [unknown(why_unknown(*values) or "")]

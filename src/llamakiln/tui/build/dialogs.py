@@ -9,14 +9,8 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Static
 
 from llamakiln.builder.patches import BUILTIN_PATCHES, patch_id
-from llamakiln.cuda import releases
-from llamakiln.cuda.architectures import (
-    Architecture,
-    Target,
-    as_llama_cpp_builds,
-    cmake_list,
-    parse_architectures,
-)
+from llamakiln.cuda import architectures, releases
+from llamakiln.cuda.architectures import Architecture, Target
 from llamakiln.cuda.compatibility import native_target
 from llamakiln.findings import KilnError, errors_in
 from llamakiln.tui.build.recipe import EditedRecipe, gpu_entries
@@ -54,7 +48,7 @@ class ArchitecturesDialog(Dialog[str]):
         super().__init__("Architectures")
         self._edited = edited
         recipe = edited.plan.recipe
-        proposed = cmake_list(recipe.architectures) if recipe else ""
+        proposed = architectures.cmake_list(recipe.architectures) if recipe else ""
         self._input = Line(edited.choices.architectures or proposed)
         toolkit = recipe.toolkit if recipe else None
         able = (toolkit and toolkit.known_targets) or releases.NEWEST.targets
@@ -87,7 +81,7 @@ class ArchitecturesDialog(Dialog[str]):
         target, typed = self._offered[toggled.place][0], self._typed()
         others = [entry for entry in typed if entry.target != target]
         wanted = others if len(others) < len(typed) else [*typed, Architecture(target)]
-        self._input.value = cmake_list(wanted)
+        self._input.value = architectures.cmake_list(wanted)
 
     @on(Line.Submitted)
     @on(TickList.Accepted)
@@ -99,7 +93,9 @@ class ArchitecturesDialog(Dialog[str]):
     def _typed(self) -> tuple[Architecture, ...]:
         native = [card.compute_capability for card in self._edited.plan.cards]
         with contextlib.suppress(KilnError):
-            return as_llama_cpp_builds(parse_architectures(self._input.value, native))
+            return architectures.as_llama_cpp_builds(
+                architectures.parse_architectures(self._input.value, native)
+            )
         return ()
 
 

@@ -318,7 +318,7 @@ class RecipeList(RowList, Asking):
                 {"machines": (*self._recipe.choices.machines, _read_machine(typed)), "gpus": ()}
             )
 
-        hint = "Make one there with: llamakiln detect --json > machine.json"
+        hint = "On that machine, m on the Machine tab saves one."
         self.ask(
             "Build for the machine in this file", add, hint=hint, check=_read_machine, path=True
         )

@@ -24,32 +24,12 @@ from llamakiln.profiles.saved import free_name
 from llamakiln.server.servers import list_servers
 from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.experiments.forms import (
-    Choosable,
-    Form,
-    bisect_form,
-    compare_form,
-    tune_form,
-    upgrade_form,
-)
-from llamakiln.tui.experiments.screen import (
-    NextStep,
-    Run,
-    RunScreen,
-    Shown,
-    begin,
-    first_failure,
-    pending,
-)
+from llamakiln.tui.experiments import forms, screen
+from llamakiln.tui.experiments.forms import Choosable, Form
+from llamakiln.tui.experiments.screen import NextStep, Run, RunScreen, Shown
 from llamakiln.tui.fixes import PLACES, keys_for
 from llamakiln.tui.tab import KilnTab
-from llamakiln.views.experiments import (
-    bisect_page,
-    comparison_page,
-    matrix_page,
-    tuning_page,
-    upgrade_page,
-)
+from llamakiln.views import experiments
 
 T = TypeVar("T")
 AnyOrders = TypeVar("AnyOrders", bound=Orders)
@@ -58,49 +38,47 @@ _COMMITS_SHOWN = 500
 
 
 def upgrade(tab: KilnTab) -> None:
-    _open(tab, UpgradeOrders, upgrade_form, partial(_look_for_news, tab))
+    _open(tab, UpgradeOrders, forms.upgrade_form, partial(_look_for_news, tab))
 
 
 def bisect(tab: KilnTab, chosen: str | None) -> None:
-    _open(tab, BisectOrders, partial(bisect_form, chosen=chosen), partial(_bisect, tab))
+    _open(tab, BisectOrders, partial(forms.bisect_form, chosen=chosen), partial(_bisect, tab))
 
 
 def compare(tab: KilnTab, chosen: str | None) -> None:
     def start(orders: comparing.CompareOrders) -> None:
         _start(tab, orders, comparing.compare, _compared)
 
-    _open(tab, comparing.CompareOrders, partial(compare_form, chosen=chosen), start)
+    _open(tab, comparing.CompareOrders, partial(forms.compare_form, chosen=chosen), start)
 
 
 def tune(tab: KilnTab, name: str, edited: Profile | None) -> None:
     def start(orders: TuneOrders) -> None:
         _start(tab, orders, tuning.tune, partial(_tuned, tab))
 
-    _open(tab, TuneOrders, lambda _: tune_form(name, edited), start)
+    _open(tab, TuneOrders, lambda _: forms.tune_form(name, edited), start)
 
 
 def results(tab: KilnTab) -> None:
     """What is under way, or else a choice of what has been kept."""
 
     def kept() -> list[tuple[str, Shown]]:
-        found = [("Every comparison so far", Shown(matrix_page(stored_cells())))]
-        with contextlib.suppress(KilnError):
-            found.append(
-                ("The last upgrade", _upgraded(tab, records.last_outcome("upgrade", Upgrade)))
-            )
-        with contextlib.suppress(KilnError):
-            found.append(
-                ("The last bisect", _bisected(tab, records.last_outcome("bisect", Bisection)))
-            )
-        with contextlib.suppress(KilnError):
-            found.append(("The last tuning", _tuned(tab, records.last_outcome("tune", Tuning))))
+        found = [("Every comparison so far", Shown(experiments.matrix_page(stored_cells())))]
+        last: list[tuple[str, Callable[[], Shown]]] = [
+            ("The last upgrade", lambda: _upgraded(tab, records.last_outcome("upgrade", Upgrade))),
+            ("The last bisect", lambda: _bisected(tab, records.last_outcome("bisect", Bisection))),
+            ("The last tuning", lambda: _tuned(tab, records.last_outcome("tune", Tuning))),
+        ]
+        for title, read in last:
+            with contextlib.suppress(KilnError):
+                found.append((title, read()))
         return found
 
     def offer(found: list[tuple[str, Shown]]) -> None:
         runs = [(title, Run(title, shown=shown)) for title, shown in found]
         tab.choose("Results", runs, partial(_show, tab))
 
-    if run := pending(tab):
+    if run := screen.pending(tab):
         _show(tab, run)
     else:
         tab.work(kept, offer, latest="experiment")
@@ -120,7 +98,7 @@ def _open(
         if model.kind != "upgrade" and not choosable.profiles:
             tab.tell("There is no profile to try. Press 4, then n, to make one.", "warning")
         else:
-            tab.app.push_screen(form(choosable), lambda orders: start(orders) if orders else None)
+            tab.open(form(choosable), start)
 
     def resume() -> None:
         tab.work(lambda: records.orders_to_resume(model), start)
@@ -139,7 +117,7 @@ def _open(
 
     if tab.machine.from_file:
         tab.tell("This is a machine file, so nothing can be tried on it.", "warning")
-    elif run := pending(tab):
+    elif run := screen.pending(tab):
         _show(tab, run)
     else:
         tab.work(
@@ -152,7 +130,7 @@ def _open(
 def _run(
     tab: KilnTab, kind: Kind, work: Callable[[Watcher], T], show: Callable[[T], Shown]
 ) -> None:
-    _show(tab, begin(tab, kind.title(), keys_for(PLACES[kind]), work, show))
+    _show(tab, screen.begin(tab, kind.title(), keys_for(PLACES[kind]), work, show))
 
 
 def _asking_to_stop(tab: KilnTab, then: Callable[[bool], None]) -> None:
@@ -186,7 +164,7 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
         label = f"Build {checked.news.label}, try it, and switch if it passes"
         offer = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
         return Shown(
-            upgrade_page(checked, most_commits=_COMMITS_SHOWN),
+            experiments.upgrade_page(checked, most_commits=_COMMITS_SHOWN),
             offer if checked.verdict == "available" else None,
         )
 
@@ -195,16 +173,16 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
 
 def _upgraded(tab: KilnTab, outcome: Upgrade) -> Shown:
     good, bad, profile = outcome.old, outcome.new, outcome.profile_to_bisect
-    failure = first_failure(hearing.new for hearing in outcome.hearings)
+    failure = screen.first_failure(tried.new for tried in outcome.hearings)
     if not (good and bad and profile):
-        return Shown(upgrade_page(outcome), failure=failure)
+        return Shown(experiments.upgrade_page(outcome), failure=failure)
 
     def orders() -> BisectOrders:
         choices = bisect_choices(good, bad)
         return BisectOrders(good=good, bad=bad, profile=profile, choices=choices, plan=outcome.plan)
 
     offer = NextStep("Bisect, to find the commit", lambda: tab.work(orders, partial(_bisect, tab)))
-    return Shown(upgrade_page(outcome), offer, failure)
+    return Shown(experiments.upgrade_page(outcome), offer, failure)
 
 
 def _bisect(tab: KilnTab, orders: BisectOrders) -> None:
@@ -219,13 +197,15 @@ def _bisected(tab: KilnTab, found: Bisection) -> Shown:
     label = "Upgrade to the newest source with that commit reverted"
     offer = NextStep(label, lambda: _asking_to_stop(tab, revert))
     return Shown(
-        bisect_page(found), offer if found.ok else None, first_failure([found.evidence.result])
+        experiments.bisect_page(found),
+        offer if found.ok else None,
+        screen.first_failure([found.evidence.result]),
     )
 
 
 def _compared(done: comparing.Comparison) -> Shown:
-    failure = first_failure(cell.result for cell in done.cells)
-    return Shown(comparison_page(done.cells), failure=failure)
+    failure = screen.first_failure(cell.result for cell in done.cells)
+    return Shown(experiments.comparison_page(done.cells), failure=failure)
 
 
 def _tuned(tab: KilnTab, outcome: Tuning) -> Shown:
@@ -239,6 +219,6 @@ def _tuned(tab: KilnTab, outcome: Tuning) -> Shown:
         tab.ask("Save as a new profile", saved, value=name, check=outcome.save_as)
 
     return Shown(
-        tuning_page(outcome),
+        experiments.tuning_page(outcome),
         NextStep("Save them as a new profile", ask) if outcome.improved else None,
     )

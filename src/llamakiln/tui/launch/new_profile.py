@@ -16,14 +16,8 @@ from llamakiln.store.adopt import adoption_message
 from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
-from llamakiln.transfer.importing import (
-    Imported,
-    SeveralServers,
-    import_file,
-    import_process,
-    import_text,
-    running_servers,
-)
+from llamakiln.transfer import importing
+from llamakiln.transfer.importing import Imported, SeveralServers
 from llamakiln.tui.dialogs import Confirm, TextEditor
 from llamakiln.tui.launch.pickers import ModelPicker
 from llamakiln.tui.tab import KilnTab
@@ -88,29 +82,35 @@ def by_importing(tab: KilnTab, made: Made) -> None:
     def paste() -> None:
         hint = "Paste a command, a script or a unit, then press ctrl+s. None of it is run."
         editor = TextEditor("Import", "", hint, _check_pasted)
-        tab.open(editor, lambda text: take(partial(import_text, text, from_container=True)))
+        tab.open(
+            editor, lambda text: take(partial(importing.import_text, text, from_container=True))
+        )
 
     def from_file(typed: str) -> None:
-        take(partial(import_file, user_path(typed), from_container=True), Path(typed).stem)
+        take(
+            partial(importing.import_file, user_path(typed), from_container=True), Path(typed).stem
+        )
 
     def from_process(servers: list[tuple[int, str]]) -> None:
         if not servers:
             tab.tell("No llama-server of yours is running.")
             return
         choices = [(f"{pid}  {line}", pid) for pid, line in servers]
-        tab.choose("A running server", choices, lambda pid: take(partial(import_process, pid)))
+        tab.choose(
+            "A running server", choices, lambda pid: take(partial(importing.import_process, pid))
+        )
 
     sources: list[tuple[str, Callable[[], object]]] = [
         ("Pasted text", paste),
         ("A script or a systemd unit", lambda: tab.ask("File", from_file, value="~/", path=True)),
-        ("A running llama-server", lambda: tab.work(running_servers, from_process)),
+        ("A running llama-server", lambda: tab.work(importing.running_servers, from_process)),
     ]
     tab.choose("Import from", sources, lambda source: source())
 
 
 def _check_pasted(text: str) -> None:
     with contextlib.suppress(SeveralServers):
-        import_text(text, from_container=True)
+        importing.import_text(text, from_container=True)
 
 
 def _save_imported(tab: KilnTab, imported: Imported, wanted: str, made: Made) -> None:

@@ -10,7 +10,6 @@ from textual.widget import Widget
 from textual.widgets import OptionList
 
 from llamakiln.findings import Finding
-from llamakiln.findings.finding import MARKS
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.toolbox.text import size
@@ -52,13 +51,9 @@ class ProfileList(OptionList):
 
     def show(self, profiles: UnsavedEdits, running: Collection[str], chosen: str) -> None:
         self.names, unsaved = profiles.names, profiles.unsaved
+        signs = dict.fromkeys(running, "●") | dict.fromkeys(profiles.broken, "✗")
         entries = [
-            (
-                "✗" if name in profiles.broken else "●" if name in running else " ",
-                "*" if name in unsaved else " ",
-                name,
-            )
-            for name in self.names
+            (signs.get(name, " "), "*" if name in unsaved else " ", name) for name in self.names
         ]
         with self.prevent(OptionList.OptionHighlighted):
             if entries != self._entries:
@@ -135,9 +130,9 @@ class MemoryBars(Widget):
 
 
 def _figure(use: Use) -> Content:
-    kind = "error" if use.shortfall else "warning" if use.free is None else "ok"
-    words = f"{size(use.shortfall)} over" if use.shortfall else taken(use)
-    return Content.assemble((MARKS[kind], STYLES[kind]), " ", words)
+    if use.shortfall:
+        return marked("error", f"{size(use.shortfall)} over")
+    return marked("warning" if use.free is None else "ok", taken(use))
 
 
 def _bar(use: Use, width: int) -> Content:

@@ -106,7 +106,9 @@ def environment_line(profile: Profile) -> str:
 
 
 def preset_kind(preset: Preset) -> str:
-    return "ok" if preset.fits else "warning" if preset.fits_resplit else "error"
+    if preset.fits:
+        return "ok"
+    return "warning" if preset.fits_resplit else "error"
 
 
 def _model(profile: Profile, outlook: Outlook) -> Row:
