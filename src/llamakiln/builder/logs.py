@@ -24,7 +24,7 @@ def failed_logs() -> list[Path]:
     return sorted(_folder().glob("*.log"), reverse=True)
 
 
-class Journal:
+class BuildLog:
     """A listener that writes the output down, and passes every event on."""
 
     def __init__(self, path: Path, file: BinaryIO, listener: Listener) -> None:
@@ -48,12 +48,12 @@ class Journal:
 
 
 @contextlib.contextmanager
-def journal(listener: Listener) -> Iterator[Journal]:
+def build_log(listener: Listener) -> Iterator[BuildLog]:
     path = new_log(_folder(), KEPT_FAILURES)
     keep = False
     try:
         with path.open("wb") as file:
-            log = Journal(path, file, listener)
+            log = BuildLog(path, file, listener)
             yield log
     except KilnError as failure:
         compiled = failure.finding.cause in ("emitted-code-mismatch", "server-not-built")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llamakiln.builder.choices import Choices, with_named_tools, would_ignore
 from llamakiln.builder.cmake import configure_command, tool
-from llamakiln.builder.logs import Journal, journal
+from llamakiln.builder.logs import BuildLog, build_log
 from llamakiln.builder.planner import plan
 from llamakiln.builder.preparation import PreparedBuild, prepare_build
 from llamakiln.builder.progress import (
@@ -105,9 +105,7 @@ def run_build(
     """
     if machine.from_file:
         fix = Fix.by("build", "Build here for that machine instead.", target="FILE")
-        raise BadInput(
-            "machine-on-paper", "Nothing can be built on a machine that is only a file.", fix
-        )
+        raise BadInput("machine-on-paper", "Nothing can be built on a machine file.", fix)
     if name is not None:
         builds.check_new_name(name)
     machine, choices = with_named_tools(
@@ -116,7 +114,7 @@ def run_build(
     if choices.source and choices.source.is_remote and not plan(machine, choices, UNDEMANDING).ok:
         raise Refused.of(plan(machine, choices).findings)
     started = time.monotonic()
-    with workspace() as folder, journal(listener) as log:
+    with workspace() as folder, build_log(listener) as log:
         check_room(folder, _ROOM_FOR_SOURCE, "Building")
         prepared = prepare_build(machine, choices, folder, log, cancel)
         recipe, checkout = prepared.plan.recipe, prepared.checkout
@@ -133,8 +131,8 @@ def run_build(
         work.configure(arguments, checkout)
         work.compile(jobs or job_count(machine.system, recipe.backend))
         log(Phase("verify"))
-        draft = _draft(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
-        build = work.publish(draft, prepared, checkout, into, keep_name=name is not None)
+        planned = _manifest(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
+        build = work.publish(planned, prepared, checkout, into, keep_name=name is not None)
     for target in choices.machines:
         mark(build, target, "planned")
     return build
@@ -142,7 +140,7 @@ def run_build(
 
 class _Work:
     def __init__(
-        self, recipe: Recipe, folder: Path, log: Journal, cancel: threading.Event | None
+        self, recipe: Recipe, folder: Path, log: BuildLog, cancel: threading.Event | None
     ) -> None:
         self.recipe, self.log, self.cancel = recipe, log, cancel
         self.build_dir = folder / "build"
@@ -168,7 +166,7 @@ class _Work:
 
     def publish(
         self,
-        draft: Manifest,
+        planned: Manifest,
         prepared: PreparedBuild,
         checkout: Checkout,
         into: Path | None,
@@ -181,14 +179,14 @@ class _Work:
             for report in prepared.patches:
                 (staged / "patches").mkdir(exist_ok=True)
                 (staged / f"patches/{report.sha256}.diff").write_bytes(report.diff.encode())
-            manifest = with_evidence(draft, staged, checkout.root)
+            manifest = with_evidence(planned, staged, checkout.root)
             shutil.copyfile(self.log.path, staged / "build.log")
             raise_if_cancelled(self.cancel)
             if into:
                 write_document(staged / builds.MANIFEST, manifest)
                 into.parent.mkdir(parents=True, exist_ok=True)
                 return Build(path=staged.rename(into), manifest=manifest)
-            name = draft.name if keep_name else builds.free_name(draft.name)
+            name = planned.name if keep_name else builds.free_name(planned.name)
             return builds.publish(staged, manifest.replace(name=name))
 
     def _run(self, argv: Sequence[str], meter: ProgressMeter | None) -> None:
@@ -222,7 +220,7 @@ def _room_to_compile(recipe: Recipe, checkout: Checkout) -> int:
     return _ROOM_FOR_SOURCE + kernel_files * len(recipe.architectures) * _ROOM_FOR_A_KERNEL_FILE
 
 
-def _draft(
+def _manifest(
     name: str | None,
     recipe: Recipe,
     prepared: PreparedBuild,

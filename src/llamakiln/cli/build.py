@@ -85,11 +85,11 @@ def build(
     """
     from llamakiln.advice.builds import build_and_advise
     from llamakiln.cli import output
-    from llamakiln.cli.progress_view import BuildView, show_finished
+    from llamakiln.cli.progress_view import building, show_finished
     from llamakiln.machine.detect import detect
 
     choices = choices_from(context.params)
-    with BuildView(verbose=verbose) as view:
+    with building(verbose=verbose) as view:
         built = build_and_advise(detect(), choices, name=name, jobs=jobs, listener=view)
     if as_json:
         output.print_json(

@@ -58,7 +58,8 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
         )
     for slot in sorted(sample.slots, key=lambda slot: slot.phase == "idle")[:_MOST_SLOTS]:
         yield Text(
-            f"slot {slot.id:<5} {monitor.slot_rate(slot):>13}  {monitor.slot_phase(slot):<12}{monitor.slot_context(slot)}"
+            f"slot {slot.id:<5} {monitor.slot_rate(slot):>13}  {monitor.slot_phase(slot):<12}"
+            f"{monitor.slot_context(slot)}"
         )
     for card in sample.cards:
         yield output.text(

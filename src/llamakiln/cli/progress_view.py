@@ -1,8 +1,8 @@
 """Plans, builds and experiments as they happen: a bar on a terminal, plain lines elsewhere."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -10,7 +10,7 @@ from rich.table import Table
 
 from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.preparation import PreparedBuild
-from llamakiln.builder.progress import Event, Output, Phase, Planned, Progress
+from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress
 from llamakiln.builder.workspace import job_count
 from llamakiln.cli import output
 from llamakiln.cuda.architectures import cmake_list
@@ -23,22 +23,12 @@ from llamakiln.toolbox.text import duration, listed
 from llamakiln.views import experiments
 
 
-class BuildView:
+class _BuildView:
     def __init__(self, *, verbose: bool = False) -> None:
         self._every_line = verbose or not output.err.is_terminal
         self._phase = self._line = ""
         self._progress: Progress | None = None
-        self._live = Live(console=output.err, transient=True, get_renderable=self._status)
         self._said: set[str] = set()
-
-    def __enter__(self) -> Self:
-        if not self._every_line:
-            self._live.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if not self._every_line:
-            self._live.stop()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -60,7 +50,7 @@ class BuildView:
                 self._said.add(event.message)
                 output.show_findings([event], output.err)
 
-    def _status(self) -> Table:
+    def status(self) -> Table:
         row = Table.grid(padding=(0, 1))
         if progress := self._progress:
             bar = ProgressBar(progress.total, progress.done, width=30)
@@ -72,6 +62,19 @@ class BuildView:
         status.add_row(row)
         status.add_row(output.text(self._line, "dim"))
         return status
+
+
+def _live(status: Callable[[], Table]) -> AbstractContextManager[object]:
+    if not output.err.is_terminal:
+        return contextlib.nullcontext()
+    return Live(console=output.err, transient=True, get_renderable=status, redirect_stdout=False)
+
+
+@contextlib.contextmanager
+def building(*, verbose: bool) -> Iterator[Listener]:
+    view = _BuildView(verbose=verbose)
+    with contextlib.nullcontext() if verbose else _live(view.status):
+        yield view
 
 
 def show_finished(build: Build) -> None:
@@ -129,7 +132,7 @@ def _rows(recipe: Recipe) -> list[tuple[str, str]]:
     return [row for row in rows if row[1]]
 
 
-class _View:
+class _ExperimentView:
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
         self._status = Status("Starting")
@@ -158,11 +161,8 @@ class _View:
 
 @contextlib.contextmanager
 def watching(*, verbose: bool = False) -> Iterator[Watcher]:
-    view = _View(verbose=verbose)
-    live = Live(
-        console=output.err, transient=True, get_renderable=view.status, redirect_stdout=False
-    )
-    with live if output.err.is_terminal else contextlib.nullcontext():
+    view = _ExperimentView(verbose=verbose)
+    with _live(view.status):
         yield Watcher(view)
 
 

@@ -8,7 +8,7 @@ from typing import Literal, Self, TypeVar
 
 from llamakiln.findings import Finding, Fix, error
 from llamakiln.values import Value
-from llamakiln.verify.trial import LACK_OF_MEMORY, Trial, TrialVerdict
+from llamakiln.verify.trial import LACK_OF_MEMORY, Judged, Trial
 
 T = TypeVar("T")
 
@@ -94,8 +94,7 @@ def in_turn(rivals: Sequence[T], round_number: int) -> Sequence[T]:
     return rivals[::-1] if round_number % 2 else rivals
 
 
-class Reading(Value):
-    verdict: TrialVerdict
+class Reading(Judged):
     seconds: float = 0
     prompt_tps: float | None = None
     generation_tps: float | None = None
@@ -120,14 +119,6 @@ class Reading(Value):
             log=trial.log,
         )
 
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "passed"
-
-    @property
-    def is_bad(self) -> bool:
-        return self.verdict not in ("passed", "not-tested")
-
     def rate(self, which: Rate) -> float | None:
         return self.prompt_tps if which == "prompt" else self.generation_tps
 
@@ -136,9 +127,9 @@ def rates(readings: Sequence[Reading], which: Rate) -> list[float]:
     return [rate for one in readings if one.passed and (rate := one.rate(which))]
 
 
-class Summary(Value):
-    verdict: TrialVerdict
-    """One bad trial makes it bad."""
+class Summary(Judged):
+    """Several trials. One bad one makes it bad."""
+
     trials: int = 0
     failures: int = 0
     prompt_tps: Spread | None = None
@@ -164,14 +155,6 @@ class Summary(Value):
             finding=telling.finding,
             log=telling.log,
         )
-
-    @property
-    def passed(self) -> bool:
-        return self.verdict == "passed"
-
-    @property
-    def is_bad(self) -> bool:
-        return self.failures > 0
 
     @property
     def mark(self) -> str:

@@ -93,7 +93,7 @@ def gather_news(
     if old and since and history.has_commit(repository, since):
         news = news.replace(
             is_newer=not history.is_ancestor(repository, commit, since),
-            commits=history.commits_between(repository, since, commit, subjects.backends),
+            commits=history.commits_between(repository, since, commit, backends),
         )
         if news.is_newer and (own := history.commits_between(repository, commit, since, ())):
             message = f"{old.name} has {counted(len(own), 'commit')} that {news.label} lacks."

@@ -197,12 +197,10 @@ DRAFT_DEVICES = Option("--device-draft -devd --spec-draft-device", text)
 DRAFT_CACHE_TYPE_K = Option("--cache-type-k-draft -ctkd --spec-draft-type-k", cache_type)
 DRAFT_CACHE_TYPE_V = Option("--cache-type-v-draft -ctvd --spec-draft-type-v", cache_type)
 DRAFT_OVERRIDE = Option("--override-tensor-draft -otd --spec-draft-override-tensor", text)
-DRAFT_CONTEXT = Option("--ctx-size-draft -cd", _count)
 
 # Adapters.
 LORA = Option("--lora", text, adds_up=True, is_path=True)
 LORA_SCALED = Option("--lora-scaled", text)
-CONTROL_VECTOR = Option("--control-vector", text, adds_up=True, is_path=True)
 CONTROL_VECTOR_SCALED = Option("--control-vector-scaled", text)
 
 # Serving.
@@ -233,6 +231,8 @@ QUESTIONS = (
 
 # Those that are only translated, checked or kept private.
 _OTHERS: tuple[Option[Any], ...] = (
+    Option("--control-vector", text, adds_up=True, is_path=True),
+    Option("--ctx-size-draft -cd", _count),
     Option("--draft-p-min --spec-draft-p-min", text),
     Option("--threads-draft --spec-draft-threads", text),
     Option("--threads-batch-draft --spec-draft-threads-batch", text),

@@ -54,10 +54,21 @@ _LONGEST_ANSWER = 1024
 _OURS_TO_SET = ("messages", "stream", "stream_options", "prompt", "cancel", "timeout", "on_text")
 
 
-class Trial(Value):
+class Judged(Value):
+    verdict: TrialVerdict
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict == "passed"
+
+    @property
+    def is_bad(self) -> bool:
+        return self.verdict not in ("passed", "not-tested")
+
+
+class Trial(Judged):
     profile: str
     build: str
-    verdict: TrialVerdict
     load_seconds: float | None = None
     answers: tuple[Answer, ...] = ()
     """Each has its own rates: timings.prompt_per_second and timings.predicted_per_second."""
@@ -71,10 +82,6 @@ class Trial(Value):
     def loaded(self) -> bool:
         """Whether the server got as far as being ready."""
         return self.load_seconds is not None
-
-    @property
-    def is_bad(self) -> bool:
-        return self.verdict not in ("passed", "not-tested")
 
     @property
     def prompt_tps(self) -> float | None:

@@ -223,24 +223,23 @@ class RecipeList(RowList, Asking):
     set is marked with a dot. Left and right step a value that sits between arrows.
     """
 
-    @dataclass
     class Edited(Message):
-        recipe: EditedRecipe
+        pass
 
     def __init__(self, recipe: EditedRecipe) -> None:
         super().__init__(classes="pane")
         self.border_title = "Recipe"
-        self._recipe = recipe
+        self.recipe = recipe
         self._rows: dict[str, Row] = {}
 
     def show(self, recipe: EditedRecipe) -> None:
-        self._recipe, place = recipe, self.highlighted or 0
+        self.recipe, place = recipe, self.highlighted or 0
         self._rows = _rows(recipe.choices, recipe.plan, recipe.source, recipe.name)
         self.set_options(Option(self._prompt(row), key) for key, row in self._rows.items())
         self.highlighted = place
 
     def on_resize(self) -> None:
-        self.show(self._recipe)
+        self.show(self.recipe)
 
     def _prompt(self, row: Row) -> Content:
         room = max(self.content_size.width - _LABEL_WIDTH - 2, 14)
@@ -252,23 +251,23 @@ class RecipeList(RowList, Asking):
         return Content.assemble(label, value, literal(f"  {detail}", MUTED))
 
     def _take(self, recipe: EditedRecipe) -> None:
-        self._recipe = recipe  # keys may outrun the tab
-        self.post_message(self.Edited(recipe))
+        self.recipe = recipe  # keys may outrun the tab
+        self.post_message(self.Edited())
 
     def _change(self, changes: Changes) -> None:
-        self._take(self._recipe.changed(**changes))
+        self._take(self.recipe.changed(**changes))
 
     def step_row(self, place: int, by: int) -> None:
-        self._take(_stepped(self._recipe, list(self._rows)[place], by))
+        self._take(_stepped(self.recipe, list(self._rows)[place], by))
 
     def reset_row(self, place: int) -> None:
-        self._take(_reset(self._recipe, list(self._rows)[place]))
+        self._take(_reset(self.recipe, list(self._rows)[place]))
 
     def edit_row(self, place: int) -> None:
         self.edit(list(self._rows)[place])
 
     def edit(self, row: str) -> None:
-        recipe = self._recipe
+        recipe = self.recipe
         if row in _TYPED:
             title, hint, current, read = _TYPED[row]
             self.ask(
@@ -297,11 +296,11 @@ class RecipeList(RowList, Asking):
         self._change({"architectures": typed, "cpu": False} if typed else {"architectures": None})
 
     def _set_patches(self, before: tuple[str, ...], ids: tuple[str, ...]) -> None:
-        dropped = {*before, *self._recipe.choices.without_patches} - set(ids)
+        dropped = {*before, *self.recipe.choices.without_patches} - set(ids)
         self._change({"patches": ids, "without_patches": sorted(dropped)})
 
     def _choose_targets(self) -> None:
-        here, gpus = _LEFT_TO_THE_PLANNER["targets"], self._recipe.machine.gpus
+        here, gpus = _LEFT_TO_THE_PLANNER["targets"], self.recipe.machine.gpus
         choices: list[tuple[str, Changes]] = [("This machine, with all its cards", here)]
         if len(gpus) > 1:
             choices += [(f"Only {gpu.label}", here | {"gpus": [gpu.index]}) for gpu in gpus]
@@ -315,7 +314,7 @@ class RecipeList(RowList, Asking):
     def _add_machine(self) -> None:
         def add(typed: str) -> None:
             self._change(
-                {"machines": (*self._recipe.choices.machines, _read_machine(typed)), "gpus": ()}
+                {"machines": (*self.recipe.choices.machines, _read_machine(typed)), "gpus": ()}
             )
 
         hint = "On that machine, m on the Machine tab saves one."

@@ -193,8 +193,8 @@ class BuildTab(KilnTab):
             "search": self.has_class("-logging"),
         }.get(action, True)
 
-    def on_recipe_list_edited(self, message: RecipeList.Edited) -> None:
-        self.show_recipe(message.recipe)
+    def on_recipe_list_edited(self) -> None:
+        self.show_recipe(self.query_one(RecipeList).recipe)
 
     def on_build_tab_happened(self, happened: Happened) -> None:
         match happened.event:

@@ -20,7 +20,7 @@ from llamakiln.tui.log import LogView
 from llamakiln.tui.text import MUTED, cell, lines, literal, with_tilde
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.verify.verification import CHECKS
-from llamakiln.views.builds import BuildRow, RecipeDifference, all_facts
+from llamakiln.views.builds import BuildRow, all_facts
 
 _HEADERS = ("  Build", "Here", "Source", "Code", "Size", "Made")
 _SHRINKABLE = {0: 18, 1: 18, 2: 9, 3: 8}
@@ -170,18 +170,6 @@ class InspectionScreen(Dialog[None]):
                 yield Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph")
             cards = map(gpu_entry, found.gpus)
             yield FindingsView([*cards, *found.findings])
-
-
-class DifferencesScreen(Dialog[None]):
-    DEFAULT_CLASSES = "wide"
-
-    def __init__(self, first: str, second: str, differences: Sequence[RecipeDifference]) -> None:
-        super().__init__("How their recipes differ")
-        self._table = wrapping_table(("", first, second), (one.row for one in differences))
-
-    def body(self) -> ComposeResult:
-        with VerticalScroll(classes="reading"):
-            yield Static(self._table)
 
 
 class LogScreen(Dialog[None]):

@@ -27,11 +27,11 @@ from llamakiln.tui.background import Job
 from llamakiln.tui.builds.panes import (
     BuildTable,
     Details,
-    DifferencesScreen,
     InspectionScreen,
     LogScreen,
+    wrapping_table,
 )
-from llamakiln.tui.dialogs import Find
+from llamakiln.tui.dialogs import Find, ShowText
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.log import read_window
@@ -303,7 +303,11 @@ class BuildsTab(KilnTab):
 
         def show(other: Build) -> None:
             if found := differences(chosen.manifest, other.manifest):
-                self.app.push_screen(DifferencesScreen(chosen.name, other.name, found))
+                rows = [("", chosen.name, other.name), *(one.row for one in found)]
+                text = "\n".join("\t".join(row) for row in rows)
+                self.open(
+                    ShowText("How their recipes differ", text, wrapping_table(rows[0], rows[1:]))
+                )
             else:
                 self.tell(f"Nothing recorded differs between {chosen.name} and {other.name}.")
 

@@ -61,9 +61,8 @@ class ProfileForm(RowList, Asking):
         ✗ where it does not fit.
         """
 
-    @dataclass
     class Edited(Message):
-        edits: Edits
+        """There are edits to take."""
 
     @dataclass
     class KeyGiven(Message):
@@ -76,6 +75,7 @@ class ProfileForm(RowList, Asking):
         super().__init__(id=id, compact=True)
         self.rows: list[Row] = []
         self.profile = Profile()
+        self._untaken: list[Edits] = []
         self._outlook = Outlook()
         self._gpus: tuple[Gpu, ...] = ()
 
@@ -97,7 +97,12 @@ class ProfileForm(RowList, Asking):
 
     def _change(self, edits: Edits) -> None:
         self.profile = self.profile.changed(**edits)  # keys may outrun the tab
-        self.post_message(self.Edited(edits))
+        self._untaken.append(edits)
+        self.post_message(self.Edited())
+
+    def take_edits(self) -> list[Edits]:
+        edits, self._untaken = self._untaken, []
+        return edits
 
     def step_row(self, place: int, by: int) -> None:
         if (row := self.rows[place]).steps:

@@ -1,7 +1,7 @@
 """The profile list, the memory bars, and the texts about a launch."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from textual.binding import Binding
 from textual.content import Content
@@ -9,13 +9,11 @@ from textual.geometry import Size
 from textual.widget import Widget
 from textual.widgets import OptionList
 
-from llamakiln.findings import Finding
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.toolbox.text import size
 from llamakiln.tui.launch.unsaved import UnsavedEdits
-from llamakiln.tui.text import MUTED, STYLES, finding_text, lines, literal, marked
-from llamakiln.tui.widgets.findings import Entry
+from llamakiln.tui.text import MUTED, STYLES, lines, literal, marked
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, taken
 
 _AROUND_A_NAME, _NARROWEST, _WIDEST = 5, 16, 44
@@ -67,25 +65,8 @@ class ProfileList(OptionList):
             self.highlighted = self.names.index(chosen) if chosen in self.names else None
 
 
-def verdict(findings: Sequence[Finding], all_clear: str) -> list[Entry]:
-    """What the checks come to, then what they found, the worst first."""
-    if any(finding.severity == "error" for finding in findings):
-        return list(findings)
-    warned = any(finding.severity == "warning" for finding in findings)
-    ready: Entry = ("ok", all_clear)
-    return [*findings, ready] if warned else [ready, *findings]
-
-
-def checks_in_full(findings: Sequence[Finding], all_clear: str) -> Content:
-    entries = verdict(findings, all_clear)
-    return lines(finding_text(e) if isinstance(e, Finding) else marked(*e) for e in entries)
-
-
 def comparison(measurement: Measurement) -> Content:
-    rows = [
-        COMPARISON_HEADERS,
-        *comparison_rows(measurement.predicted, measurement.actual),
-    ]
+    rows = [COMPARISON_HEADERS, *comparison_rows(measurement.predicted, measurement.actual)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return lines(
         literal(

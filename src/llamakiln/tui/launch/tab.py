@@ -11,7 +11,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.timer import Timer
 from textual.widgets import OptionList, Static
 
-from llamakiln.findings import Finding, KilnError, Refused
+from llamakiln.findings import Finding, KilnError, Refused, errors_in
 from llamakiln.fitting.fit import Fit, Kept
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.editing import check_removable, remove_profile
@@ -44,7 +44,7 @@ from llamakiln.tui.launch.panes import LEGEND, MemoryBars
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.messages import GoTo, ServersChanged, SetStatus
 from llamakiln.tui.tab import LOADING, KilnTab
-from llamakiln.tui.text import command_text, finding_text, lines, literal, with_tilde
+from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
 from llamakiln.views.memory import basis, summary
 
@@ -132,12 +132,8 @@ class LaunchTab(KilnTab):
                 yield _titled(Vertical(self._list, id="profiles-pane"), "Profiles")
                 yield _titled(Vertical(self.form, Static(id="broken"), id="form-pane"), "")
                 with Vertical(id="launch-side"):
-                    yield _titled(
-                        VerticalScroll(Static(id="command"), id="command-pane"), "Command"
-                    )
-                    yield _titled(
-                        VerticalScroll(Static(id="actual"), id="actual-pane"), "Last launch"
-                    )
+                    for name, title in (("command", "Command"), ("actual", "Last launch")):
+                        yield _titled(VerticalScroll(Static(id=name), id=f"{name}-pane"), title)
             yield _titled(VerticalScroll(self._bars, id="memory-pane"), "Memory")
             yield _titled(VerticalScroll(self._checks, id="checks-pane"), "Checks")
 
@@ -210,8 +206,9 @@ class LaunchTab(KilnTab):
             self._last_seen[name] = machine_for(name, self.machine)
         return self._last_seen.get(name, self.machine)
 
-    def on_profile_form_edited(self, message: ProfileForm.Edited) -> None:
-        self.change(message.edits)
+    def on_profile_form_edited(self) -> None:
+        for edits in self.form.take_edits():
+            self.change(edits)
 
     def change(self, edits: Edits) -> None:
         if self.profile:
@@ -297,16 +294,17 @@ class LaunchTab(KilnTab):
         self.work(lambda: preview(name, profile, self.machine), done, latest="checks")
 
     def show_checks(self) -> None:
-        found = (
-            panes.verdict(self._worth_showing(self.preview), self.ready_line())
-            if self.preview
-            else []
-        )
+        found = self._verdict(self.preview) if self.preview else []
         self._checks.show([self.progress] if self.progress else [*self.remarks, *found])
 
-    def _worth_showing(self, previewed: Preview) -> list[Finding]:
-        """That it is running is said by the line below the findings."""
-        return [finding for finding in previewed.findings if finding.cause != "already-running"]
+    def _verdict(self, previewed: Preview) -> list[Entry]:
+        """What the checks come to, then what they found, the worst first."""
+        findings = [one for one in previewed.findings if one.cause != "already-running"]
+        if errors_in(findings):
+            return list(findings)
+        ready: Entry = ("ok", self.ready_line())
+        warned = any(finding.severity == "warning" for finding in findings)
+        return [*findings, ready] if warned else [ready, *findings]
 
     def ready_line(self) -> str:
         if server := self.running.get(self.name_shown):
@@ -316,8 +314,7 @@ class LaunchTab(KilnTab):
     @classmethod
     def palette_entries(cls) -> Iterable[tuple[str, str]]:
         return [
-            (f"Launch: Open the profile {name}", f"open_profile({name!r})")
-            for name in profile_names()
+            (f"Launch: Open the profile {name}", f"select({name!r})") for name in profile_names()
         ]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
@@ -328,9 +325,8 @@ class LaunchTab(KilnTab):
         if action in ("save", "undo"):
             return self.name_shown in self.profiles.unsaved
         if action in _NEED_A_PROFILE:
-            return self.name_shown in self.profiles.saved and not (
-                action == "launch" and self.launching
-            )
+            is_busy = action == "launch" and self.launching
+            return self.name_shown in self.profiles.saved and not is_busy
         return bool(self.name_shown) or action not in ("open_file", "remove", "find")
 
     def _refresh_keys(self) -> None:
@@ -357,7 +353,7 @@ class LaunchTab(KilnTab):
     def action_find(self) -> None:
         self.open(Find("Find a profile", self.profiles.names), self.select)
 
-    def action_open_profile(self, name: str) -> None:
+    def action_select(self, name: str) -> None:
         self.select(name)
 
     def action_tune(self) -> None:
@@ -457,7 +453,10 @@ class LaunchTab(KilnTab):
 
     def action_checks(self) -> None:
         def screen(previewed: Preview) -> ShowText:
-            shown = panes.checks_in_full(self._worth_showing(previewed), self.ready_line())
+            entries = self._verdict(previewed)
+            shown = lines(
+                finding_text(e) if isinstance(e, Finding) else marked(*e) for e in entries
+            )
             return ShowText("Checks before launch", shown.plain, shown)
 
         self._once_checked(screen)
