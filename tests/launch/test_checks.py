@@ -152,3 +152,9 @@ def test_a_busy_port_and_a_silent_worker(check):
         worker = f"127.0.0.1:{silent.getsockname()[1]}"
         found = check(backend=None, machine=here, port=busy.getsockname()[1], rpc=worker)
     assert (found["port-in-use"], found["rpc-worker-failed"]) == ("error", "error")
+
+
+def test_three_shares_for_two_cards_give_one_warning(check):
+    check(tensor_split="1,1,1")
+    causes = [found.cause for found in check.prepared.findings]
+    assert [cause for cause in causes if "split" in cause] == ["split-mismatch"]

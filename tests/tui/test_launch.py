@@ -137,7 +137,7 @@ async def test_typed_values_are_checked_and_secrets_never_shown(chat):
 
 
 def test_every_stepping_row_goes_there_and_back(chat):
-    chat = chat.replace(tensor_split=(20, 13), ubatch=512, threads=4)
+    chat = chat.replace(tensor_split=(20, 13), batch=2048, ubatch=512, threads=4)
     outlook = outlook_of(chat, TWO_CARDS, probe=False)
     for row in rows_for(chat, outlook, TWO_CARDS):
         if row.steps and row.key != "build":
@@ -276,7 +276,7 @@ async def test_a_running_server_is_imported_and_stopped_from_here(tmp_path, monk
     with running(launch) as server:
         # Other tests' servers are in the process table too.
         ours = [one for one in running_servers() if one[0] == server.pid]
-        monkeypatch.setattr("llamakiln.tui.launch.new_profile.running_servers", lambda: ours)
+        monkeypatch.setattr("llamakiln.transfer.importing.running_servers", lambda: ours)
         async with opened("launch") as pilot:
             await until(pilot, "No profiles yet")
             await pilot.press("i", "end", "enter")
