@@ -3,12 +3,15 @@
 import pytest
 from textual import events
 
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names
 from llamakiln.profiles.secrets import key_path
 from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
+from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
+from support.builds import stored, tiny_model
 from support.cli import ask, call
 from support.lab import model_file, ready_server
 from support.machines import described_machine, machine_file
@@ -124,3 +127,64 @@ async def test_two_keys_that_arrive_together_close_one_dialog(twins):
         await until(pilot, lambda: menu not in pilot.app.screen_stack)
         await pilot.pause()
         assert pilot.app.is_running
+
+
+async def walk(pilot, *steps):
+    for sight, keys in steps:
+        await until(pilot, sight)
+        await pilot.press(*keys.split())
+
+
+async def test_duplicating_exporting_and_removing(twins):
+    call("profile", "duplicate", "app", "copy")
+    script = call("profile", "export", "app").stdout
+    async with opened("launch", TWO_CARDS) as pilot:
+        await walk(pilot, ("Memory (", "e enter"), ("#!/", "c escape d"), ("app-2", "enter"))
+        await until(pilot, "─ app-2 ─")
+        assert pilot.app.clipboard.strip() == script.strip()
+        assert load_profile("app-2") == load_profile("copy")
+        await walk(pilot, ("─ app-2 ─", "delete"), ("Remove the profile app-2", "y"))
+        await until(pilot, lambda: "app-2" not in profile_names())
+    call("profile", "remove", "copy")
+    assert profile_names() == ["app", "cli"]
+
+
+async def test_importing(tmp_path):
+    script = tmp_path / "start.sh"
+    script.write_text("llama-server -m /a.gguf -ot x=CUDA0 --n-cpu-moe 9 -c 4096 --port 8091\n")
+    async with opened("launch", TWO_CARDS) as pilot:
+        await walk(pilot, ("No profiles yet", "i down enter"))
+        await type_in(pilot, script)
+        await until(pilot, "Name the profile")
+        await type_in(pilot, "app")
+        await until(pilot, "─ app ─")
+    call("profile", "import", script, "--name", "cli")
+    assert load_profile("app") == load_profile("cli")
+
+
+async def test_using_rolling_back_and_pruning_builds(tmp_path, monkeypatch):
+    def state():
+        return builds.build_names(), builds.current_build().name
+
+    for name in "abcd":
+        stored(name)
+    for words in ("use b", "rollback", "prune --yes"):
+        call("builds", *words.split())
+    by_command = state()
+    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path))
+    for name in "abcd":
+        stored(name)
+    assert state() != by_command
+    async with opened("builds", detect_gpus()) as pilot:
+        await walk(pilot, ("● a", "up u"), ("● b", "b"), ("● a", "p"), ("nothing uses?", "y"))
+        await until(pilot, f"{len(by_command[0])} builds")
+    assert state() == by_command
+
+
+async def test_a_failed_verification_names_the_same_cause(tmp_path):
+    stored("b", "crash")
+    create_profile("chat", Profile(model=str(tiny_model(tmp_path))))
+    finding = ask("verify", "b", "--profile", "chat", status=1)["findings"][0]
+    async with opened("builds", detect_gpus(), size=(200, 50)) as pilot:
+        await walk(pilot, ("● b", "v"), ("The profile chat", "enter"))
+        await until(pilot, finding["message"], 60)
