@@ -8,8 +8,7 @@ import subprocess
 import pytest
 
 from llamakiln.fitting.evidence import _ask_fit_params
-from llamakiln.fitting.fit import estimate_profile, fit_profile
-from llamakiln.fitting.workload import workload_of
+from llamakiln.fitting.fit import _workload, estimate_profile, fit_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
 from llamakiln.profiles.profile import Profile
@@ -118,7 +117,7 @@ def random_profiles(model, workers, count):
 
 def agrees_with_the_oracle(model, workers, build):
     for profile in random_profiles(model, workers, 6):
-        workload = workload_of(profile, detect_gpus(), build, probe=False)
+        workload = _workload(profile, detect_gpus(), build, probe=False)
         predicted = workload.estimate()
         assert predicted.exact
         assert [

@@ -164,7 +164,7 @@ async def test_importing(tmp_path):
 
 async def test_using_rolling_back_and_pruning_builds(tmp_path, monkeypatch):
     def state():
-        return builds.build_names(), builds.current_build().name
+        return builds.build_names(), builds.current_name()
 
     for name in "abcd":
         stored(name)
