@@ -27,7 +27,6 @@ from llamakiln.findings import KilnError
 from llamakiln.launch.editing import propose
 from llamakiln.launch.run import launch
 from llamakiln.machine.model import Machine
-from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.server import servers
@@ -76,12 +75,12 @@ def _furnish(home: Path, machine: Machine) -> None:
         ("coder", "qwen3moe", "coder.gguf", 32768),
         ("long", "gpt-oss", "long.gguf", 131072),
     ):
-        model = read_model(sample_model(models, architecture, file))
+        model = sample_model(models, architecture, file)
         wanted = Profile(context=context, parallel=2, port=8082, args=("--jinja",))
-        create_profile(name, propose(model, machine, wanted)[0])
-    small = read_model(Path(shutil.copy(lab.fetch("model") / MODEL_FILE, models)))
+        create_profile(name, propose(wanted.changed(model=str(model)), machine)[0])
+    small = Path(shutil.copy(lab.fetch("model") / MODEL_FILE, models))
     wanted = Profile(build="cpu", context=4096, parallel=2, threads=1, port=8090)
-    create_profile("smol", propose(small, machine, wanted)[0])
+    create_profile("smol", propose(wanted.changed(model=str(small)), machine)[0])
     verify(get_build("cpu"), machine, "smol", load_profile("smol"))
 
 
@@ -161,7 +160,7 @@ async def _walk(machine: Machine, cards: Driver, folder: Path) -> None:
         await pilot.press("4")
         await until(pilot, "Profiles")
         await pilot.press("down", "enter", "down", "down")
-        await until(pilot, lambda: pilot.app.tabs["launch"].checked)
+        await until(pilot, lambda: pilot.app.tabs["launch"].preview)
         await _take(pilot, folder / "launch.svg")
 
         with _serving(cards):

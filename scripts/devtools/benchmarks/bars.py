@@ -50,7 +50,7 @@ async def _delays() -> list[float]:
     delays = []
     with mock.patch.object(MemoryBars, "render", timed_render):
         async with app.run_test(size=(120, 40)) as pilot:
-            await _until(lambda: "launch" in app.tabs and app.tabs["launch"].checked)
+            await _until(lambda: "launch" in app.tabs and app.tabs["launch"].preview)
             form = app.tabs["launch"].form
             form.focus()
             form.highlighted = [row.key for row in form.rows].index("tensor_split")
