@@ -9,7 +9,8 @@ from llamakiln.llamacpp.settings import Settings, as_written
 from llamakiln.llamacpp.translation import translate
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import starters
-from llamakiln.server.launch import prepare_launch, process_environment
+from llamakiln.server.launch import process_environment
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.store.manifest import Build
 from support.launches import GENERATIONS, flags, recording_build
 from support.models import write_model

@@ -5,7 +5,8 @@ import contextlib
 from llamakiln.findings import Refused
 from llamakiln.profiles.profile import Profile
 from llamakiln.server import history, servers
-from llamakiln.server.launch import prepare_launch, spare_port
+from llamakiln.server.launch import spare_port
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import RestartPolicy
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import use_build

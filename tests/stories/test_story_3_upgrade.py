@@ -9,7 +9,7 @@ import pytest
 from llamakiln.findings import KilnError
 from llamakiln.server import servers
 from llamakiln.server.endings import failure_of
-from llamakiln.server.launch import prepare_launch
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import RestartPolicy
 from llamakiln.store import builds
 from support import miniature

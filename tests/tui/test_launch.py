@@ -1,6 +1,6 @@
 import pytest
 
-from llamakiln.launch.fit import Outlook, outlook_of
+from llamakiln.launch.preview import Outlook, outlook_of
 from llamakiln.profiles.profile import KEYS, Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path
 from llamakiln.profiles.secrets import key_path

@@ -28,7 +28,8 @@ from llamakiln.profiles.saved import list_profiles, load_profile
 from llamakiln.server import servers
 from llamakiln.server.endings import failure_of
 from llamakiln.server.history import last_good_build
-from llamakiln.server.launch import free_port_from, prepare_launch
+from llamakiln.server.launch import free_port_from
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store import builds
 from llamakiln.store.abilities import knows_architecture

@@ -105,7 +105,7 @@ def upgrade(
     It is built with the current recipe. Each profile is then launched on the old build and the
     new, and sent real requests.
     """
-    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
     from llamakiln.experiments import upgrade as procedure
     from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders
@@ -148,8 +148,8 @@ def _upgrade_document(outcome: "Upgrade") -> dict[str, Any]:
 
 def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: str | None = None) -> None:
     from llamakiln.cli import output
+    from llamakiln.cli.experiment_view import show_page
     from llamakiln.cli.fixes import command_for
-    from llamakiln.cli.progress_view import show_page
     from llamakiln.views.experiments import upgrade_page
 
     if as_json:
@@ -210,7 +210,7 @@ def bisect(
     Both ends are confirmed first. Its builds are temporary, and your checkout is never changed.
     """
     from llamakiln.cli import output
-    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
     from llamakiln.experiments.bisect import procedure
     from llamakiln.experiments.bisect.commits import bisect_choices
@@ -301,7 +301,7 @@ def compare(
     driver's version, and goes into `report`.
     """
     from llamakiln.cli import output
-    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import compare as procedure
     from llamakiln.experiments import records
     from llamakiln.experiments.compare import stored_cells
@@ -366,7 +366,7 @@ def tune(
     A gain within the noise is a tie. The profile is never changed.
     """
     from llamakiln.cli import output
-    from llamakiln.cli.progress_view import show_page, watching
+    from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
     from llamakiln.experiments.tune import procedure
     from llamakiln.experiments.tune.procedure import TuneOrders, Tuning

@@ -1,42 +1,13 @@
-"""How models and their memory are printed."""
+"""How a profile's memory is printed."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from llamakiln.cli import output
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.fit import Fit
 from llamakiln.models.estimate import Use
-from llamakiln.models.library import Library
-from llamakiln.models.model import Model
-from llamakiln.toolbox.text import MIB, listed, size
-from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, tokens, trust
-
-
-def show_library(library: Library, known: Mapping[str, bool | None], build: str | None) -> None:
-    if not library.models:
-        output.show(f"No models in {listed(library.folders, 'or')}.")
-        output.show("Add your own folder with: llamakiln models --add-folder DIR")
-        return
-    output.show_table(
-        ("Model", "Architecture", "Quantisation", "Size", "Context", ""),
-        (_model_row(model, known[model.architecture]) for model in library.models),
-    )
-    if unknown := sorted(name for name, verdict in known.items() if verdict is False):
-        output.show(output.marked("error", f"Build {build} does not know {listed(unknown, 'or')}."))
-
-
-def _model_row(model: Model, known: bool | None) -> tuple[object, ...]:
-    mark = {True: "ok", False: "error", None: None}[known]
-    extras = [f"{len(model.files)} shards"] * (len(model.files) > 1)
-    return (
-        model.path,
-        output.marked(mark, model.architecture) if mark else model.architecture,
-        model.quantisation,
-        size(model.size_bytes),
-        tokens(model.trained_context) if model.trained_context else "?",
-        ", ".join([*extras, *(["projector"] if model.projector else ())]),
-    )
+from llamakiln.toolbox.text import MIB
+from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, trust
 
 
 def fit_document(result: Fit) -> dict[str, Any]:

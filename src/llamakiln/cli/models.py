@@ -1,7 +1,7 @@
 """`models` and `fit`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,6 +14,9 @@ from llamakiln.cli.options import (
     profile_argument,
     switch,
 )
+
+if TYPE_CHECKING:
+    from llamakiln.models.library import Library
 
 commands = typer.Typer()
 
@@ -38,7 +41,7 @@ def models(
     as_json: Json = False,
 ) -> None:
     """List the models in your folders and the Hugging Face, llama.cpp and LM Studio caches."""
-    from llamakiln.cli import memory_view, output
+    from llamakiln.cli import output
     from llamakiln.models import library
     from llamakiln.store.abilities import known_to
     from llamakiln.store.builds import CURRENT, build_if_any
@@ -59,9 +62,40 @@ def models(
             ]
         )
     else:
-        memory_view.show_library(found, known, judge.name if judge else None)
+        _show_library(found, known, judge.name if judge else None)
     unreadable = (finding.as_warning() for finding in found.broken.values())
     output.show_findings(unreadable, output.err)
+
+
+def _show_library(library: "Library", known: dict[str, bool | None], build: str | None) -> None:
+    from llamakiln.cli import output
+    from llamakiln.toolbox.text import listed, size
+    from llamakiln.views.memory import tokens
+
+    if not library.models:
+        output.show(f"No models in {listed(library.folders, 'or')}.")
+        output.show("Add your own folder with: llamakiln models --add-folder DIR")
+        return
+    rows = []
+    for model in library.models:
+        mark = {True: "ok", False: "error", None: None}[known[model.architecture]]
+        kind = output.marked(mark, model.architecture) if mark else model.architecture
+        context = tokens(model.trained_context) if model.trained_context else "?"
+        extras = [f"{len(model.files)} shards"] if len(model.files) > 1 else []
+        extras += ["projector"] if model.projector else []
+        rows.append(
+            (
+                model.path,
+                kind,
+                model.quantisation,
+                size(model.size_bytes),
+                context,
+                ", ".join(extras),
+            )
+        )
+    output.show_table(("Model", "Architecture", "Quantisation", "Size", "Context", ""), rows)
+    if unknown := sorted(name for name, verdict in known.items() if verdict is False):
+        output.show(output.marked("error", f"Build {build} does not know {listed(unknown, 'or')}."))
 
 
 @commands.command(

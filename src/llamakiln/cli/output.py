@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import typer
 from rich.console import Console
@@ -10,7 +11,6 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from llamakiln.cli import output
 from llamakiln.cli.fixes import command_for, documents_of, in_words
 from llamakiln.cli.json_output import print_json as print_json
 from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError
@@ -85,6 +85,15 @@ def show_fixes(fixes: Iterable[Fix], console: Console = out) -> None:
         console.print(text(f"  {command_for(fix)}"), soft_wrap=True)
 
 
+def live(status: Callable[[], Table]) -> AbstractContextManager[object]:
+    """A status that stays below what is said, on a terminal."""
+    from rich.live import Live
+
+    if not err.is_terminal:
+        return contextlib.nullcontext()
+    return Live(console=err, transient=True, get_renderable=status, redirect_stdout=False)
+
+
 def confirm(question: str, *, yes: bool = False) -> None:
     """Ask before something destructive. Without a terminal, the command itself is the consent."""
     asking = not yes and sys.stdin.isatty() and sys.stderr.isatty()
@@ -119,4 +128,4 @@ def _answer_in_json(failure: KilnError, arguments: Sequence[str]) -> None:
             "log": failure.log,
         }
         with contextlib.suppress(OSError):
-            output.print_json({"ok": False, **answer}, one_line=ours[0] == "monitor")
+            print_json({"ok": False, **answer}, one_line=ours[0] == "monitor")

@@ -1,10 +1,8 @@
-"""Plans, builds and experiments as they happen: a bar on a terminal, plain lines elsewhere."""
+"""Plans and builds as they happen: a bar on a terminal, plain lines elsewhere."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
@@ -14,13 +12,11 @@ from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, 
 from llamakiln.builder.workspace import job_count
 from llamakiln.cli import output
 from llamakiln.cuda.architectures import cmake_list
-from llamakiln.experiments.experiment import ExperimentEvent, Said, Status, Watcher
 from llamakiln.findings import Finding
 from llamakiln.machine.model import Machine
 from llamakiln.store.builds import current_name
 from llamakiln.store.manifest import Build, Recipe
 from llamakiln.toolbox.text import duration, listed
-from llamakiln.views import experiments
 
 
 class _BuildView:
@@ -64,16 +60,10 @@ class _BuildView:
         return status
 
 
-def _live(status: Callable[[], Table]) -> AbstractContextManager[object]:
-    if not output.err.is_terminal:
-        return contextlib.nullcontext()
-    return Live(console=output.err, transient=True, get_renderable=status, redirect_stdout=False)
-
-
 @contextlib.contextmanager
 def building(*, verbose: bool) -> Iterator[Listener]:
     view = _BuildView(verbose=verbose)
-    with contextlib.nullcontext() if verbose else _live(view.status):
+    with contextlib.nullcontext() if verbose else output.live(view.status):
         yield view
 
 
@@ -130,49 +120,3 @@ def _rows(recipe: Recipe) -> list[tuple[str, str]]:
         ("Programs", ", ".join(recipe.programs)),
     ]
     return [row for row in rows if row[1]]
-
-
-class _ExperimentView:
-    def __init__(self, *, verbose: bool) -> None:
-        self._verbose = verbose
-        self._status = Status("Starting")
-        self._said: set[str] = set()
-
-    def __call__(self, event: ExperimentEvent) -> None:
-        match event:
-            case Status(doing):
-                if doing != self._status.doing and not output.err.is_terminal:
-                    output.say(f"{doing}…  {event.left}".rstrip())
-                self._status = event
-            case Said(mark, text):
-                output.say(output.marked(mark, text))
-            case Output(lines) if lines and self._verbose:
-                output.say("\n".join(lines))
-            case Finding() if event.cause.startswith("server-") or event.message not in self._said:
-                self._said.add(event.message)  # every build of a bisect has the same warnings
-                output.show_findings([event], output.err)
-
-    def status(self) -> Table:
-        status, row = self._status, Table.grid(padding=(0, 1))
-        bar = [ProgressBar(1, status.fraction, width=16)] if status.fraction is not None else []
-        row.add_row(*bar, output.text(status.doing), output.text(status.detail, "dim"), status.left)
-        return row
-
-
-@contextlib.contextmanager
-def watching(*, verbose: bool = False) -> Iterator[Watcher]:
-    view = _ExperimentView(verbose=verbose)
-    with _live(view.status):
-        yield Watcher(view)
-
-
-def show_page(page: experiments.Page) -> None:
-    for part in page:
-        if isinstance(part, experiments.Table):
-            output.show()
-            output.show_table(part.headers, part.rows, indent=2)
-            output.show()
-        elif isinstance(part, Finding):
-            output.show_findings([part])
-        else:
-            output.show(output.marked(*part))

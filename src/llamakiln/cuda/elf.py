@@ -1,15 +1,12 @@
 """What an ELF file says about itself: its sections, and the libraries that it asks for."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO
-
-from elftools.common.exceptions import ELFError
-from elftools.construct import ConstructError
-from elftools.elf.elffile import ELFFile
 
 from llamakiln.toolbox.text import MIB
 
@@ -21,7 +18,9 @@ _LONGEST_STRING = 64 * 1024
 _CHUNK = 4 * MIB
 _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
 _NO_BITS = 8
-_ARCHES = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64", "EM_PPC64": "ppc64le", "EM_CUDA": "cuda"}
+_HEADER_BYTES = 64
+_IN_FIRST_SECTION = 0xFFFF
+_ARCHES = {3: "i386", 21: "ppc64le", 40: "arm", 62: "x86_64", 183: "aarch64", 190: "cuda"}
 
 
 class Damaged(ValueError):
@@ -56,23 +55,22 @@ def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
 
 
 class Elf:
-    """Reads only what is asked for, so a 1 GB library costs as little as a small one.
-
-    pyelftools reads the file's header. Its section objects parse whole hash and version tables
-    when they are made, so the tables that we need are unpacked here.
-    """
+    """Reads only what is asked for, so a 1 GB library costs as little as a small one."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._size = file.seek(0, io.SEEK_END)
-        try:
-            elf = ELFFile(file)
-            count, names = elf.num_sections(), elf.get_shstrndx()
-        except (ELFError, ConstructError, OverflowError, ValueError, OSError, TypeError):
-            raise Damaged("its ELF header is not valid, or the file is cut short") from None
-        self.arch = _ARCHES.get(elf["e_machine"], str(elf["e_machine"]))
-        self._order, self._wide = "<" if elf.little_endian else ">", elf.elfclass == 64
-        self.sections = self._read_sections(elf["e_shoff"], count, names)
+        header = read_at(file, 0, min(self._size, _HEADER_BYTES))
+        if len(header) < _HEADER_BYTES or not re.match(MAGIC + rb"[\1\2]{2}", header):
+            raise Damaged("its ELF header is not valid, or the file is cut short")
+        self._wide, self._order = header[4] == 2, "<" if header[5] == 1 else ">"
+        machine, _, _, table, count, names_index = next(self._unpack(header, "18xH4xNNN12xHH"))
+        self.arch = _ARCHES.get(machine, f"ELF machine {machine}")
+        self.sections = self._read_sections(table, count, names_index) if table else []
+
+    def _section_rows(self, offset: int, count: int) -> list[tuple[int, ...]]:
+        table = self._read(offset, count * (64 if self._wide else 40))
+        return list(self._unpack(table, "IINNNNIINN"))
 
     def _unpack(self, data: bytes, layout: str) -> Iterator[tuple[int, ...]]:
         """The rows of a table. In a layout, N is a word of the file's own width."""
@@ -85,15 +83,17 @@ class Elf:
         return read_at(self._file, offset, size)
 
     def _read_sections(self, offset: int, count: int, names_index: int) -> list[Section]:
-        if not count:
-            return []
+        # Numbers too large for the header stand in the first row.
+        large_count, large_index = self._section_rows(offset, 1)[0][5:7]
+        count = count or large_count
+        if names_index == _IN_FIRST_SECTION:
+            names_index = large_index
         if count > MOST_SECTIONS or names_index >= count:
             raise Damaged("its section table is not valid")
-        table = self._read(offset, count * (64 if self._wide else 40))
-        rows = [row[:6] for row in self._unpack(table, "IINNNNIINN")]
-        names = self._read(*rows[names_index][4:])
+        rows = self._section_rows(offset, count)
+        names = self._read(*rows[names_index][4:6])
         sections = []
-        for name, kind, _flags, address, start, size in rows[1:]:
+        for name, kind, _flags, address, start, size, *_ in rows[1:]:
             if kind == _NO_BITS:
                 continue
             if start + size > self._size:

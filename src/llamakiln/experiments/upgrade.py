@@ -24,7 +24,8 @@ from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile
-from llamakiln.server.launch import Launch, prepare_launch
+from llamakiln.server.launch import Launch
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.store import builds
 from llamakiln.store.abilities import ARCHITECTURE_FILES, architectures_in, knows_architecture
 from llamakiln.store.manifest import Build, Source

@@ -2,6 +2,7 @@ from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    Field,
     GetPydanticSchema,
     SerializerFunctionWrapHandler,
     model_serializer,
@@ -27,7 +28,7 @@ class Finding(Value):
     """A file from a later release may name any."""
     severity: Severity
     message: str
-    fix: Fix = Fix()
+    fix: Fix = Field(default_factory=Fix)
     evidence: str = ""
     line: int | None = None
     """Where a log shows it, counted from 1."""

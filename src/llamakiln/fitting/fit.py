@@ -4,13 +4,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, note, warning
 from llamakiln.fitting import evidence
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.workload import Workload, usable_gpus, with_workers, workload_of
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
-from llamakiln.machine.order import VISIBLE_DEVICES
 from llamakiln.models import reports
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Choice, context_presets, fit, fitting_split

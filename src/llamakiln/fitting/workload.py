@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import Finding, Fix, error, note, warning
 from llamakiln.fitting.loads import load_of, model_path
 from llamakiln.llamacpp import options
@@ -15,7 +16,7 @@ from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.bandwidth import bandwidth
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Gpu, Machine
-from llamakiln.machine.order import VISIBLE_DEVICES, Order, order_assumed, visible_to
+from llamakiln.machine.order import Order, order_assumed, visible_to
 from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Choice

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.fitting.fit import Kept, fit_profile, given_settings
@@ -33,6 +33,9 @@ from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
 from llamakiln.transfer.importing import TOP_KEYS, Imported
+
+if TYPE_CHECKING:
+    from llamakiln.transfer.importing import Imported
 
 _PATH_KEYS = (
     *(key for key, option in options.BY_KEY.items() if option.is_path),
@@ -167,7 +170,7 @@ def propose(
 
 
 def save_imported(
-    name: str, imported: Imported, *, adopt_binary: bool
+    name: str, imported: "Imported", *, adopt_binary: bool
 ) -> tuple[Profile, Build | None]:
     """With `adopt_binary`, the program that it ran becomes the profile's build."""
     check_new_name(name)

@@ -1,30 +1,15 @@
-"""Fitting a profile to the machine, and all that can be said of it before it is launched."""
+"""Fitting a profile to the machine."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from llamakiln.findings import BadInput, Finding, KilnError, note, worst_first
-from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import (
-    Fit,
-    Kept,
-    Preset,
-    estimate_profile,
-    fit_profile,
-    given_settings,
-    last_measured,
-    presets_for,
-)
-from llamakiln.fitting.loads import model_path
+from llamakiln.findings import BadInput
+from llamakiln.fitting.fit import Fit, Kept, fit_profile, given_settings, last_measured
 from llamakiln.fitting.workload import gpus_seen, machine_for, usable_gpus, with_workers
-from llamakiln.launch.run import check_launch
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import cuda_order, order_assumed, possible_orders
-from llamakiln.models.estimate import Estimate
-from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.profile import Profile
-from llamakiln.store.builds import build_if_any, readable_build
+from llamakiln.store.builds import build_if_any
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import counted
 
@@ -32,26 +17,6 @@ from llamakiln.toolbox.text import counted
 class FitGoal(NamedTuple):
     title: str
     keep: frozenset[Kept]
-
-
-@dataclass(frozen=True)
-class Outlook:
-    build: Build | None = None
-    model: Model | None = None
-    estimate: Estimate | None = None
-    presets: tuple[Preset, ...] = ()
-    measurement: Measurement | None = None
-    problem: Finding | None = None
-    """Why there is no estimate."""
-
-
-@dataclass(frozen=True)
-class Preview:
-    outlook: Outlook
-    findings: tuple[Finding, ...]
-    command: str
-    machine: Machine
-    """As it was found, for the quick estimates that follow each edit."""
 
 
 def fit_goals(profile: Profile, machine: Machine) -> list[FitGoal]:
@@ -110,38 +75,3 @@ def _in_another_order(
                 estimate=fit.estimate.replace(exact=False, remarks=(doubt, *remarks))
             )
     return guess
-
-
-def outlook_of(profile: Profile, machine: Machine, *, probe: bool) -> Outlook:
-    """As much as can be known. With no usable build, the newest llama.cpp's rules apply."""
-    build = readable_build(profile.build)
-    outlook = Outlook(build)
-    try:
-        outlook = replace(outlook, model=read_model(model_path(profile.settings)))
-        return replace(
-            outlook,
-            estimate=estimate_profile(profile, machine, build, probe=probe),
-            presets=tuple(presets_for(profile, machine, build)),
-            measurement=last_measured(profile, machine, build),
-        )
-    except KilnError as failure:
-        return replace(outlook, problem=failure.finding)
-
-
-def preview(name: str, profile: Profile, described: Machine | None) -> Preview:
-    """Its memory, its checks and its command, or as much of them as can be had."""
-    machine = machine_for(name, described)
-    machine = with_workers(machine, profile.settings, readable_build(profile.build))
-    outlook = outlook_of(profile, machine, probe=True)
-    memory = outlook.estimate.findings if outlook.estimate else filter(None, [outlook.problem])
-    command = profile.settings.command
-    if machine.from_file:
-        message = f"{machine.name} is known only from its machine file: only memory is checked."
-        findings = [*memory, note("on-paper", message)]
-    else:
-        try:
-            checked = check_launch(name, profile, machine=machine)
-            findings, command = list(checked.findings), checked.launch.command
-        except KilnError as failure:
-            findings = [*failure.findings, *memory]
-    return Preview(outlook, worst_first(findings), command, machine)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from llamakiln import diagnose
-from llamakiln.cuda import releases
+from llamakiln.cuda import VISIBLE_DEVICES, releases
 from llamakiln.diagnose.explain import CPU_FALLBACK
 from llamakiln.findings import Finding, Fix, error, warning
 from llamakiln.fitting.workload import gpus_seen, gpus_used
@@ -13,7 +13,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Gpu, Machine
-from llamakiln.machine.order import VISIBLE_DEVICES, selected
+from llamakiln.machine.order import selected
 from llamakiln.models.model import Model
 from llamakiln.models.tensor_types import UNQUANTISED_CACHE_TYPES
 from llamakiln.server.launch import Launch, process_environment

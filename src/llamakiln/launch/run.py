@@ -20,7 +20,8 @@ from llamakiln.models.library import download_folders, is_repository
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.server import servers
-from llamakiln.server.launch import Launch, prepare_launch
+from llamakiln.server.launch import Launch
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import get_build
 from llamakiln.store.manifest import Build

@@ -10,10 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.values import on_off_or_auto, spelled, switch
-from llamakiln.machine.order import VISIBLE_DEVICES
 from llamakiln.toolbox.files import user_path
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llamakiln import paths
+from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.cuda.architectures import Capability
 from llamakiln.findings import Finding, errors_in, note, warning
 from llamakiln.machine.bandwidth import bandwidth
@@ -16,8 +17,6 @@ from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value
-
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 
 _DEVICE_ORDER = "CUDA_DEVICE_ORDER"
 _ASKING_SECONDS = 10

@@ -14,7 +14,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings
 from llamakiln.profiles.saved import profile_names
 from llamakiln.server import servers
-from llamakiln.server.launch import api_key_of, is_loopback, url_of
+from llamakiln.server.launch import accepted_key, is_loopback, url_of
 from llamakiln.server.supervisor.health import UNIX_SCHEME
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import Server
@@ -56,7 +56,7 @@ def own_endpoint(server: Server) -> Endpoint:
     return Endpoint(
         name=server.profile,
         url=server.url,
-        api_key=api_key_of(settings),
+        api_key=accepted_key(settings),
         profile=server.profile,
         process=server.process,
         log=server.log,
@@ -116,7 +116,7 @@ def _endpoint_of(process: psutil.Process) -> Endpoint:
     return Endpoint(
         name=plain(Path(model).name.removesuffix(".gguf")),
         url=plain(url_of(settings, settings.host.partition(",")[0], port)),
-        api_key=api_key_of(settings),
+        api_key=accepted_key(settings),
         process=ProcessId.of(process.pid),
         log=logs[0] if logs else None,
         sleeps=settings.sleeps,

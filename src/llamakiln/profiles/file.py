@@ -6,9 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-import tomlkit
 from pydantic import ValidationError
-from tomlkit.exceptions import TOMLKitError
 
 from llamakiln.findings import BadInput
 from llamakiln.llamacpp import options
@@ -97,13 +95,15 @@ def _invalid(text: str, path: Path, key: str, problem: str, fix: str) -> BadInpu
 
 def render_profile(profile: Profile, earlier: str = "", path: Path = Path("profile")) -> str:
     """The text of a profile. Of an `earlier` text, only the values that differ are touched."""
+    import tomlkit  # slow to load, and most commands only read
+
     earlier, _ = _table(earlier, path)
     before = parse_profile(earlier, path, needs_model=False)
+    if earlier and not earlier.endswith("\n"):
+        earlier += "\n"
     try:
-        document = tomlkit.parse(
-            earlier if earlier.endswith("\n") or not earlier else earlier + "\n"
-        )
-    except TOMLKitError as failure:
+        document = tomlkit.parse(earlier)
+    except tomlkit.exceptions.TOMLKitError as failure:
         message = f"{path} cannot be changed without losing its layout."
         raise BadInput("profile-invalid", message, "Edit it by hand.", str(failure)) from None
     written = {normal_key(key): key for key in document}
@@ -140,6 +140,8 @@ def _toml(key: str, value: Any, earlier: Any) -> Any:
 
 def _arguments(words: tuple[str, ...], earlier: str) -> Any:
     """One option on each line, with the comments that stood beside and above it before."""
+    import tomlkit
+
     if any(map(is_flag_with_value, words)):
         return shlex.join(words)  # in a list, that word would be read back as two
     above, beside = _comments(earlier)

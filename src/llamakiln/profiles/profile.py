@@ -18,6 +18,7 @@ from pydantic import (
     field_validator,
 )
 
+from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import BadInput
 from llamakiln.llamacpp import options, values
 from llamakiln.llamacpp.options import Option
@@ -30,7 +31,6 @@ from llamakiln.llamacpp.settings import (
     as_written,
 )
 from llamakiln.llamacpp.values import spelled
-from llamakiln.machine.order import VISIBLE_DEVICES
 from llamakiln.toolbox.documents import first_problem
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import is_secret_name, suggestion
@@ -101,7 +101,7 @@ class Profile(Value):
     # New keys go here: see __repr_args__.
     batch: int | None = None
     alias: str | None = None
-    secrets: Secrets = Field(default=Secrets(), exclude=True, repr=False)
+    secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
 
     @field_validator(*options.BY_KEY, mode="before")
     @classmethod

@@ -19,7 +19,8 @@ from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.server import servers
-from llamakiln.server.launch import Launch, prepare_launch
+from llamakiln.server.launch import Launch
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build

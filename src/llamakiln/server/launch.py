@@ -1,4 +1,4 @@
-"""A profile and a build, resolved into exactly what will be started, and where it listens."""
+"""Exactly what a server is started with, and where it listens."""
 
 import contextlib
 import errno
@@ -12,20 +12,15 @@ from urllib.parse import quote
 
 from pydantic import Field
 
-from llamakiln import paths
 from llamakiln.findings import Finding, Fix, KilnError, error
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.help import Flags, check_flags
-from llamakiln.llamacpp.settings import Argument, Settings, shell_line
-from llamakiln.llamacpp.translation import translate
-from llamakiln.profiles.profile import Profile, Secrets
-from llamakiln.profiles.secrets import key_path, read_keys, read_secret_env, with_secrets_apart
+from llamakiln.llamacpp.settings import DEFAULT_HOST, DEFAULT_PORT, Settings, shell_line
+from llamakiln.profiles.profile import Secrets
+from llamakiln.profiles.secrets import read_keys, read_secret_env
 from llamakiln.server.supervisor.health import UNIX_SCHEME
-from llamakiln.store.abilities import flags_of
-from llamakiln.store.manifest import Build
 from llamakiln.values import Value
 
-_KEY_FILE_VARIABLE = options.API_KEY_FILE.variables[0]
+KEY_FILE_VARIABLE = options.API_KEY_FILE.variables[0]
 
 _PORTS_TRIED = 200
 _LAST_PORT = 65535
@@ -43,8 +38,8 @@ class Launch(Value):
     secret_env_file: Path | None = None
     """An owner-only file of further variables, read only at the moment of starting."""
     cwd: Path | None = None
-    host: str = "127.0.0.1"
-    port: int = 8080
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT
     api_key_file: Path | None = None
     gpus: tuple[str, ...] = ()
     """UUIDs in the server's own order, where that is known."""
@@ -52,7 +47,7 @@ class Launch(Value):
     restart: bool = False
     findings: tuple[Finding, ...] = Field(default=(), exclude=True)
     """What was translated for this build, and as errors the flags that it would reject."""
-    secrets: Secrets = Field(default=Secrets(), exclude=True, repr=False)
+    secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
     """For the two private files, which are written only when it starts."""
 
     @property
@@ -90,7 +85,7 @@ def url_of(settings: Settings, host: str, port: int) -> str:
     return f"{scheme}://{where}:{port}{prefix}"
 
 
-def api_key_of(settings: Settings) -> str | None:
+def accepted_key(settings: Settings) -> str | None:
     """A key that a server which was started so accepts, for our own requests to it."""
     if keys := settings[options.API_KEY] or settings.env.get(options.KEY_VARIABLE):
         return keys.split(",")[0]
@@ -100,67 +95,10 @@ def api_key_of(settings: Settings) -> str | None:
     return None
 
 
-def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
-    """The settings in a build's own words, with what that build would reject and what changed."""
-    flags = flags_of(build)
-    arguments, notes = translate(settings, flags)
-    return arguments, [*check_flags(arguments, flags, build.name), *notes]
-
-
-def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
-    """Writes nothing, and runs only the build's help. Adds the endpoints that we poll."""
-    if profile.has_secrets:
-        profile = with_secrets_apart(name, profile)
-    settings, secrets = profile.settings, profile.secrets
-    key_file = settings.file(options.API_KEY_FILE)
-    inherited_keys = [key for key in os.environ.get(options.KEY_VARIABLE, "").split(",") if key]
-    if not key_file and inherited_keys:  # kept, so that our own client finds one later
-        key_file = paths.state_dir() / "keys" / key_path(name).name
-        secrets = secrets.replace(api_keys=inherited_keys)
-    elif not key_file and (inherited_file := os.environ.get(_KEY_FILE_VARIABLE)):
-        key_file = settings.path(inherited_file)
-    arguments, findings = arguments_for(settings, build)
-    guarded = is_loopback(settings.host) or bool(key_file)
-    arguments += _endpoints(settings, flags_of(build), guarded=guarded)
-    env = dict(settings.env)
-    inherited = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
-    if libraries := build.library_path(inherited):
-        env["LD_LIBRARY_PATH"] = libraries
-    return Launch(
-        profile=name,
-        build=build.name,
-        program=build.server,
-        argv=tuple(word for argument in arguments for word in argument.words),
-        env=env,
-        secret_env_file=settings.path(profile.secret_env_file) if profile.secret_env_file else None,
-        cwd=settings.cwd,
-        host=settings.host.partition(",")[0].strip(),
-        port=settings.port,
-        api_key_file=key_file,
-        gpus=settings.gpus,
-        expects_gpu=build.has_cuda and not settings.keeps_to_cpu,
-        restart=profile.restart,
-        findings=tuple(findings),
-        secrets=secrets,
-    )
-
-
-def _endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:
-    wanted = []
-    if flags.of(options.METRICS) and not settings[options.METRICS]:
-        wanted.append(Argument.of(options.METRICS))
-    slots = flags.of(options.SLOTS_ENDPOINT)
-    is_off = slots and "default: disabled" in slots.description
-    # Where /slots is off by default it shows every prompt, so it is not opened to strangers.
-    if is_off and options.SLOTS_ENDPOINT not in settings and guarded:
-        wanted.append(Argument.of(options.SLOTS_ENDPOINT))
-    return wanted
-
-
 def stray_variables() -> list[str]:
     """Those of the user's environment that would change the server behind the profile's back."""
     names = (name for name in os.environ if name.startswith(options.VARIABLE_PREFIX))
-    return sorted(name for name in names if name != _KEY_FILE_VARIABLE)
+    return sorted(name for name in names if name != KEY_FILE_VARIABLE)
 
 
 def process_environment(launch: Launch) -> dict[str, str]:

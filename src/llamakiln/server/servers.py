@@ -23,7 +23,7 @@ from llamakiln.profiles.saved import profile_names
 from llamakiln.profiles.secrets import write_secrets
 from llamakiln.server.endings import failure_of
 from llamakiln.server.history import history_folder, read_server, read_servers, server_folder
-from llamakiln.server.launch import Launch, api_key_of, port_problem, process_environment, url_of
+from llamakiln.server.launch import Launch, accepted_key, port_problem, process_environment, url_of
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
 from llamakiln.toolbox.files import remove_tree
@@ -236,4 +236,4 @@ def settings_of(server: Server) -> Settings:
 def client_for(server: Server) -> "Client":
     from llamakiln.server.client import Client  # httpx is slow to load, and `ps` needs none of it
 
-    return Client(server.url, api_key_of(settings_of(server)), verify=False)
+    return Client(server.url, accepted_key(settings_of(server)), verify=False)

@@ -27,7 +27,7 @@ from llamakiln.llamacpp.settings import DEFAULT_HOST, Argument
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.profiles.secrets import secret_variables_of
-from llamakiln.server.launch import arguments_for
+from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import write_atomically

@@ -23,7 +23,8 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client, RequestFailed
 from llamakiln.server.endings import failure_of
-from llamakiln.server.launch import Launch, api_key_of, prepare_launch, spare_port
+from llamakiln.server.launch import Launch, accepted_key, spare_port
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import new_log
@@ -270,7 +271,7 @@ class _Attempt:
         told = {"URL": self.server.url, "BUILD": self.launch.build, "LOG": str(self.server.log)}
         told |= {
             "PORT": str(self.launch.port),
-            "API_KEY": api_key_of(servers.settings_of(self.server)) or "",
+            "API_KEY": accepted_key(servers.settings_of(self.server)) or "",
         }
         env = {**os.environ, **{f"LLAMAKILN_{key}": value for key, value in told.items()}}
         outcome = run(self.plan.judge, timeout=self.plan.judge_seconds, env=env, cancel=self.cancel)

@@ -1,14 +1,17 @@
 """Samples and runs in words, the same in the app and on a plain terminal."""
 
 import time
+from typing import TYPE_CHECKING
 
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.machine.xids import describe_xids
 from llamakiln.monitor.sample import Request, Sample, Slot
-from llamakiln.server.client import Answer
 from llamakiln.server.endings import describe_ending
 from llamakiln.server.supervisor.records import Run
 from llamakiln.toolbox.text import GIB, duration, size
+
+if TYPE_CHECKING:
+    from llamakiln.server.client import Answer
 
 UNKNOWN = "?"
 
@@ -110,7 +113,7 @@ def run_row(run: Run) -> tuple[str, ...]:
     )
 
 
-def describe_answer(answer: Answer) -> str:
+def describe_answer(answer: "Answer") -> str:
     first, timings = answer.first_token_seconds, answer.timings
     return (
         f"first token after {number(first and first * 1000, ' ms')} · "

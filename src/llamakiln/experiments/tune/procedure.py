@@ -25,7 +25,7 @@ from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_path, profile_text
-from llamakiln.server.launch import prepare_launch
+from llamakiln.server.preparing import prepare_launch
 from llamakiln.store.builds import get_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import short_hash

@@ -11,7 +11,7 @@ from textual.message import Message
 
 from llamakiln.findings import BadInput
 from llamakiln.launch.editing import edits_from, model_edits
-from llamakiln.launch.fit import Outlook
+from llamakiln.launch.preview import Outlook
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.values import spelled
 from llamakiln.machine.model import Gpu, Machine

@@ -10,7 +10,7 @@ from textual.content import Content
 
 from llamakiln.findings.finding import MARKS
 from llamakiln.fitting.fit import Preset
-from llamakiln.launch.fit import Outlook
+from llamakiln.launch.preview import Outlook
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.values import spelled

@@ -15,7 +15,8 @@ from llamakiln.findings import Finding, KilnError, Refused, errors_in
 from llamakiln.fitting.fit import Fit, Kept
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.editing import check_removable, remove_profile
-from llamakiln.launch.fit import Outlook, Preview, fit_goals, fit_now, outlook_of, preview
+from llamakiln.launch.fit import fit_goals, fit_now
+from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, launch
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate

@@ -1,0 +1,72 @@
+"""A profile and a build, resolved into exactly what will be started."""
+
+import os
+
+from llamakiln import paths
+from llamakiln.findings import Finding
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.help import Flags, check_flags
+from llamakiln.llamacpp.settings import Argument, Settings
+from llamakiln.llamacpp.translation import translate
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.secrets import key_path, with_secrets_apart
+from llamakiln.server.launch import KEY_FILE_VARIABLE, Launch, is_loopback
+from llamakiln.store.abilities import flags_of
+from llamakiln.store.manifest import Build
+
+
+def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
+    """The settings in a build's own words, with what that build would reject and what changed."""
+    flags = flags_of(build)
+    arguments, notes = translate(settings, flags)
+    return arguments, [*check_flags(arguments, flags, build.name), *notes]
+
+
+def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
+    """Writes nothing, and runs only the build's help. Adds the endpoints that we poll."""
+    if profile.has_secrets:
+        profile = with_secrets_apart(name, profile)
+    settings, secrets = profile.settings, profile.secrets
+    key_file = settings.file(options.API_KEY_FILE)
+    inherited_keys = [key for key in os.environ.get(options.KEY_VARIABLE, "").split(",") if key]
+    if not key_file and inherited_keys:  # kept, so that our own client finds one later
+        key_file = paths.state_dir() / "keys" / key_path(name).name
+        secrets = secrets.replace(api_keys=inherited_keys)
+    elif not key_file and (inherited_file := os.environ.get(KEY_FILE_VARIABLE)):
+        key_file = settings.path(inherited_file)
+    arguments, findings = arguments_for(settings, build)
+    guarded = is_loopback(settings.host) or bool(key_file)
+    arguments += _endpoints(settings, flags_of(build), guarded=guarded)
+    env = dict(settings.env)
+    inherited = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
+    if libraries := build.library_path(inherited):
+        env["LD_LIBRARY_PATH"] = libraries
+    return Launch(
+        profile=name,
+        build=build.name,
+        program=build.server,
+        argv=tuple(word for argument in arguments for word in argument.words),
+        env=env,
+        secret_env_file=settings.path(profile.secret_env_file) if profile.secret_env_file else None,
+        cwd=settings.cwd,
+        host=settings.host.partition(",")[0].strip(),
+        port=settings.port,
+        api_key_file=key_file,
+        gpus=settings.gpus,
+        expects_gpu=build.has_cuda and not settings.keeps_to_cpu,
+        restart=profile.restart,
+        findings=tuple(findings),
+        secrets=secrets,
+    )
+
+
+def _endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:
+    wanted = []
+    if flags.of(options.METRICS) and not settings[options.METRICS]:
+        wanted.append(Argument.of(options.METRICS))
+    slots = flags.of(options.SLOTS_ENDPOINT)
+    is_off = slots and "default: disabled" in slots.description
+    # Where /slots is off by default it shows every prompt, so it is not opened to strangers.
+    if is_off and options.SLOTS_ENDPOINT not in settings and guarded:
+        wanted.append(Argument.of(options.SLOTS_ENDPOINT))
+    return wanted
