@@ -35,7 +35,7 @@ def test_one_profile_serves_a_request_on_every_generation(generation, lab):
             answer = client.chat("What is the capital of France?", max_tokens=12, temperature=0)
         stranger = httpx.get(f"{started.server.url}/props", trust_env=False, timeout=60)
     finally:
-        servers.stop("p")
+        servers.stop_named("p")
     assert "Paris" in answer.text
     assert stranger.status_code == 401
     assert started.measurement is not None
@@ -91,7 +91,7 @@ def test_a_build_that_cannot_reach_the_cards_is_refused_unless_forced(tmp_path, 
         launch("p")
     told = []
     launch("p", force=True, on_finding=told.append)
-    servers.stop("p")
+    servers.stop_named("p")
     assert (told[0].cause, told[0].severity) == ("no-gpu-visible", "warning")
 
 

@@ -76,7 +76,7 @@ def test_of_two_starts_at_once_exactly_one_wins(tmp_path):
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
     assert outcomes.count("refused") == 1
-    servers.stop("glimmer")
+    servers.stop_named("glimmer")
 
 
 def test_a_failed_start_is_explained_and_never_restarted(tmp_path):
@@ -158,7 +158,7 @@ def test_a_stale_record_clears_itself_and_spares_whoever_has_its_pid(home, diffe
         (folder / "server.json").write_text(
             json.dumps(record | places | {"supervisor": stale, "process": stale})
         )
-        assert servers.stop("glimmer").run.ending == "lost"
+        assert servers.stop(servers.require_server("glimmer")).run.ending == "lost"
         ProcessId(**stale).send(signal.SIGKILL)
         assert servers.list_servers() == []
         assert bystander.poll() is None

@@ -64,4 +64,4 @@ async def test_a_crash_loop_stops_shows_the_xid_and_offers_the_last_good_build(
         await until(pilot, lambda: len(pilot.app.screen_stack) == 2)
         await pilot.press("escape", "b")
         await until(pilot, "chat idle")
-    assert servers.stop("chat").build == "b8679"
+    assert servers.stop(servers.require_server("chat")).build == "b8679"

@@ -58,7 +58,7 @@ def test_it_is_refused_stopped_found_and_reported(backend, tmp_path, nvml):
     assert [(one.build, one.state) for one in servers.list_servers()] == [("stable", "ready")]
     assert "illegal memory access" in said("report", "chat")
 
-    servers.stop("chat")
+    servers.stop_named("chat")
     ended = crash_loop(profile, builds.get_build(upgrade["new"]), lambda: driver.xid(0, 43))
     assert ended.gave_up
     told = " ".join(finding.message for finding in failure_of(ended).findings)

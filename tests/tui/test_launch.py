@@ -75,7 +75,7 @@ async def test_a_newcomer_gets_to_tokens_by_accepting_what_is_proposed(tmp_path,
         assert shows(pilot.app, "Memory (measured)")
         await pilot.press("m")
         await until(pilot, "180 / 180")
-    servers.stop("small")
+    servers.stop_named("small")
 
 
 async def test_bars_and_presets_follow_the_keys_and_fit_mends_it(chat):

@@ -113,7 +113,7 @@ async def test_a_running_profile_is_not_removed():
         await pilot.press("delete")
         await until(pilot, refusal["message"])
     assert profile_names() == ["app"]
-    servers.stop("app")
+    servers.stop_named("app")
 
 
 async def test_two_keys_that_arrive_together_close_one_dialog(twins):

@@ -7,10 +7,11 @@ import sys
 import pexpect
 import pytest
 
+from llamakiln.diagnose.reader import excerpt
 from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.tui.app import KilnApp
 from llamakiln.tui.dialogs import Dialog
-from llamakiln.tui.log import KEPT_LINES, LogView, read_window
+from llamakiln.tui.log import KEPT_LINES, LogView
 from llamakiln.tui.tab_bar import TABS
 from support.builds import stored
 from support.machines import described_machine, machine_file
@@ -152,7 +153,7 @@ async def test_a_log_keeps_a_window_pauses_when_scrolled_and_follows_again():
 
 def test_a_window_is_read_around_a_line(tmp_path):
     (tmp_path / "log").write_text("".join(f"{number}\r\n" for number in range(1, 40_001)))
-    first, lines = read_window(tmp_path / "log", around=20_000)
+    first, lines = excerpt(tmp_path / "log", 20_000, KEPT_LINES // 2, KEPT_LINES // 2 - 1)
     assert (lines[20_000 - first], len(lines)) == ("20000", KEPT_LINES)
 
 

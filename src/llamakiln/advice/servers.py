@@ -276,7 +276,7 @@ def cache_types(case: Case) -> Iterator[Fix]:
 
 def no_draft(case: Case) -> Iterator[Fix]:
     kept = (one for one in arguments_in(case.saved.args) if not options.is_for_a_draft(one.flag))
-    without = case.saved.changed(args=as_written(kept)).changed(draft_model=None)
+    without = case.saved.changed(args=as_written(kept)).changed(draft_model=None, draft_hf=None)
     if edits := case.saved.edits_to(without):
         yield case.setting("Launch without the draft model", **edits)
 
@@ -330,6 +330,12 @@ _ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "draft-model-failed": (no_draft, last_good),
     "mmproj-mismatch": (no_projector, last_good),
 }
+
+
+def why_it_failed(server: Server) -> KilnError | None:
+    """With advice. None for a server that has not failed."""
+    failure = failure_of(servers.refresh(server))
+    return failure and advise_server(server.profile, None, failure)
 
 
 def latest_failure(name: str, machine: Machine | None = None) -> KilnError | None:

@@ -3,17 +3,21 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from llamakiln.builder.patches import patch_id
+from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, Finding, Fix, Refused, error, warning
 from llamakiln.machine.compilers import cxx_of, probe_compiler
-from llamakiln.machine.model import Compiler, Machine, Toolkit
+from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
 from llamakiln.machine.places import is_program, nvccs_in
 from llamakiln.machine.toolkits import probe_toolkit
+from llamakiln.store.builds import get_build
 from llamakiln.store.cmake_cache import is_on
 from llamakiln.store.manifest import SERVER, Build, Recipe, Source
 from llamakiln.toolbox.files import user_path
@@ -121,6 +125,40 @@ def parse_options(typed: Iterable[str]) -> dict[str, str]:
             raise BadInput("option-invalid", message, "Leave it out.")
         options[match[1]] = match[2]
     return options
+
+
+def choices_from(typed: Mapping[str, Any], base: Choices | None = None) -> Choices:
+    """What was typed, by option, on top of `base`. An option that is absent is not given."""
+    given = defaultdict(lambda: None, typed)
+    if given["like"]:
+        base = Choices.like_build(get_build(given["like"]), given["ref"])
+    base = base or Choices()
+    named = given["source"] or (given["ref"] and not given["like"])
+    without = [patch_id(one) for one in given["no_patch"] or ()]
+    patches = (*base.patches, *map(patch_id, given["patch"] or ()))
+    programs = " ".join(given["program"] or ()).replace(",", " ").split()
+    return base.replace(
+        source=source_from(given["source"], given["ref"]) if named else base.source,
+        cpu=given["cpu"] or (base.cpu and not (given["toolkit"] or given["arch"])),
+        toolkit=given["toolkit"] or base.toolkit,
+        host_compiler=given["host_compiler"] or base.host_compiler,
+        architectures=base.architectures if given["arch"] is None else given["arch"],
+        patches=[one for one in patches if one not in without],
+        without_patches=without or base.without_patches,
+        programs=(*base.programs, *programs),
+        options=base.options | parse_options(given["define"] or ()),
+        gpus=given["gpu"] or base.gpus,
+        machines=[read_machine(Path(path)) for path in given["target"] or ()] or base.machines,
+        force=bool(given["force"]),
+    )
+
+
+def choices_in(fix: Fix, base: Choices) -> Choices:
+    """With what a fix asks of the next build."""
+    typed: dict[str, Any] = {name: value or True for name, value in fix.known_details.items()}
+    if "define" in typed:
+        typed["define"] = [typed["define"]]
+    return choices_from(typed, base)
 
 
 def chosen_toolkits(machine: Machine, typed: str | None) -> tuple[Toolkit, ...]:

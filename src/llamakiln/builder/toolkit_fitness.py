@@ -52,7 +52,7 @@ def weigh_toolkit(toolkit: Toolkit, demand: Demand) -> ToolkitFitness:
     targets, driver = demand.targets, demand.targets.oldest_driver
     best = {card: _best_target(toolkit, card) for card in targets.capabilities}
     unsupported_gpus = [
-        _stranger(toolkit, card) for card in targets.cards if not best[card.capability]
+        _unsupported(toolkit, card) for card in targets.cards if not best[card.capability]
     ]
     architectures = demand.asked or merged(map(Architecture, filter(None, best.values())))
     can_compress = toolkit.version >= releases.COMPRESSING_TOOLKIT
@@ -141,7 +141,7 @@ def _obstacles(
         yield error("toolkit-incomplete", f"{toolkit.label} lacks {what}.", fix)
 
 
-def _stranger(toolkit: Toolkit, card: TargetGpu) -> Finding:
+def _unsupported(toolkit: Toolkit, card: TargetGpu) -> Finding:
     target = native_target(card.capability)
     return _cannot_target(toolkit, target, f"sm_{target}, for {card.label}", asked=False)
 

@@ -105,11 +105,11 @@ class ToolkitView:
 
 def _make_once(folder: Path, fill: Callable[[Path], None]) -> None:
     if not folder.exists():
-        draft = folder.with_suffix(".draft")
-        remove_tree(draft)
-        draft.mkdir()
-        fill(draft)
-        draft.rename(folder)
+        unfinished = folder.with_suffix(".draft")
+        remove_tree(unfinished)
+        unfinished.mkdir()
+        fill(unfinished)
+        unfinished.rename(folder)
 
 
 def _link_all(folder: Path, into: Path, but: tuple[str, ...] = ()) -> None:

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
+from llamakiln.builder.choices import choices_from
 from llamakiln.cli.options import (
     RECIPE,
     Jobs,
     Json,
     MachineFile,
     Verbose,
-    choices_from,
     examples,
     option,
     switch,

@@ -135,15 +135,15 @@ def remove(
 ) -> None:
     """Delete builds. One that a server is running from is never deleted."""
     from llamakiln.cli import output
-    from llamakiln.housekeeping import removing as pruning
+    from llamakiln.housekeeping import removing
     from llamakiln.store.builds import current_name
     from llamakiln.toolbox.text import listed
 
-    names = list(dict.fromkeys(pruning.check_removable(name, force=force) for name in names))
+    names = list(dict.fromkeys(removing.check_removable(name, force=force) for name in names))
     output.confirm(f"Delete {listed(names)}?", yes=yes)
     was_current = current_name() in names
     for name in names:
-        pruning.remove(name, force=force)
+        removing.remove(name, force=force)
     if as_json:
         output.print_json({"removed": names, "current": current_name()})
         return
@@ -162,13 +162,13 @@ def prune(
 ) -> None:
     """Delete the builds that no profile, server or rollback needs."""
     from llamakiln.cli import output
-    from llamakiln.housekeeping import removing as pruning
+    from llamakiln.housekeeping import removing
     from llamakiln.toolbox.text import counted, listed, size
 
-    outcome = pruning.plan_pruning(keep)
+    outcome = removing.plan_pruning(keep)
     if outcome.removed and not dry_run:
         output.confirm(f"Delete {listed(outcome.removed)} ({size(outcome.freed)})?", yes=yes)
-        outcome = pruning.prune(outcome, keep)
+        outcome = removing.prune(outcome, keep)
     if as_json:
         output.print_json({**dict(outcome), "freed_bytes": outcome.freed, "dry_run": dry_run})
         return

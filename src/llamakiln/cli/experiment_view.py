@@ -17,7 +17,6 @@ class _ExperimentView:
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
         self._status = Status("Starting")
-        self._said: set[str] = set()
 
     def __call__(self, event: ExperimentEvent) -> None:
         match event:
@@ -29,8 +28,7 @@ class _ExperimentView:
                 output.say(output.marked(mark, text))
             case Output(lines) if lines and self._verbose:
                 output.say("\n".join(lines))
-            case Finding() if event.cause.startswith("server-") or event.message not in self._said:
-                self._said.add(event.message)  # every build of a bisect has the same warnings
+            case Finding():
                 output.show_findings([event], output.err)
 
     def status(self) -> Table:

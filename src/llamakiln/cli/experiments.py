@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from llamakiln.builder.choices import choices_from
 from llamakiln.cli.options import (
     TOOLS,
     TRIAL,
     Jobs,
     Json,
     Verbose,
-    choices_from,
     complete_build,
     complete_profile,
     examples,
@@ -48,15 +48,10 @@ _End = Annotated[
 
 
 def _plan_from(given: dict[str, Any]) -> "TrialPlan":
-    from llamakiln.toolbox.files import user_path
-    from llamakiln.verify.requests import TrialPlan, judge_from, read_requests
+    from llamakiln.verify.requests import plan_from
 
-    return TrialPlan(
-        requests=read_requests(user_path(given["request"])) if given["request"] else (),
-        judge=judge_from(given["judge"]) if given["judge"] else (),
-        rounds=given.get("rounds", 1),
-        silence_seconds=given["hang_after"],
-    )
+    plan = plan_from(given["request"], given["judge"])
+    return plan.replace(rounds=given.get("rounds", 1), silence_seconds=given["hang_after"])
 
 
 def _with_common_options(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
@@ -128,9 +123,10 @@ def upgrade(
             repeats=repeats,
             tolerance=tolerance / 100,
         )
-    orders, machine = _with_common_options(orders, context.params), detect()
+    given = context.params | ({"fresh": False} if check else {})
+    orders, machine = _with_common_options(orders, given), detect()
     with watching(verbose=verbose) as watcher:
-        outcome = procedure.check_for_upgrade(orders, machine, watcher)
+        outcome = procedure.check_for_upgrade(orders, machine, watcher, only_look=check)
     if not check:
         if outcome.verdict == "available" and not as_json:
             show_page(upgrade_page(outcome))

@@ -2,16 +2,12 @@
 
 import functools
 import inspect
-from collections import defaultdict
 from collections.abc import Callable
 from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from llamakiln.builder.choices import Choices
 
 
 def complete_build(incomplete: str) -> list[str]:
@@ -141,6 +137,10 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
+            if given.get("cpu") and (given["toolkit"] or given["arch"]):
+                raise typer.BadParameter(
+                    "--cpu builds without CUDA, so it takes no --toolkit or --arch"
+                )
             command(**{name: given[name] for name in own})
 
         parameters = [*own.values(), *shared]
@@ -149,39 +149,3 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         return run
 
     return decorate
-
-
-def choices_from(given: dict[str, Any], base: "Choices | None" = None) -> "Choices":
-    """A command's options on top of `base`. One that the command lacks counts as not given."""
-    from llamakiln.builder.choices import Choices, parse_options
-    from llamakiln.builder.patches import patch_id
-    from llamakiln.builder.source import source_from
-    from llamakiln.machine.model import read_machine
-    from llamakiln.store.builds import get_build
-
-    given = defaultdict(lambda: None, given)
-    if given["cpu"] and (given["toolkit"] or given["arch"]):
-        raise typer.BadParameter("--cpu builds without CUDA, so it takes no --toolkit or --arch")
-    if given["like"]:
-        base = Choices.like_build(get_build(given["like"]), given["ref"])
-    base = base or Choices()
-    named = given["source"] or (given["ref"] and not given["like"])
-    without = [patch_id(typed) for typed in given["no_patch"] or ()]
-    patches = (*base.patches, *map(patch_id, given["patch"] or ()))
-    programs = [
-        name for typed in given["program"] or () for name in typed.replace(",", " ").split()
-    ]
-    return base.replace(
-        source=source_from(given["source"], given["ref"]) if named else base.source,
-        cpu=given["cpu"] or (base.cpu and not (given["toolkit"] or given["arch"])),
-        toolkit=given["toolkit"] or base.toolkit,
-        host_compiler=given["host_compiler"] or base.host_compiler,
-        architectures=base.architectures if given["arch"] is None else given["arch"],
-        patches=[one for one in patches if one not in without],
-        without_patches=without,
-        programs=(*base.programs, *programs),
-        options=base.options | parse_options(given["define"] or ()),
-        gpus=given["gpu"] or (),
-        machines=[read_machine(Path(path)) for path in given["target"] or ()],
-        force=bool(given["force"]),
-    )

@@ -210,7 +210,7 @@ def key(
     from llamakiln.profiles import saved as profiles
     from llamakiln.profiles.secrets import new_key
 
-    if profiles.load_profile(name).api_key_file:
+    if profiles.load_profile(name).value("api_key_file"):
         output.confirm(f"Give up the key that {name} has now?", yes=yes)
     if remove:
         return show_saved("Saved", name, profiles.set_keys(name, None), as_json)
@@ -280,12 +280,10 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Make a profile from the way you start a server now. Nothing in it is run."""
-    from llamakiln.cli import output
     from llamakiln.cli.profile_view import show_saved
-    from llamakiln.findings import BadInput, note
+    from llamakiln.findings import BadInput
     from llamakiln.launch.editing import save_imported
     from llamakiln.profiles.saved import check_new_name, free_name
-    from llamakiln.store.adopt import adoption_message
     from llamakiln.transfer import importing
 
     if (file is not None) == (running or pid is not None):
@@ -303,14 +301,7 @@ def import_(
         )
     name = name or free_name(entry or (file.stem if file else "running"))
     adopting = _wants_adoption(imported, adopt, as_json)
-    saved, adopted = save_imported(name, imported, adopt_binary=adopting)
-    findings = list(imported.findings)
-    if adopted:
-        output.say(adoption_message(adopted))
-    elif imported.program:
-        message = f"It ran {imported.program}. The profile uses the current build instead."
-        fix = "To keep that binary: llamakiln builds adopt PATH, then set the profile's build."
-        findings.append(note("binary-not-adopted", message, fix))
+    saved, findings = save_imported(name, imported, adopt_binary=adopting)
     extra = {"form": imported.form, "program": imported.program}
     show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
 
@@ -350,12 +341,13 @@ def export(
 ) -> None:
     """Write a profile out for use without llamakiln."""
     from llamakiln.cli import output
-    from llamakiln.transfer.exporting import export_saved, form_for, write_export
+    from llamakiln.toolbox.files import write_new
+    from llamakiln.transfer.exporting import export_saved, form_for
 
     form = form or form_for(file)
     result = export_saved(name, form, {"build": build} if build else {})
     if file:
-        write_export(result, form, file, replace=force)
+        write_new(file, result.text, executable=form == "script", replace=force)
         output.say(output.marked("ok", f"Wrote {file}."))
     if as_json:
         output.print_json({"ok": True, "format": form, "path": file, **dict(result)})

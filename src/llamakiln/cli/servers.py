@@ -98,10 +98,9 @@ def _show_launch(prepared: "CheckedLaunch", force: bool, as_json: bool) -> None:
 
 
 def _attend(server: "Server", as_json: bool) -> None:
-    from llamakiln.advice.servers import advise_server
+    from llamakiln.advice.servers import why_it_failed
     from llamakiln.cli import output
     from llamakiln.server import servers
-    from llamakiln.server.endings import failure_of
     from llamakiln.server.supervisor.logs import Tail
 
     try:
@@ -110,8 +109,7 @@ def _attend(server: "Server", as_json: bool) -> None:
     except KeyboardInterrupt:
         output.say(f"Stopping {server.profile}…")
         servers.stop(server)
-    if failure := failure_of(servers.refresh(server)):
-        failure = advise_server(server.profile, None, failure)
+    if failure := why_it_failed(server):
         if not as_json:
             raise failure
         output.show_findings(failure.findings, output.err)  # stdout has had its one object
@@ -262,13 +260,11 @@ def logs(
 
 
 def _explain(server: "Server", as_json: bool) -> None:
-    from llamakiln.advice.servers import advise_server
+    from llamakiln.advice.servers import why_it_failed
     from llamakiln.cli import output
     from llamakiln.cli.fixes import documents_of
-    from llamakiln.server.endings import failure_of
 
-    failure = failure_of(server)
-    failure = failure and advise_server(server.profile, None, failure)
+    failure = why_it_failed(server)
     if as_json:
         findings = failure.findings if failure else ()
         fixes = documents_of(failure.fixes if failure else ())

@@ -111,8 +111,17 @@ class Pace:
 class Watcher:
     """Whoever started the work."""
 
-    tell: ExperimentListener = lambda _: None
+    listener: ExperimentListener = lambda _: None
     cancel: threading.Event | None = None
+    _told: set[str] = field(default_factory=set)
+
+    def tell(self, event: ExperimentEvent) -> None:
+        """A finding is told once, since every build of a bisect has the same warnings."""
+        if isinstance(event, Finding) and not event.cause.startswith("server-"):
+            if event.message in self._told:
+                return
+            self._told.add(event.message)
+        self.listener(event)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, computed_field, field_serializer
+from pydantic import ConfigDict, Field, computed_field, field_serializer
 
 from llamakiln.builder import history
 from llamakiln.builder.choices import Choices
@@ -243,6 +243,8 @@ def decide(results: Sequence[ProfileResult]) -> Verdict:
 
 
 class Upgrade(Value):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: int = 1
     when: datetime
     verdict: Verdict
@@ -251,7 +253,7 @@ class Upgrade(Value):
     news: News
     absorbed: tuple[str, ...] = ()
     """Patches that the newer source has already."""
-    hearings: tuple[ProfileResult, ...] = ()
+    results: tuple[ProfileResult, ...] = Field(default=(), alias="hearings")
     can_bisect: bool = False
     stopped_servers: bool = False
     plan: TrialPlan = TrialPlan()
@@ -263,7 +265,7 @@ class Upgrade(Value):
 
     @property
     def profile_to_bisect(self) -> str | None:
-        regressed = [one for one in self.hearings if one.is_regression and self.can_bisect]
+        regressed = [one for one in self.results if one.is_regression and self.can_bisect]
         return min(regressed, key=lambda one: one.is_slower).profile if regressed else None
 
     @property
@@ -289,8 +291,10 @@ def upgrade_choices() -> Choices:
     return subjects.choices_like(builds.get_build()).replace(source=None)
 
 
-def check_for_upgrade(orders: UpgradeOrders, machine: Machine, watcher: Watcher) -> Upgrade:
-    """What an upgrade would bring. Nothing is built."""
+def check_for_upgrade(
+    orders: UpgradeOrders, machine: Machine, watcher: Watcher, *, only_look: bool = False
+) -> Upgrade:
+    """What an upgrade would bring. Nothing is built, and with nothing new none is unfinished."""
     old = _old(orders)
     asked = [read_model(path) for path in orders.models]
     used = filter(None, map(subjects.model_of, _profiles(orders, Watcher()).values()))
@@ -305,9 +309,12 @@ def check_for_upgrade(orders: UpgradeOrders, machine: Machine, watcher: Watcher)
     news = news.replace(models=worth_a_word)
     settled = old and not news.is_newer and not orders.ref and _same_recipe(orders.choices, old)
     twin = news.commit and subjects.stored_build(orders.choices, news.commit)
+    up_to_date = settled or (old and twin == old)
+    if up_to_date and not only_look:
+        records.forget_journal(orders.kind)
     return Upgrade(
         when=datetime.now(UTC),
-        verdict="up-to-date" if settled or (old and twin == old) else "available",
+        verdict="up-to-date" if up_to_date else "available",
         old=old.name if old else None,
         news=news,
         plan=orders.plan,
@@ -319,7 +326,6 @@ def upgrade(
 ) -> Upgrade:
     outcome = checked or check_for_upgrade(orders, machine, watcher)
     if outcome.verdict == "up-to-date":
-        records.forget_journal(orders.kind)
         return outcome
     old, news, profiles = _old(orders), outcome.news, _profiles(orders, watcher)
     if not profiles:
@@ -344,7 +350,7 @@ def upgrade(
             verdict=decide(results),
             new=new.name,
             absorbed=absorbed,
-            hearings=results,
+            results=results,
             stopped_servers=orders.stop_running,
             can_bisect=bool(news.commits),
         )

@@ -1,5 +1,6 @@
 """What to do about a finding. The commands print it as a command, and the app offers a key."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -60,6 +61,11 @@ class Fix(Value):
     @property
     def choices(self) -> tuple["Fix", ...]:
         return (self, *self.otherwise.choices) if self.otherwise else (self,)
+
+    @property
+    def known_details(self) -> dict[str, str]:
+        """Without those that the user has to fill in, which are a word in capitals."""
+        return {name: value for name, value in self.details if not re.fullmatch("[A-Z]+", value)}
 
     def __hash__(self) -> int:
         return hash((self.text, self.action, self.subject, self.details))

@@ -203,9 +203,8 @@ def preflight(
     if probe and on_gpus and not errors_in(findings):
         findings += gpu_checks.check_cuda_starts(settings, launch)
     if probe:
-        findings += filter(
-            None, [servers.obstacle_to(launch), *map(worker_fault, settings.workers)]
-        )
+        findings += servers.obstacles_to(launch)
+        findings += filter(None, map(worker_fault, settings.workers))
     return worst_first(findings)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, note
 from llamakiln.fitting.fit import Kept, fit_profile, given_settings
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.checks import check_exposure, check_overridden
@@ -16,7 +16,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.models.library import downloaded, is_repository, with_projector
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.file import normal_key
-from llamakiln.profiles.profile import DEFAULTS, KEYS, Profile, nearest_key
+from llamakiln.profiles.profile import DEFAULTS, KEYS, TOP_KEYS, Profile, nearest_key
 from llamakiln.profiles.saved import (
     check_new_name,
     create_profile,
@@ -27,12 +27,11 @@ from llamakiln.profiles.saved import (
 )
 from llamakiln.server.launch import free_port_from
 from llamakiln.server.servers import running_server
-from llamakiln.store.adopt import adopt
+from llamakiln.store.adopt import adopt, adoption_message
 from llamakiln.store.builds import CURRENT, build_if_any, get_build
-from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
-from llamakiln.transfer.importing import TOP_KEYS, Imported
+from llamakiln.transfer.importing import Imported
 
 if TYPE_CHECKING:
     from llamakiln.transfer.importing import Imported
@@ -171,16 +170,22 @@ def propose(
 
 def save_imported(
     name: str, imported: "Imported", *, adopt_binary: bool
-) -> tuple[Profile, Build | None]:
+) -> tuple[Profile, list[Finding]]:
     """With `adopt_binary`, the program that it ran becomes the profile's build."""
     check_new_name(name)
-    if not adopt_binary:
-        return create_profile(name, imported.profile), None
-    if not imported.program:
+    profile, findings = imported.profile, list(imported.findings)
+    if adopt_binary and not imported.program:
         message = "The binary that it runs is not on this machine, so it cannot be adopted."
         raise BadInput("file-missing", message, "Import it without adopting that.")
-    build = adopt(imported.program)
-    return create_profile(name, imported.profile.changed(build=build.name)), build
+    if imported.program and adopt_binary:
+        build = adopt(imported.program)
+        profile = profile.changed(build=build.name)
+        findings.append(note("binary-adopted", adoption_message(build)))
+    elif imported.program:
+        message = f"It ran {imported.program}. The profile uses the current build instead."
+        fix = Fix.by("adopt", "To keep that binary, adopt it, and name it as the profile's build.")
+        findings.append(note("binary-not-adopted", message, fix))
+    return create_profile(name, profile), findings
 
 
 def check_removable(name: str) -> None:

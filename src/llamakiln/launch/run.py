@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamakiln import diagnose
 from llamakiln.advice.fixes import name_of
@@ -89,20 +89,22 @@ def launch(
     *,
     build: Build | None = None,
     force: bool = False,
-    restart: bool = False,
+    replace_running: bool = False,
     on_finding: Callable[[Finding], object] | None = None,
     on_progress: Callable[[str], object] | None = None,
     cancel: threading.Event | None = None,
 ) -> Started:
     """Check, start, and wait until it answers.
 
-    `force` turns the checks' errors into warnings. `restart` first stops its running server.
+    `force` turns the checks' errors into warnings. `replace_running` stops its running
+    server, once the checks have passed.
     """
     launched = profile or load_profile(name)
-    if restart:
-        servers.stop_named(name)
     machine = with_workers(machine_for(name), launched.settings, build or get_build(launched.build))
     prepared = check_launch(name, profile, build=build, machine=machine)
+    if replace_running:
+        others = (one for one in prepared.findings if one.cause != "already-running")
+        prepared = replace(prepared, findings=tuple(others))
     if not (prepared.ok or force):
         raise advise_server(name, machine, prepared.refusal(), profile=profile, build=build)
     findings = [finding.as_warning() for finding in prepared.findings]
@@ -111,6 +113,8 @@ def launch(
         tell(finding)
     raise_if_cancelled(cancel)
     keep_secrets(name, launched.secrets)
+    if replace_running:
+        servers.stop_named(name)
     server = servers.start(prepared.launch)
     try:
         server = _ready(server, prepared, on_progress or (lambda _: None), cancel)

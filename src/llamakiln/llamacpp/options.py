@@ -142,6 +142,9 @@ BATCH = Option(
 ALIAS = Option(
     "--alias -a", text, "ALIAS", key="alias", label="Alias", adds_up=True, is_free_text=True,
     help="The model's name for clients, in place of its file's.")
+DRAFT_REPOSITORY = Option(
+    "-hfd -hfrd --hf-repo-draft --spec-draft-hf", text, key="draft_hf", label="Draft",
+    help="A draft model as owner/name:QUANT, which the server downloads.")
 
 # Other places that a model can come from.
 REPOSITORY_FILE = Option("-hff --hf-file", text, "HF_FILE")
@@ -189,7 +192,6 @@ PROJECTOR_DEVICE = Option("-mmdev --mmproj-device", text)
 
 # Drafting.
 SPECULATION = Option("--spec-type", text, "SPEC_TYPE", adds_up=True, needless="none")
-DRAFT_REPOSITORY = Option("-hfd -hfrd --hf-repo-draft --spec-draft-hf", text)
 DRAFT_MOST = Option("--spec-draft-n-max --draft-max --draft --draft-n", _count, default=3)
 DRAFT_FEWEST = Option("--spec-draft-n-min --draft-min --draft-n-min", _count)
 DRAFT_LAYERS = Option("-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", layers)

@@ -90,17 +90,17 @@ class GpuReader:
     def __init__(self) -> None:
         self._session = contextlib.ExitStack()
         self._started: bool | None = None
-        self._errand: BackgroundCall[tuple[GpuReading, ...]] = BackgroundCall()
+        self._asking: BackgroundCall[tuple[GpuReading, ...]] = BackgroundCall()
         self._latest: tuple[GpuReading, ...] = ()
         self._asked = 0.0
 
     def latest(self, pids: Callable[[], set[int]]) -> tuple[GpuReading, ...]:
         if self._started is not False and time.monotonic() - self._asked > _CARDS_EVERY_SECONDS:
             self._asked = time.monotonic()
-            self._errand.send(lambda: self._read(pids))
-        if (readings := self._errand.collect(0.05)) is not None:
+            self._asking.send(lambda: self._read(pids))
+        if (readings := self._asking.collect(0.05)) is not None:
             self._latest = readings
-        if self._errand.age > _DRIVER_SILENT_SECONDS:
+        if self._asking.age > _DRIVER_SILENT_SECONDS:
             return tuple(GpuReading(card.index, card.uuid, card.name) for card in self._latest)
         return self._latest
 
@@ -115,9 +115,9 @@ class GpuReader:
         return read_gpus(pids())
 
     def close(self) -> None:
-        self._errand.collect(0.2)
-        self._errand.send(self._end_session)
-        self._errand.collect(0.2)
+        self._asking.collect(0.2)
+        self._asking.send(self._end_session)
+        self._asking.collect(0.2)
 
     def _end_session(self) -> tuple[GpuReading, ...]:
         self._session.close()

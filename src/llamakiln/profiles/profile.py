@@ -101,6 +101,7 @@ class Profile(Value):
     # New keys go here: see __repr_args__.
     batch: int | None = None
     alias: str | None = None
+    draft_hf: str | None = None
     secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
 
     @field_validator(*options.BY_KEY, mode="before")
@@ -255,6 +256,20 @@ class Profile(Value):
 
 DEFAULTS = {key: field.default for key, field in Profile.model_fields.items() if not field.exclude}
 KEYS = tuple(DEFAULTS)
+TOP_KEYS = (
+    "model",
+    "hf",
+    "mmproj",
+    "rpc",
+    "context",
+    "parallel",
+    "gpu_layers",
+    "tensor_split",
+    "host",
+    "port",
+    "api_key_file",
+)
+"""Those that are taken out of a command. The rest of it stays as the user wrote it."""
 
 
 def nearest_key(typed: str) -> str:

@@ -120,7 +120,7 @@ def _of_failed_trial(
 def refused_upgrade(profile: str | None) -> Upgrade | None:
     with contextlib.suppress(KilnError):
         last = records.last_outcome("upgrade", Upgrade)
-        was_tried = profile is None or any(one.profile == profile for one in last.hearings)
+        was_tried = profile is None or any(one.profile == profile for one in last.results)
         return last if was_tried and last.verdict in ("failed", "slower") else None
     return None
 
@@ -136,7 +136,7 @@ def recent_failure(profile: str) -> tuple[str | None, Summary] | None:
     """A trial's failure, with its build's name if that was kept, for want of a real crash."""
     since = datetime.now(UTC) - _STILL_THE_SUBJECT
     if (upgrade := refused_upgrade(profile)) and upgrade.when > since:
-        for tried in upgrade.hearings:
+        for tried in upgrade.results:
             if tried.profile == profile and tried.new.is_bad:
                 return upgrade.new, tried.new
     if (found := last_bisection(profile)) and found.when > since:

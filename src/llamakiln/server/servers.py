@@ -70,11 +70,14 @@ def trial_server(launch: Launch, log: Path | None = None) -> Iterator[Server]:
         remove_tree(folder)
 
 
-def obstacle_to(launch: Launch) -> Finding | None:
+def obstacles_to(launch: Launch) -> list[Finding]:
     """Why `start` would refuse: the profile is running already, or its address is taken."""
-    if any(server.profile == launch.profile for server in list_servers()):
-        return _already_running(launch.profile).finding
-    return _port_obstacle(launch)
+    own = next((one for one in list_servers() if one.profile == launch.profile), None)
+    found = [_already_running(launch.profile).finding] if own else []
+    holds_the_port = own and own.launch["port"] == launch.port
+    if not holds_the_port and (taken := _port_obstacle(launch)):
+        found.append(taken)
+    return found
 
 
 def _port_obstacle(launch: Launch) -> Finding | None:
@@ -166,10 +169,8 @@ def wait_ended(server: Server, timeout: float) -> Server:
     return refresh(server)
 
 
-def stop(server: Server | str) -> Server:
+def stop(server: Server) -> Server:
     """End a server and all that it started. One that has already ended is returned as it is."""
-    if isinstance(server, str):
-        server = require_server(server)
     server.supervisor.send(signal.SIGTERM, signal.SIGCONT)
     if not server.supervisor.wait(GRACE_SECONDS + _WINDING_UP_SECONDS):
         server.supervisor.send(signal.SIGKILL)

@@ -137,15 +137,15 @@ def adopt(path: Path, name: str | None = None) -> Build:
     """Copy a build of the user's own, with its libraries. Refer to a package's where it is."""
     server = find_server(path)
     name = builds.check_new_name(name) if name is not None else name_for(server)
-    draft = Manifest(name=name, created=datetime.now(UTC), origin="adopted", adopted_from=server)
+    outline = Manifest(name=name, created=datetime.now(UTC), origin="adopted", adopted_from=server)
     build_folder = _build_folder(server.resolve())
     is_script = not head_of(server).startswith(elf.MAGIC)
     with builds.staging() as folder:
         (folder / "bin").mkdir()
         if is_script or (not build_folder and _is_packaged(server.resolve())):
-            manifest = _refer(draft, server, folder)
+            manifest = _refer(outline, server, folder)
         else:
-            manifest = _copy(draft, server.resolve(), build_folder, folder)
+            manifest = _copy(outline, server.resolve(), build_folder, folder)
         manifest = manifest.replace(links=contents_of(folder)[1])
         return builds.publish(folder, _with_version(Build(path=folder, manifest=manifest)))
 
@@ -198,27 +198,27 @@ def _users_library_path() -> list[Path]:
     return loader.split_path(os.environ.get("LD_LIBRARY_PATH", ""))
 
 
-def _refer(draft: Manifest, server: Path, folder: Path) -> Manifest:
+def _refer(outline: Manifest, server: Path, folder: Path) -> Manifest:
     for name, program in _programs(server).items():
         (folder / "bin" / name).symlink_to(program)
     is_elf = head_of(server).startswith(elf.MAGIC)
     loaded = loader.load_program(server, _users_library_path()).binaries if is_elf else []
     own = [server, *(one.path for one in loaded[1:] if loader.is_ggml_family(one.path.name))]
-    draft = draft.replace(
+    outline = outline.replace(
         origin="referenced", referenced_server=server, library_dirs=_toolkit_folders(loaded)
     )
-    return described(draft, {str(user_path(path)): path for path in own}, {})
+    return described(outline, {str(user_path(path)): path for path in own}, {})
 
 
-def _copy(draft: Manifest, server: Path, build_folder: Path | None, folder: Path) -> Manifest:
+def _copy(outline: Manifest, server: Path, build_folder: Path | None, folder: Path) -> Manifest:
     own, others = _own_binaries(server, build_folder or server.parent)
     check_room(folder, sum(one.path.stat().st_size for one in own.values()), "Adopting it")
     for name, binary in own.items():
         _copy_binary(binary, folder / "bin" / name, {one.path.parent for one in own.values()})
     cache = read_cache(build_folder) if build_folder else {}
-    draft = draft.replace(library_dirs=_toolkit_folders(others))
+    outline = outline.replace(library_dirs=_toolkit_folders(others))
     files = {f"bin/{name}": folder / "bin" / name for name in sorted(own)}
-    manifest = described(draft, files, cache)
+    manifest = described(outline, files, cache)
     if not build_folder or not cache:
         return manifest
     recipe = recipe_from_cache(build_folder, cache, manifest)

@@ -86,13 +86,15 @@ def _of_this_cpu() -> tuple[str, ...] | None:
     return tuple(flag for flag in (*_X86.values(), *_ARM) if flag in present) if present else None
 
 
-def with_evidence(draft: Manifest, folder: Path, source: Path | None = None) -> Manifest:
-    """The draft, completed from `folder`/bin and, where there is one, the source tree.
+def with_evidence(outline: Manifest, folder: Path, source: Path | None = None) -> Manifest:
+    """The outline, completed from `folder`/bin and, where there is one, the source tree.
 
     Refuses a build of ours whose device code is not what its recipe asked for.
     """
     files, links = contents_of(folder)
-    manifest = described(draft, {name: folder / name for name in files}, read_cache(folder), source)
+    manifest = described(
+        outline, {name: folder / name for name in files}, read_cache(folder), source
+    )
     if manifest.origin == "built":
         check_emitted(manifest)
     return manifest.replace(links=links)
@@ -111,21 +113,21 @@ def contents_of(folder: Path) -> tuple[list[str], dict[str, str]]:
 
 
 def described(
-    draft: Manifest, files: dict[str, Path], cache: dict[str, str], source: Path | None = None
+    outline: Manifest, files: dict[str, Path], cache: dict[str, str], source: Path | None = None
 ) -> Manifest:
-    """The draft with all that these files, CMake's cache and the tree can tell."""
+    """The outline with all that these files, CMake's cache and the tree can tell."""
     binaries = [read_binary(path) for path in files.values() if head_of(path).startswith(elf.MAGIC)]
-    recipe = draft.recipe
+    recipe = outline.recipe
     values = effective_values(cache, tuple(recipe.options) if recipe else ())
-    asked = draft.architectures.asked or (recipe.architectures if recipe else ())
+    asked = outline.architectures.asked or (recipe.architectures if recipe else ())
     known = architectures_of_tree(source) if source else None
-    return draft.replace(
+    return outline.replace(
         files={name: sha256(path) for name, path in files.items()},
-        cmake_values=values or draft.cmake_values,
+        cmake_values=values or outline.cmake_values,
         compilers=_compilers(binaries),
         cpu=cpu_of(binaries, values, recipe),
         architectures=_emitted(binaries, asked),
-        model_architectures=known or draft.model_architectures,
+        model_architectures=known or outline.model_architectures,
         runtime_switches=_switches_in_tree(source) if source else _switches_in(binaries),
     )
 

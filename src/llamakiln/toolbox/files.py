@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.toolbox.text import MIB, size
 
 _NAME = re.compile(r"\w[\w.+@-]{0,79}")
@@ -115,6 +115,16 @@ def _open_nameless(folder: Path, mode: int) -> int | None:
 def write_atomically(path: Path, content: str | bytes, *, private: bool = False) -> None:
     with replacing(path, private=private) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_new(path: Path, text: str, *, executable: bool, replace: bool = False) -> None:
+    """A file that the user has asked for. One that is there already stays, unless told."""
+    if path.exists() and not (replace and path.is_file()):
+        fix = Fix.by("retry", "Or replace it.", force="").after("Choose another name.")
+        raise Refused("name-taken", f"{path} already exists.", fix)
+    write_atomically(path, text)
+    if executable:
+        path.chmod(path.stat().st_mode | stat.S_IXUSR)
 
 
 def link_atomically(link: Path, target: Path) -> None:

@@ -5,23 +5,13 @@ import os
 import re
 import shlex
 import shutil
-import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from llamakiln.findings import (
-    BadInput,
-    Finding,
-    Fix,
-    KilnError,
-    Refused,
-    note,
-    warning,
-    worst_first,
-)
+from llamakiln.findings import BadInput, Finding, KilnError, Refused, note, warning, worst_first
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_HOST, Argument
 from llamakiln.profiles.profile import Edits, Profile
@@ -30,7 +20,6 @@ from llamakiln.profiles.secrets import secret_variables_of
 from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
-from llamakiln.toolbox.files import write_atomically
 from llamakiln.toolbox.text import listed, suggestion
 from llamakiln.values import Value
 
@@ -230,18 +219,6 @@ def export_profile(name: str, profile: Profile, form: str, build: Build | None) 
 def form_for(file: Path | None) -> str:
     """The kind of export that a file's name suggests."""
     return _FORM_BY_SUFFIX.get(file.suffix if file else "", "script")
-
-
-def write_export(export: Export, form: str, file: Path, *, replace: bool) -> None:
-    if file.exists() and not (replace and file.is_file()):
-        raise Refused(
-            "name-taken",
-            f"{file} already exists.",
-            Fix.by("retry", "Or replace it.", force="").after("Choose another name."),
-        )
-    write_atomically(file, export.text)
-    if form == "script":
-        file.chmod(file.stat().st_mode | stat.S_IXUSR)
 
 
 def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:

@@ -13,7 +13,7 @@ from llamakiln.findings import BadInput, Finding, Fix, note, warning, worst_firs
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.llamacpp.values import spelled
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.profile import TOP_KEYS, Profile
 from llamakiln.store.builds import builds_dir
 from llamakiln.toolbox.files import decode, read_text, user_path
 from llamakiln.toolbox.text import listed, plain, size, suggestion
@@ -28,20 +28,6 @@ from llamakiln.values import Value
 _MOST_ARGUMENTS = 2000
 _LIKE_A_FILE = re.compile(r"\.\.?/.*|[^\s=]+\.[a-z]{3,5}")
 
-TOP_KEYS = (
-    "model",
-    "hf",
-    "mmproj",
-    "rpc",
-    "context",
-    "parallel",
-    "gpu_layers",
-    "tensor_split",
-    "host",
-    "port",
-    "api_key_file",
-)
-"""Those that are taken out of a command. The rest of it stays as the user wrote it."""
 
 _SHELL, _UNIT, _YAML, _PRESET = "shell script", "systemd unit", "YAML file", "router preset"
 _BATCH, _POWERSHELL = "Windows batch file", "PowerShell script"

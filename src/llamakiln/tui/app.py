@@ -227,15 +227,15 @@ class KilnApp(WorkingApp, Working):
         from llamakiln.tui.fixes import place_of
 
         if isinstance(fix, Rebuild):
-            cast("BuildTab", await self.show_tab("build")).build_with(
-                fix.choices_to_build, fix.jobs
-            )
+            cast("BuildTab", await self.show_tab("build")).build_with(fix)
         elif place := place_of(fix):
             if place.tab:
                 tab = await self.show_tab(place.tab)
                 await tab.loaded()
                 if fix.subject and not tab.select(fix.subject):
                     return  # the key would act on another
+                await tab.loaded()
+                tab.take(fix)
             if place.key:
                 self.simulate_key(place.key)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -17,7 +17,7 @@ from llamakiln.toolbox.text import plain
 from llamakiln.tui.messages import ShowFailure
 
 if TYPE_CHECKING:
-    from llamakiln.findings import KilnError
+    from llamakiln.findings import Finding, KilnError
 
 T = TypeVar("T")
 
@@ -138,6 +138,11 @@ class Working(DOMNode):
     def tell(self, text: str, severity: SeverityLevel = "information") -> None:
         """A passing message, shown as text."""
         self.app.notify(plain(text), severity=severity, markup=False)
+
+    def warn_of(self, findings: Iterable["Finding"]) -> None:
+        for finding in findings:
+            if finding.severity != "note":
+                self.tell(finding.message, finding.severity)
 
     def copy(self, text: str, what: str = "Copied") -> None:
         self.app.copy_to_clipboard(text)

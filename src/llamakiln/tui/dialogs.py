@@ -14,8 +14,8 @@ from textual.message import Message
 from textual.screen import ModalScreen
 from textual.widgets import Button, OptionList, Static, TextArea
 
-from llamakiln.findings import KilnError, Refused
-from llamakiln.toolbox.files import user_path, write_atomically
+from llamakiln.findings import KilnError
+from llamakiln.toolbox.files import user_path, write_new
 from llamakiln.tui.background import Working, failures_to
 from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.text import finding_text, literal
@@ -205,27 +205,31 @@ class ShowText(Dialog[None]):
         Binding("q", "close", show=False),
     ]
 
-    def __init__(self, title: str, text: str, shown: Content | RenderableType | None = None):
+    def __init__(
+        self,
+        title: str,
+        text: str,
+        shown: Content | RenderableType | None = None,
+        *,
+        is_script: bool = False,
+    ) -> None:
         super().__init__(title)
-        self.text, self._shown = text, shown or literal(text)
+        self.text, self._shown, self._is_script = text, shown or literal(text), is_script
 
     def body(self) -> ComposeResult:
         with VerticalScroll(classes="reading"):
             yield Static(self._shown, markup=False)
 
     def action_copy(self) -> None:
-        self.app.copy_to_clipboard(self.text)
-        self.notify("Copied, if this terminal allows it. If not, s saves it to a file.")
+        self.copy(self.text)
 
     def action_save(self) -> None:
         self.app.push_screen(Ask("Save to a new file", "~/", check=self._save, path=True))
 
     def _save(self, typed: str) -> None:
         path = user_path(typed)
-        if path.exists():
-            raise Refused("name-taken", f"{path} already exists.", "Choose another name.")
-        write_atomically(path, self.text.removesuffix("\n") + "\n")
-        self.notify(f"Saved {path}", markup=False)
+        write_new(path, self.text.removesuffix("\n") + "\n", executable=self._is_script)
+        self.tell(f"Saved {path}")
 
 
 class TextEditor(Dialog[str]):

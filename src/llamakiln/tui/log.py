@@ -1,11 +1,9 @@
 """A log of any length. It holds a window of lines, and draws only those in view."""
 
-import itertools
 import re
 import threading
 from collections import deque
 from collections.abc import Iterable
-from pathlib import Path
 
 from rich.text import Text
 from textual.binding import Binding
@@ -26,15 +24,6 @@ _TONES = (
     ("log--error", re.compile(r"\berror\b[: ]|\bError\b|^FAILED|^[0-9.]+ E |\bfatal\b")),
     ("log--warning", re.compile(r"\bwarning\b[: ]|\bWarning\b|^[0-9.]+ W ")),
 )
-
-
-def read_window(path: Path, around: int | None = None) -> tuple[int, list[str]]:
-    """The number of the first line, and the lines: those around one line, or else the last."""
-    with path.open(errors="replace", newline="\n") as file:
-        numbered = enumerate((line[:LONGEST_LINE].rstrip("\r\n") for line in file), 1)
-        last = max(around + KEPT_LINES // 2, KEPT_LINES) if around else None
-        window = deque(itertools.islice(numbered, last), maxlen=KEPT_LINES)
-    return (window[0][0] if window else 1), [line for _, line in window]
 
 
 class LogView(ScrollView, can_focus=True):
@@ -80,7 +69,7 @@ class LogView(ScrollView, can_focus=True):
         self.show_window((1, []))
 
     def show_window(self, window: tuple[int, list[str]], marked: int | None = None) -> None:
-        """Replace everything with what `read_window` gave, and point at a line."""
+        """Replace everything with what `excerpt` gave, and point at a line."""
         with self._waiting_lock:
             self._waiting = deque(window[1], maxlen=KEPT_LINES)
             self._waiting_count = len(window[1])

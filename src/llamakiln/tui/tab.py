@@ -9,6 +9,7 @@ from textual.binding import Binding
 from textual.containers import Vertical
 from textual.widget import Widget
 
+from llamakiln.findings import Fix
 from llamakiln.machine.model import Machine
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.help import ActionList
@@ -41,6 +42,9 @@ class KilnTab(Vertical, Asking, can_focus=True):
     def select(self, name: str) -> bool:
         """Put the cursor on a build or a profile. False if there is none of that name."""
         return True
+
+    def take(self, fix: Fix) -> None:
+        """Put into the tab's form what a fix would change."""
 
     def hidden(self) -> None:
         """Another tab has taken its place: stop timers."""

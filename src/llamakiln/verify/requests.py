@@ -63,6 +63,12 @@ def own_requests(slot_context: int) -> tuple[Request, ...]:
     return tuple({**body, "temperature": 0, "seed": 1} for body in bodies)
 
 
+def plan_from(request: str | Path | None, judge: str | None) -> TrialPlan:
+    """From a file of requests and a judge's command, as typed."""
+    requests = read_requests(user_path(request)) if request else ()
+    return TrialPlan(requests=requests, judge=judge_from(judge) if judge else ())
+
+
 def read_requests(path: Path) -> tuple[Request, ...]:
     """A chat completion's JSON body, a list or lines of them, or a prompt in plain text."""
     text = read_text(path, "request file").strip()

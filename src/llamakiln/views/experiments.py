@@ -157,7 +157,7 @@ def upgrade_page(upgrade: Upgrade, *, most_commits: int | None = 30) -> Page:
     page: Page = [_upgrade_headline(upgrade)]
     if upgrade.verdict == "available":
         return [*page, *_news_lines(upgrade.news), *_commit_list(upgrade.news, most_commits)]
-    if upgrade.hearings:
+    if upgrade.results:
         page += [_upgrade_table(upgrade), *_upgrade_reasons(upgrade)]
     page += [("note", f"Upstream has absorbed the patch {one}.") for one in upgrade.absorbed]
     return page + _news_lines(upgrade.news)
@@ -165,8 +165,8 @@ def upgrade_page(upgrade: Upgrade, *, most_commits: int | None = 30) -> Page:
 
 def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
     stays = f" {upgrade.old} stays current." if upgrade.old else ""
-    failed = listed(one.profile for one in upgrade.hearings if one.new.is_bad)
-    slower = listed(one.profile for one in upgrade.hearings if one.is_slower)
+    failed = listed(one.profile for one in upgrade.results if one.new.is_bad)
+    slower = listed(one.profile for one in upgrade.results if one.is_slower)
     return {
         "upgraded": ("ok", f"{upgrade.new} passed, and is now the current build."),
         "up-to-date": ("ok", f"{upgrade.old} is up to date. {news_summary(upgrade.news)}"),
@@ -180,7 +180,7 @@ def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
 def _upgrade_table(upgrade: Upgrade) -> Table:
     rows = [
         (one.profile, name or "", result, _changes_in_words(changes))
-        for one in upgrade.hearings
+        for one in upgrade.results
         for name, result, changes in (
             (upgrade.old, one.old, {}),
             (upgrade.new, one.new, one.changes),
@@ -195,12 +195,12 @@ def _upgrade_table(upgrade: Upgrade) -> Table:
 
 def _upgrade_reasons(upgrade: Upgrade) -> list[Finding | tuple[str, str]]:
     lines: list[Finding | tuple[str, str]] = []
-    for one in upgrade.hearings:
+    for one in upgrade.results:
         if not one.new.passed:
             lines.append(one.new.reason(f"{one.profile} on {upgrade.new}"))
         if one.new.is_bad and one.old and one.old.is_bad:
             lines.append(("note", f"{one.profile} fails on {upgrade.old} too, so this is not new."))
-    if not upgrade.ok and any(one.new.passed and not one.is_slower for one in upgrade.hearings):
+    if not upgrade.ok and any(one.new.passed and not one.is_slower for one in upgrade.results):
         lines.append(("note", "To go by some profiles only, name them when you upgrade."))
     return lines
 

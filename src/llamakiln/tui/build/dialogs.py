@@ -18,7 +18,7 @@ from llamakiln.tui.dialogs import Ask, Dialog
 from llamakiln.tui.text import shortened
 from llamakiln.tui.widgets.findings import FindingsView
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.widgets.lists import TickList
+from llamakiln.tui.widgets.lists import OrderedPicks, TickList
 
 _EXAMPLE_CARDS = {
     "61": "GTX 10",
@@ -101,50 +101,28 @@ class ArchitecturesDialog(Dialog[str]):
 
 class PatchesDialog(Dialog[tuple[str, ...]]):
     HELP = "Ticked patches apply from the top down, to llamakiln's own copy of the source."
-    BINDINGS = [
-        Binding("a", "add", "Add your own"),
-        Binding("left,K,shift+up", "move(-1)", "Earlier"),
-        Binding("right,J,shift+down", "move(1)", "Later"),
-    ]
+    BINDINGS = [Binding("a", "add", "Add your own")]
 
     def __init__(self, chosen: tuple[str, ...]) -> None:
         super().__init__("Patches")
-        self._order = list(dict.fromkeys((*chosen, *BUILTIN_PATCHES)))
-        self._ticked = set(chosen)
+        self._picks = OrderedPicks(dict.fromkeys((*chosen, *BUILTIN_PATCHES)), chosen, label=_label)
 
     def body(self) -> ComposeResult:
         yield Static("Once accepted, they are tried on the source.", classes="hint")
-        yield TickList()
-
-    def on_mount(self) -> None:
-        self._show()
-
-    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
-        self._ticked ^= {self._order[toggled.place]}
-        self._show()
+        yield self._picks
 
     def on_tick_list_accepted(self) -> None:
-        self.dismiss(tuple(patch for patch in self._order if patch in self._ticked))
+        self.dismiss(self._picks.in_order)
 
     def action_add(self) -> None:
         def add(typed: str | None) -> None:
             if typed:
-                patch = patch_id(typed)
-                self._order = list(dict.fromkeys((*self._order, patch)))
-                self._ticked.add(patch)
-                self._show(self._order.index(patch))
+                picks, patch = self._picks, patch_id(typed)
+                picks.names = list(dict.fromkeys((*picks.names, patch)))
+                picks.ticked = list(dict.fromkeys((*picks.ticked, patch)))
+                picks.redraw(picks.names.index(patch))
 
         self.app.push_screen(Ask("Add a patch", hint=_FORMS, check=patch_id, path=True), add)
-
-    def action_move(self, step: int) -> None:
-        place = self.query_one(TickList).highlighted or 0
-        if 0 <= place + step < len(self._order):
-            self._order.insert(place + step, self._order.pop(place))
-            self._show(place + step)
-
-    def _show(self, place: int | None = None) -> None:
-        ticked = [self._order.index(patch) for patch in self._ticked]
-        self.query_one(TickList).show([_label(patch) for patch in self._order], ticked, place)
 
 
 def _label(patch: str) -> str:

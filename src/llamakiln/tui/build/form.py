@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets.option_list import Option
 
-from llamakiln.builder.choices import Choices, parse_options, programs_for
+from llamakiln.builder.choices import Choices, choices_from, parse_options, programs_for
 from llamakiln.builder.planner import Plan
 from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
@@ -168,10 +168,9 @@ def _read_ref(edited: EditedRecipe, typed: str) -> EditedRecipe:
 
 
 def _read_programs(edited: EditedRecipe, typed: str) -> EditedRecipe:
-    names = [name for name in typed.replace(",", " ").split() if name != SERVER]
-    changed = edited.changed(programs=names)
-    programs_for(changed.choices, Tree())
-    return changed
+    choices = choices_from({"program": [typed]})
+    programs_for(choices, Tree())
+    return edited.changed(programs=[name for name in choices.programs if name != SERVER])
 
 
 class _Typed(NamedTuple):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rich.syntax import Syntax
 from textual.app import ComposeResult
@@ -14,12 +15,13 @@ from textual.widget import Widget
 from textual.widgets import Static
 
 from llamakiln.advice.builds import build_and_advise
-from llamakiln.builder.choices import Choices, with_named_tools
+from llamakiln.advice.fixes import Rebuild
+from llamakiln.builder.choices import Choices, choices_in, with_named_tools
 from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.preparation import PreparedBuild, dry_run
 from llamakiln.builder.progress import PHASES, Event, Listener, Output, Phase, PhaseName, Progress
 from llamakiln.builder.workspace import job_count
-from llamakiln.findings import Cancelled, Finding, KilnError, errors_in
+from llamakiln.findings import Cancelled, Finding, Fix, KilnError, errors_in
 from llamakiln.machine.model import Machine
 from llamakiln.store.builds import current_name
 from llamakiln.store.manifest import Build
@@ -136,28 +138,30 @@ class BuildTab(KilnTab):
             self._check_if_cheap()
         self.refresh_bindings()
 
+    def take(self, fix: Fix) -> None:
+        if fix.action == "build" and fix.known_details:
+            self.work(partial(choices_in, fix, self.recipe.choices), self._show_choices)
+
+    def _show_choices(self, choices: Choices) -> None:
+        self.show_recipe(self.recipe.changed(**dict(choices)))
+
     def start_from(self, build: Build) -> None:
-        def start() -> None:
-            self._open(
-                lambda: Choices.like_build(build), lambda: self.query_one(RecipeList).edit("ref")
-            )
+        edit_ref = partial(self.query_one(RecipeList).edit, "ref")
+        self._open(f"{build.name}'s", partial(Choices.like_build, build), edit_ref)
 
-        if self._is_edited:
-            self.confirm(f"Drop your edits to the recipe, for {build.name}'s?", "Drop them", start)
-        else:
-            start()
-
-    def build_with(self, choices: Choices, jobs: int | None = None) -> None:
+    def build_with(self, fix: Rebuild) -> None:
         def start() -> None:
             if not self._busy:
-                self._start(self.recipe.choices, jobs)
+                self._start(self.recipe.choices, fix.jobs)
 
+        if self._failure:  # the fix carries its edits
+            self._untouched = self.recipe.choices
         if self._busy:
             self.tell("A build is under way. Cancel it with x, or wait for it.", "warning")
         else:
-            self._open(lambda: choices, start)
+            self._open("the fix's", lambda: fix.choices_to_build, start)
 
-    def _open(self, choices: Callable[[], Choices], then: Callable[[], object]) -> None:
+    def _open(self, whose: str, choices: Callable[[], Choices], then: Callable[[], object]) -> None:
         """A recipe from elsewhere may name tools that detection knows by another path, or not."""
 
         def show(found: tuple[Machine, Choices]) -> None:
@@ -165,7 +169,13 @@ class BuildTab(KilnTab):
             self.show_recipe(EditedRecipe(*found))
             then()
 
-        self.work(lambda: with_named_tools(self.machine, choices()), show, latest="recipe")
+        def read() -> None:
+            self.work(lambda: with_named_tools(self.machine, choices()), show, latest="recipe")
+
+        if self._is_edited:
+            self.confirm(f"Drop your edits to the recipe, for {whose}?", "Drop them", read)
+        else:
+            read()
 
     async def before_quit(self) -> bool:
         if not self._is_edited or self.machine.from_file:

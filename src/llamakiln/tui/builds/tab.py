@@ -9,6 +9,7 @@ from typing import TypeVar
 from textual.app import ComposeResult
 from textual.binding import Binding
 
+from llamakiln.diagnose.reader import excerpt
 from llamakiln.findings import BadInput, Finding, KilnError
 from llamakiln.housekeeping import removing
 from llamakiln.housekeeping.changes import make_current
@@ -34,7 +35,7 @@ from llamakiln.tui.builds.panes import (
 from llamakiln.tui.dialogs import Find, ShowText
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
-from llamakiln.tui.log import read_window
+from llamakiln.tui.log import KEPT_LINES
 from llamakiln.tui.messages import RebuildLike, SetStatus
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.widgets.findings import EmptyState
@@ -206,8 +207,7 @@ class BuildsTab(KilnTab):
         def done(made: tuple[Build, list[Finding]]) -> None:
             build, findings = made
             self.changed(now_current(build), build.name)
-            for finding in findings:
-                self.tell(finding.message, "error")
+            self.warn_of(findings)
 
         self.work(lambda: make_current(name), done)
 
@@ -317,7 +317,7 @@ class BuildsTab(KilnTab):
         build = self.build
         if build and build.log.is_file():
             self.work(
-                lambda: read_window(build.log),
+                partial(excerpt, build.log, None, KEPT_LINES - 1, 0),
                 lambda window: self.app.push_screen(LogScreen(f"The log of {build.name}", window)),
             )
         elif build:

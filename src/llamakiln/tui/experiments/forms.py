@@ -1,6 +1,6 @@
 """The few questions before an experiment, on one screen, all answered already."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -25,8 +25,8 @@ from llamakiln.tui.background import failures_to
 from llamakiln.tui.dialogs import Dialog
 from llamakiln.tui.text import literal
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.widgets.lists import TickList
-from llamakiln.verify.requests import TrialPlan, judge_from, read_requests, seconds_from
+from llamakiln.tui.widgets.lists import Picks
+from llamakiln.verify.requests import TrialPlan, plan_from, seconds_from
 
 T = TypeVar("T")
 
@@ -36,28 +36,6 @@ _GOALS: dict[str, Goal] = {
     "The fastest reading of prompts": "prompt",
 }
 _LOSSY = "Try quantised caches, which cost some quality"
-
-
-class Picks(TickList):
-    """`one` makes a tick move, where it would otherwise be added."""
-
-    def __init__(self, names: Sequence[str], ticked: Iterable[str] = (), *, one: bool = False):
-        super().__init__()
-        self._names, self._one = names, one
-        self.ticked = [name for name in ticked if name in names]
-        """In the order of ticking."""
-
-    def on_mount(self) -> None:
-        self._show(self._names.index(self.ticked[0]) if self.ticked else 0)
-
-    def _show(self, place: int) -> None:
-        self.show(self._names, [self._names.index(name) for name in self.ticked], place)
-
-    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
-        name = self._names[toggled.place]
-        others = [] if self._one else [one for one in self.ticked if one != name]
-        self.ticked = others if name in self.ticked and not self._one else [*others, name]
-        self._show(toggled.place)
 
 
 Fields = dict[str, Line | Picks]
@@ -72,11 +50,7 @@ class TrialFields:
         self.fields: Fields = {"Request": self._request, "Judge": self._judge}
 
     def plan(self) -> TrialPlan:
-        request, judge = self._request.typed, self._judge.typed
-        return TrialPlan(
-            requests=read_requests(user_path(request)) if request else (),
-            judge=judge_from(judge) if judge else (),
-        )
+        return plan_from(self._request.typed, self._judge.typed)
 
 
 class Form(Dialog[T], Generic[T]):

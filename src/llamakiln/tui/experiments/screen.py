@@ -1,7 +1,7 @@
 """An experiment's progress, and then its outcome. It goes on while its screen is closed."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -65,7 +65,7 @@ class Run:
             self.status = event
         elif isinstance(event, Said):
             self.said.append((event.mark, event.text))
-        elif isinstance(event, Finding) and _is_news(event, self.said):
+        elif isinstance(event, Finding):
             self.said.append(event)
         else:
             return False
@@ -134,11 +134,6 @@ def begin(
     )
     update()
     return run
-
-
-def _is_news(finding: Finding, said: Sequence[Line]) -> bool:
-    """Every build of a bisect has the same warnings."""
-    return finding.cause.startswith("server-") or finding not in said
 
 
 class RunScreen(Dialog[None]):

@@ -162,10 +162,10 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
     def show(checked: Upgrade) -> Shown:
         procedure = partial(upgrading.upgrade, checked=checked)
         label = f"Build {checked.news.label}, try it, and switch if it passes"
-        offer = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
+        step = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
         return Shown(
             experiments.upgrade_page(checked, most_commits=_COMMITS_SHOWN),
-            offer if checked.verdict == "available" else None,
+            step if checked.verdict == "available" else None,
         )
 
     _run(tab, "upgrade", partial(upgrading.check_for_upgrade, orders, tab.machine), show)
@@ -173,7 +173,7 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
 
 def _upgraded(tab: KilnTab, outcome: Upgrade) -> Shown:
     good, bad, profile = outcome.old, outcome.new, outcome.profile_to_bisect
-    failure = screen.first_failure(tried.new for tried in outcome.hearings)
+    failure = screen.first_failure(tried.new for tried in outcome.results)
     if not (good and bad and profile):
         return Shown(experiments.upgrade_page(outcome), failure=failure)
 
@@ -181,8 +181,8 @@ def _upgraded(tab: KilnTab, outcome: Upgrade) -> Shown:
         choices = bisect_choices(good, bad)
         return BisectOrders(good=good, bad=bad, profile=profile, choices=choices, plan=outcome.plan)
 
-    offer = NextStep("Bisect, to find the commit", lambda: tab.work(orders, partial(_bisect, tab)))
-    return Shown(experiments.upgrade_page(outcome), offer, failure)
+    step = NextStep("Bisect, to find the commit", lambda: tab.work(orders, partial(_bisect, tab)))
+    return Shown(experiments.upgrade_page(outcome), step, failure)
 
 
 def _bisect(tab: KilnTab, orders: BisectOrders) -> None:
@@ -195,10 +195,10 @@ def _bisected(tab: KilnTab, found: Bisection) -> Shown:
         _run(tab, "upgrade", work, partial(_upgraded, tab))
 
     label = "Upgrade to the newest source with that commit reverted"
-    offer = NextStep(label, lambda: _asking_to_stop(tab, revert))
+    step = NextStep(label, lambda: _asking_to_stop(tab, revert))
     return Shown(
         experiments.bisect_page(found),
-        offer if found.ok else None,
+        step if found.ok else None,
         screen.first_failure([found.evidence.result]),
     )
 

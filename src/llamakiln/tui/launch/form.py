@@ -49,6 +49,7 @@ _KEYS_BEHIND = {
     "share": ("tensor_split",),
     "gpus": ("gpus", "tensor_split"),
     "env": ("env", "secret_env_file"),
+    "draft_model": ("draft_model", "draft_hf"),
     "model": (),
 }
 
@@ -148,10 +149,9 @@ class ProfileForm(RowList, Asking):
         if key == "model":
             self._change(model_edits(choice))
         elif isinstance(choice, Model):
-            self._change({key: str(choice.path)})
+            self._change(defaults(key) | {key: str(choice.path)})
         else:
-            self._change({"draft_model": None})
-            self._change({"args": (*self.profile.args, options.DRAFT_REPOSITORY.flag, choice)})
+            self._change(defaults(key) | {"draft_hf": choice})
 
     def _choose_context(self) -> None:
         def chosen(context: int) -> None:

@@ -12,7 +12,6 @@ from llamakiln.launch.editing import PROPOSED, model_edits, propose, save_import
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import Starter, check_new_name, create_profile, free_name, starters
-from llamakiln.store.adopt import adoption_message
 from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
@@ -114,23 +113,14 @@ def _check_pasted(text: str) -> None:
 
 
 def _save_imported(tab: KilnTab, imported: Imported, wanted: str, made: Made) -> None:
-    def save(name: str, adopting: bool | None) -> None:
-        tab.work(
-            lambda: save_imported(name, imported, adopt_binary=bool(adopting)), partial(saved, name)
-        )
-
-    def saved(name: str, result: tuple[Profile, Build | None]) -> None:
-        profile, adopted = result
-        if adopted:
-            tab.tell(adoption_message(adopted))
-        made(name, profile, imported.findings)
+    def save(name: str, adopting: bool) -> None:
+        write = partial(save_imported, name, imported, adopt_binary=adopting)
+        tab.work(write, lambda saved: made(name, *saved))
 
     def offer_adoption(name: str) -> None:
+        question = f"It ran {imported.program}. Adopt that as a build, and keep this profile on it?"
         if imported.program:
-            question = (
-                f"It ran {imported.program}. Adopt that as a build, and keep this profile on it?"
-            )
-            tab.app.push_screen(Confirm(question, "Adopt it"), partial(save, name))
+            tab.open(Confirm(question, "Adopt it"), partial(save, name))
         else:
             save(name, adopting=False)
 

@@ -18,7 +18,7 @@ from llamakiln.toolbox.text import MIB, listed, size
 from llamakiln.tui.dialogs import Ask, Dialog, Narrowing
 from llamakiln.tui.text import MUTED, finding_text, lines, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.widgets.lists import TickList
+from llamakiln.tui.widgets.lists import OrderedPicks
 from llamakiln.views.memory import tokens
 
 _FACTS_WIDTH = 43
@@ -157,41 +157,22 @@ class ModelPicker(Narrowing[Model | str]):
 
 
 class GpuPicker(Dialog[tuple[str, ...]]):
-    BINDINGS = [
-        Binding("left,K,shift+up", "move(-1)", "Earlier"),
-        Binding("right,J,shift+down", "move(1)", "Later"),
-    ]
-
-    def __init__(self, cards: Sequence[Gpu], chosen: Sequence[str]) -> None:
+    def __init__(self, gpus: Sequence[Gpu], chosen: Sequence[str]) -> None:
         super().__init__("Cards")
-        used = [gpu for uuid in chosen for gpu in cards if gpu.uuid.startswith(uuid)]
-        self._cards = list(dict.fromkeys([*used, *cards]))
-        self._used = {gpu.uuid for gpu in used or cards}
-        self._list = TickList()
+        labels = {gpu.uuid: _label(gpu) for gpu in gpus}
+        used = [uuid for start in chosen for uuid in labels if uuid.startswith(start)]
+        order = dict.fromkeys([*used, *labels])
+        self._picks = OrderedPicks(order, used or labels, label=labels.__getitem__)
 
     def body(self) -> ComposeResult:
         yield Static("The split follows this order. Cards are saved by UUID.", classes="hint")
-        yield self._list
-
-    def on_mount(self) -> None:
-        self._fill(0)
-
-    def _fill(self, cursor: int) -> None:
-        ticked = [place for place, gpu in enumerate(self._cards) if gpu.uuid in self._used]
-        self._list.show([_label(gpu) for gpu in self._cards], ticked, cursor)
-
-    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
-        self._used = self._used ^ {self._cards[toggled.place].uuid} or self._used  # one must stay
-        self._fill(toggled.place)
-
-    def action_move(self, by: int) -> None:
-        cursor = self._list.highlighted or 0
-        target = min(max(cursor + by, 0), len(self._cards) - 1)
-        self._cards.insert(target, self._cards.pop(cursor))
-        self._fill(target)
+        yield self._picks
 
     def on_tick_list_accepted(self) -> None:
-        self.dismiss(tuple(gpu.uuid for gpu in self._cards if gpu.uuid in self._used))
+        if self._picks.ticked:
+            self.dismiss(self._picks.in_order)
+        else:
+            self.tell("Tick at least one card.", "warning")
 
 
 def _label(gpu: Gpu) -> str:

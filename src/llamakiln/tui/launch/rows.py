@@ -26,7 +26,14 @@ from llamakiln.views.memory import tokens
 LABEL_WIDTH = 12
 AUTO = "auto"
 
-_IN_OTHER_ROWS = {"hf", "tensor_split", "cpu_moe_layers", "cache_type_k", "cache_type_v"}
+_IN_OTHER_ROWS = {
+    "hf",
+    "draft_hf",
+    "tensor_split",
+    "cpu_moe_layers",
+    "cache_type_k",
+    "cache_type_v",
+}
 _REMARKS = {"parallel": "requests served at once"}
 
 T = TypeVar("T")
@@ -88,6 +95,8 @@ def _plain(profile: Profile, key: str) -> Row:
     option, value = options.BY_KEY[key], profile.value(key)
     if not option.steps:
         words = spelled(value) if value else ""
+        if key == "draft_model" and not value:
+            return _or_none(key, option.label, profile.value("draft_hf") or "")
         return _or_none(key, option.label, Path(words).name if option.is_path else words)
     if isinstance(value, int):
         value = f"{value:,}" if value >= 0 else None

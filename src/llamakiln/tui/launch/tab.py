@@ -11,10 +11,10 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.timer import Timer
 from textual.widgets import OptionList, Static
 
-from llamakiln.findings import Finding, KilnError, Refused, errors_in
+from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.fitting.fit import Fit, Kept
 from llamakiln.fitting.workload import machine_for
-from llamakiln.launch.editing import check_removable, remove_profile
+from llamakiln.launch.editing import check_removable, edits_from, remove_profile
 from llamakiln.launch.fit import fit_goals, fit_now
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, launch
@@ -218,6 +218,10 @@ class LaunchTab(KilnTab):
             self.remarks = []
             self.redraw()
 
+    def take(self, fix: Fix) -> None:
+        if fix.action == "edit-profile" and fix.subject:
+            self.change(edits_from(fix.known_details))
+
     def on_profile_form_key_given(self, given: ProfileForm.KeyGiven) -> None:
         name = self.name_shown
 
@@ -370,15 +374,14 @@ class LaunchTab(KilnTab):
     def action_export(self) -> None:
         name, edits = self.name_shown, self.profiles.edits(self.name_shown)
 
-        def show(result: Export) -> None:
+        def show(form: str, result: Export) -> None:
             shown = lines([*map(finding_text, result.findings), literal(result.text)])
-            self.open(ShowText(f"{name}, exported", result.text, shown))
+            self.open(ShowText(f"{name}, exported", result.text, shown, is_script=form == "script"))
 
-        self.choose(
-            f"Export {name} as",
-            _EXPORTS,
-            lambda form: self.work(lambda: export_saved(name, form, edits), show),
-        )
+        def export(form: str) -> None:
+            self.work(partial(export_saved, name, form, edits), partial(show, form))
+
+        self.choose(f"Export {name} as", _EXPORTS, export)
 
     def action_duplicate(self) -> None:
         name, edits = self.name_shown, self.profiles.edits(self.name_shown)
@@ -504,11 +507,11 @@ class LaunchTab(KilnTab):
             self.tell("This is a machine file, so nothing can be launched on it.", "warning")
         elif name in self.running:
             question = f"{name} is running. Stop it and launch it again?"
-            self.confirm(question, "Restart", lambda: self._launch(name, force=force, restart=True))
+            self.confirm(question, "Restart", partial(self._launch, name, force, again=True))
         else:
-            self._launch(name, force=force, restart=False)
+            self._launch(name, force, again=False)
 
-    def _launch(self, name: str, *, force: bool, restart: bool) -> None:
+    def _launch(self, name: str, force: bool, *, again: bool) -> None:
         edits = self.profiles.edits(name)
 
         def show(line: str) -> None:
@@ -520,10 +523,8 @@ class LaunchTab(KilnTab):
         def run(cancel: threading.Event) -> Started:
             if edits:
                 self.call_later(self.saved, name, edit_profile(name, edits))
-            on_progress = partial(self.call_later, show)
-            return launch(
-                name, force=force, restart=restart, on_progress=on_progress, cancel=cancel
-            )
+            tell = partial(self.call_later, show)
+            return launch(name, force=force, replace_running=again, on_progress=tell, cancel=cancel)
 
         def failed(failure: KilnError) -> None:
             self._end_launch()
@@ -543,9 +544,7 @@ class LaunchTab(KilnTab):
 
     def _launched(self, started: Started) -> None:
         self._end_launch()
-        for finding in started.findings:
-            if finding.severity != "note":
-                self.tell(finding.message, "warning")
+        self.warn_of(started.findings)
         if self.display:
             self.tell_app(GoTo("monitor"))
         else:

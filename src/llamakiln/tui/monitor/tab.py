@@ -1,6 +1,8 @@
 """The Monitor: one server's work and the cards' state, and the keys that act on them."""
 
+import asyncio
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +10,15 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.timer import Timer
 
-from llamakiln.findings import Cancelled, KilnError
+from llamakiln.findings import Cancelled, Finding, KilnError
 from llamakiln.machine.model import Machine
-from llamakiln.monitor.endpoints import Endpoint, endpoint_at, identified, other_endpoints
+from llamakiln.monitor.endpoints import (
+    Endpoint,
+    endpoint_at,
+    identified,
+    other_endpoints,
+    own_endpoint,
+)
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.monitor.watch import TEST_PROMPT, send_prompt
 from llamakiln.server import history, servers
@@ -67,7 +75,7 @@ class MonitorTab(KilnTab):
         self._timelines: dict[object, Timeline] = {}
         self._newest_seen = 0.0
         self._good_build: str | None = None
-        self._situation: object = None
+        self._shown_state: object = None
         self._timer: Timer | None = None
         self._dashboard = Dashboard()
         self._empty = EmptyState("No server of llamakiln's is running.", _FIRST_STEPS)
@@ -93,6 +101,17 @@ class MonitorTab(KilnTab):
         self._replace_timer(
             self.set_timer(_WATCHED_UNSEEN_SECONDS, session.stop) if session else None
         )
+
+    def select(self, name: str) -> bool:
+        server = servers.get_server(name)
+        if server and not (self._endpoint and self._endpoint.profile == name):
+            self.watch_endpoint(own_endpoint(server))
+        self._newest_seen = time.time()
+        return server is not None
+
+    async def loaded(self) -> None:
+        while self.session and not (self._shown_state or self.session.stopped):
+            await asyncio.sleep(0.02)
 
     def _replace_timer(self, timer: Timer | None) -> None:
         if self._timer:
@@ -129,7 +148,7 @@ class MonitorTab(KilnTab):
     def watch_endpoint(self, endpoint: Endpoint) -> None:
         if self.session:
             self.session.stop()
-        self._endpoint, self._situation = endpoint, None
+        self._endpoint, self._shown_state = endpoint, None
         if not self.display:
             return
         dashboard = self._dashboard
@@ -148,14 +167,14 @@ class MonitorTab(KilnTab):
     def _show(self, session: Session, sample: Sample) -> None:
         server = session.server
         condition = sample.state == "down", server and server.state, bool(session.failure)
-        if condition != self._situation:
-            self._situation, self._good_build = condition, None
+        if condition != self._shown_state:
+            self._shown_state, self._good_build = condition, None
             self.refresh_bindings()
             self.tell_app(ServersChanged())
             if server and server.state == "failed":
                 good = partial(history.last_good_build, server.profile, server.build)
                 self.work(good, self._offer_build, latest="good")
-        self._dashboard.show(session, sample, self._offers(session, sample))
+        self._dashboard.show(session, sample, self._keys_on_offer(session, sample))
 
     def on_session_ended(self, message: Session.Ended) -> None:
         if not isinstance(message.failure, KilnError):
@@ -169,7 +188,7 @@ class MonitorTab(KilnTab):
         self._good_build = build
         self.refresh_bindings()
 
-    def _offers(self, session: Session, sample: Sample) -> list[Entry]:
+    def _keys_on_offer(self, session: Session, sample: Sample) -> list[Entry]:
         keys = ["e explains it"] if session.failure else []
         if self._good_build:
             keys.append(f"b launches it on {self._good_build}, where it last worked")
@@ -311,11 +330,13 @@ class MonitorTab(KilnTab):
         assert self.session
         profile = self.session.endpoint.profile or ""
 
-        def start(cancel: threading.Event) -> object:
-            return launch(profile, build=get_build(build) if build else None, cancel=cancel)
+        def start(cancel: threading.Event) -> tuple[Finding, ...]:
+            return launch(
+                profile, build=get_build(build) if build else None, cancel=cancel
+            ).findings
 
         self.tell(f"Launching {profile}{f' on {build}, for this once' if build else ''}…")
-        self.long_work(f"launching {profile}", start)
+        self.long_work(f"launching {profile}", start, self.warn_of)
 
     async def before_quit(self) -> bool:
         running = await in_thread(servers.list_servers)

@@ -1,6 +1,6 @@
 """Lists that are edited in place: settings, a row each, and things to tick."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from textual import events
@@ -88,3 +88,54 @@ class TickList(OptionList):
 
     def action_accept(self) -> None:
         self.post_message(self.Accepted())
+
+
+class Picks(TickList):
+    """It keeps its own ticks. `one` makes a tick move, where it would otherwise be added."""
+
+    def __init__(
+        self,
+        names: Iterable[str],
+        ticked: Iterable[str] = (),
+        *,
+        one: bool = False,
+        label: Callable[[str], str] = str,
+    ):
+        super().__init__()
+        self.names, self._one, self._label = list(names), one, label
+        self.ticked = [name for name in ticked if name in self.names]
+        """In the order of ticking."""
+
+    def on_mount(self) -> None:
+        self.redraw(self.names.index(self.ticked[0]) if self.ticked else 0)
+
+    def redraw(self, place: int) -> None:
+        ticked = [self.names.index(name) for name in self.ticked]
+        self.show(list(map(self._label, self.names)), ticked, place)
+
+    def on_tick_list_toggled(self, toggled: TickList.Toggled) -> None:
+        name = self.names[toggled.place]
+        if self._one:
+            self.ticked = [name]
+        elif name in self.ticked:
+            self.ticked.remove(name)
+        else:
+            self.ticked.append(name)
+        self.redraw(toggled.place)
+
+
+class OrderedPicks(Picks):
+    BINDINGS = [
+        Binding("left,K,shift+up", "move(-1)", "Earlier"),
+        Binding("right,J,shift+down", "move(1)", "Later"),
+    ]
+
+    @property
+    def in_order(self) -> tuple[str, ...]:
+        return tuple(name for name in self.names if name in self.ticked)
+
+    def action_move(self, by: int) -> None:
+        place = self.highlighted or 0
+        if 0 <= place + by < len(self.names):
+            self.names.insert(place + by, self.names.pop(place))
+            self.redraw(place + by)
