@@ -219,11 +219,8 @@ def _compilers_named(machine: Machine, typed: str) -> tuple[Compiler, ...]:
         return exact
     family = "clang" if named[1].lower().startswith("clang") else "gcc"
     version = Version.parse(named[2])
-    return tuple(
-        one
-        for one in machine.compilers
-        if one.family == family and one.version.starts_with(version)
-    )
+    of_family = (one for one in machine.compilers if one.family == family)
+    return tuple(one for one in of_family if one.version.starts_with(version))
 
 
 def toolkit_root(toolkit: Toolkit) -> Path:

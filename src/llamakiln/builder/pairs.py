@@ -136,13 +136,11 @@ def smallest_fix(
     weighed: Sequence[ToolkitFitness], pairs: Sequence[Pair], demand: Demand
 ) -> list[Finding]:
     """A missing part is smaller than a compiler, which is smaller than a toolkit or a driver."""
-    repairs = [
-        _repairs(fitness, [pair for pair in pairs if pair.fitness is fitness], demand)
-        for fitness in sorted(weighed, key=lambda one: one.toolkit.version, reverse=True)
-        if all(
-            found.cause in ("toolkit-incomplete", "toolkit-mixed") for found in fitness.obstacles
-        )
-    ]
+    repairs = []
+    for fitness in sorted(weighed, key=lambda one: one.toolkit.version, reverse=True):
+        if {found.cause for found in fitness.obstacles} <= {"toolkit-incomplete", "toolkit-mixed"}:
+            own_pairs = [pair for pair in pairs if pair.fitness is fitness]
+            repairs.append(_repairs(fitness, own_pairs, demand))
     if repairs:
         return min(repairs, key=lambda steps: (len(steps), steps[0].cause != "toolkit-incomplete"))
     fix = _new_toolkit(demand, list(dict.fromkeys(pair.compiler for pair in pairs)))

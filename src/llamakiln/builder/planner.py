@@ -250,14 +250,10 @@ def _about_pair(
         for card, verdict in zip(targets.cards, fitness.verdicts, strict=True):
             if not verdict.runs:
                 message = f"This recipe would not run on {card.label}."
-                other_list = Fix.by(
-                    "retry", f"Leave out the arch list, or use {native}.", arch=native
-                )
-                fix = (
-                    verdict.fix
-                    if verdict.cause == "driver-too-old" or fitness.unsupported_gpus
-                    else other_list
-                )
+                advice = f"Leave out the arch list, or use {native}."
+                fix: Fix | str = Fix.by("retry", advice, arch=native)
+                if verdict.cause == "driver-too-old" or fitness.unsupported_gpus:
+                    fix = verdict.fix
                 yield error(verdict.cause or "no-kernel-image", message, fix, verdict.reason)
             elif verdict.verdict == "jit":
                 message = f"{card.label} would run it by JIT."

@@ -67,15 +67,10 @@ def _project_files(tree: Tree, options: dict[str, str]) -> dict[str, str]:
     certain = dict.fromkeys((*_STANDARD_HEADERS, *tree.headers, *(header for header, _ in calls)))
     includes = [f"#include <{name}>" for name in certain]
     includes += [f"#if __has_include(<{n}>)\n#include <{n}>\n#endif" for n in tree.optional_headers]
-    return {
-        "CMakeLists.txt": _PROJECT.format(
-            libraries=" ".join(f"CUDA::{name}" for name in libraries)
-        ),
-        "kernels.cu": _KERNELS.format(
-            includes="\n".join(includes), calls=" ".join(call for _, call in calls)
-        ),
-        "main.cpp": _MAIN,
-    }
+    project = _PROJECT.format(libraries=" ".join(f"CUDA::{name}" for name in libraries))
+    body = " ".join(call for _, call in calls)
+    kernels = _KERNELS.format(includes="\n".join(includes), calls=body)
+    return {"CMakeLists.txt": project, "kernels.cu": kernels, "main.cpp": _MAIN}
 
 
 def try_toolchain(

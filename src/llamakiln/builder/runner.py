@@ -230,17 +230,16 @@ def _manifest(
 ) -> Manifest:
     revision = checkout.revision
     backend = f"cuda{recipe.toolkit.version.release}" if recipe.toolkit else "cpu"
+    patches = [
+        AppliedPatch(id=one.id, sha256=one.sha256, state=one.state.replace("applies", "applied"))
+        for one in prepared.patches
+    ]
     return Manifest(
         name=name or f"{revision.tag or (revision.commit or 'local')[:9]}-{backend}",
         created=datetime.now(UTC),
         recipe=recipe.replace(source=recipe.source.public),
         revision=revision,
-        patches=[
-            AppliedPatch(
-                id=one.id, sha256=one.sha256, state=one.state.replace("applies", "applied")
-            )
-            for one in prepared.patches
-        ],
+        patches=patches,
         cmake_args=arguments,
         architectures=Architectures(asked=recipe.architectures),
         library_dirs=ToolkitView(recipe.toolkit).runtime_dirs if recipe.toolkit else (),

@@ -52,14 +52,13 @@ def targets_of(machine: Machine, choices: Choices) -> BuildTargets:
     faults = [found for one in machines for found in one.problems if found.cause in DRIVER_FAULTS]
     faults += [_unknown_capability(gpu) for _, gpu in chosen if gpu.compute_capability is None]
     shared = set.intersection(*(set(one.system.cpu_flags) for one in machines))
+    cards = []
+    for owner, gpu in chosen:
+        if gpu.compute_capability:
+            where = owner.name if choices.machines else None
+            cards.append(TargetGpu(gpu, gpu.compute_capability, owner.driver_cuda, where))
     return BuildTargets(
-        cards=tuple(
-            TargetGpu(
-                gpu, gpu.compute_capability, one.driver_cuda, one.name if choices.machines else None
-            )
-            for one, gpu in chosen
-            if gpu.compute_capability
-        ),
+        cards=tuple(cards),
         oldest_driver=min(filter(None, (one.driver_cuda for one in machines)), default=None),
         cpu_flags=tuple(sorted(shared)) if choices.machines else choices.cpu_flags,
         faults=tuple(faults),

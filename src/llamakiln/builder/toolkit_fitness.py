@@ -62,11 +62,8 @@ def weigh_toolkit(toolkit: Toolkit, demand: Demand) -> ToolkitFitness:
     images = images_of(architectures, toolkit.version, compressed=compressed)
     served = [*targets.capabilities] or [entry.target.capability for entry in architectures]
     miscompiles = any(releases.miscompiles(toolkit.version, card) for card in served)
-    distant = [
-        card
-        for card, target in best.items()
-        if target and target.capability != card and not demand.asked
-    ]
+    served_by_another = [card for card, one in best.items() if one and one.capability != card]
+    distant = [] if demand.asked else served_by_another
     cautions = [_distant(toolkit, card, best[card]) for card in distant]
     if too_old_for_it and not compressed:
         message = f"A CUDA {driver} driver cannot read compressed code, so compression is off."
@@ -107,13 +104,9 @@ def _best_target(toolkit: Toolkit, card: Capability) -> Target | None:
     if _accepts(toolkit, native_target(card)):
         return native_target(card)
     # A plain 12X would be rewritten to 12Xa, and then serve no other chip.
-    older = [
-        target
-        for target in toolkit.known_targets or ()
-        if target.suffix == ("f" if card.major == 12 else "")
-        and suits_card(Image("sass", target), card)
-    ]
-    return max(older, default=None)
+    suffix = "f" if card.major == 12 else ""
+    usable = (target for target in toolkit.known_targets or () if target.suffix == suffix)
+    return max((one for one in usable if suits_card(Image("sass", one), card)), default=None)
 
 
 def _obstacles(

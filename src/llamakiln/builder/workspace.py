@@ -92,11 +92,8 @@ def check_usable(folder: Path, backend: Backend) -> None:
 def build_environment(
     recipe: Recipe, folder: Path, inherited: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
-    env = {
-        name: value
-        for name, value in inherited.items()
-        if not _STEERS_A_BUILD.fullmatch(name) and not is_secret_name(name)
-    }
+    kept = (name for name in inherited if not _STEERS_A_BUILD.fullmatch(name))
+    env = {name: inherited[name] for name in kept if not is_secret_name(name)}
     # The linker searches this too, and must not meet another toolkit's runtime there.
     libraries = filter(None, env.pop("LD_LIBRARY_PATH", "").split(":"))
     if harmless := [one for one in libraries if not any(Path(one).glob("libcudart.so*"))]:

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from llamakiln.builder.choices import choices_from
 from llamakiln.cli.options import (
     RECIPE,
     Jobs,
@@ -47,6 +46,7 @@ def plan(
 
     The source is fetched, and patches are tried on it, only when --source or --ref is given.
     """
+    from llamakiln.builder.choices import choices_from
     from llamakiln.builder.preparation import dry_run
     from llamakiln.cli import output
     from llamakiln.cli.progress_view import say_what_is_slow, show_prepared
@@ -84,6 +84,7 @@ def build(
     Only the first build becomes current unasked. Your own checkout is never changed.
     """
     from llamakiln.advice.builds import build_and_advise
+    from llamakiln.builder.choices import choices_from
     from llamakiln.cli import output
     from llamakiln.cli.progress_view import building, show_finished
     from llamakiln.machine.detect import detect

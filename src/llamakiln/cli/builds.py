@@ -69,14 +69,11 @@ def list_builds(machine: MachineFile = None, as_json: Json = False) -> None:
     elif not entries:
         output.show("No builds yet. Run llamakiln build, or llamakiln builds adopt PATH.")
     else:
-        rows = (
-            (
-                f"{'●' if one.current else ' '} {one.name}",
-                *(one.revision, one.code, one.size, one.made),
-                output.marked(one.severity, one.standing),
-            )
-            for one in entries
-        )
+        rows = []
+        for one in entries:
+            name = f"{'●' if one.current else ' '} {one.name}"
+            here = output.marked(one.severity, one.standing)
+            rows.append((name, one.revision, one.code, one.size, one.made, here))
         output.show_table(("  Build", "Source", "Code", "Size", "Made", "Here"), rows)
 
 

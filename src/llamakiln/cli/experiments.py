@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from llamakiln.builder.choices import choices_from
 from llamakiln.cli.options import (
     TOOLS,
     TRIAL,
@@ -100,6 +99,7 @@ def upgrade(
     It is built with the current recipe. Each profile is then launched on the old build and the
     new, and sent real requests.
     """
+    from llamakiln.builder.choices import choices_from
     from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
     from llamakiln.experiments import upgrade as procedure
@@ -205,6 +205,7 @@ def bisect(
 
     Both ends are confirmed first. Its builds are temporary, and your checkout is never changed.
     """
+    from llamakiln.builder.choices import choices_from
     from llamakiln.cli import output
     from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records

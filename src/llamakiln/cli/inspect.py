@@ -67,7 +67,9 @@ def inspect(
     else:
         _show_inspection(inspection)
     damaged = any(finding.cause == "file-invalid" for finding in inspection.findings)
-    raise typer.Exit(2 if damaged else 0 if inspection.ok else 1)
+    if damaged:
+        raise typer.Exit(2)
+    raise typer.Exit(0 if inspection.ok else 1)
 
 
 def _show_inspection(inspection: "Inspection") -> None:

@@ -13,18 +13,16 @@ from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary,
 def fit_document(result: Fit) -> dict[str, Any]:
     estimate = result.estimate
     same = estimate.cache_type_k == estimate.cache_type_v
-    return (
-        {"fits": estimate.fits}
-        | estimate.model_dump(exclude={"remarks"})
-        | {
-            "cache_type": estimate.cache_type_k if same else None,
-            "gave_up": result.gave_up,
-            "findings": estimate.findings,
-            "argv": result.profile.settings.argv,
-            "env": result.profile.settings.env,
-            "measured": result.measurement,
-        }
-    )
+    return {
+        "fits": estimate.fits,
+        **estimate.model_dump(exclude={"remarks"}),
+        "cache_type": estimate.cache_type_k if same else None,
+        "gave_up": result.gave_up,
+        "findings": estimate.findings,
+        "argv": result.profile.settings.argv,
+        "env": result.profile.settings.env,
+        "measured": result.measurement,
+    }
 
 
 def show_fit(result: Fit) -> None:
@@ -52,11 +50,8 @@ def show_fit(result: Fit) -> None:
 def _use_row(use: Use) -> tuple[object, ...]:
     counts = (use.weights, use.context, use.compute, use.overhead, use.total, use.free)
     figures = ("?" if count is None else f"{count // MIB:,}" for count in counts)
-    return (
-        output.marked("error" if use.shortfall else "ok", use.label),
-        f"{use.layers:>6}",
-        *(figure.rjust(7) for figure in figures),
-    )
+    name = output.marked("error" if use.shortfall else "ok", use.label)
+    return name, f"{use.layers:>6}", *(figure.rjust(7) for figure in figures)
 
 
 def show_comparison(measurement: Measurement) -> None:

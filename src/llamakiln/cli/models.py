@@ -54,13 +54,8 @@ def models(
     found = library.find_models([library.checked_folder(folder) for folder in folders or ()])
     known = known_to(judge, found.models)
     if as_json:
-        output.print_json(
-            [
-                model.model_dump(exclude={"projection_widths"})
-                | {"known_to_build": known[model.architecture]}
-                for model in found.models
-            ]
-        )
+        listed = [model.model_dump(exclude={"projection_widths"}) for model in found.models]
+        output.print_json([one | {"known_to_build": known[one["architecture"]]} for one in listed])
     else:
         _show_library(found, known, judge.name if judge else None)
     unreadable = (finding.as_warning() for finding in found.broken.values())

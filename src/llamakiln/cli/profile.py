@@ -78,13 +78,8 @@ def new(
     if fit:
         profiles.check_new_name(name)
         made, gave_up = editing.propose(made, given={*edits, *start.edits_to(made)})
-    show_saved(
-        "Made",
-        name,
-        profiles.create_profile(name, made, like.text if like else ""),
-        as_json,
-        gave_up,
-    )
+    saved = profiles.create_profile(name, made, like.text if like else "")
+    show_saved("Made", name, saved, as_json, gave_up)
 
 
 @profile.command("list", epilog=examples("llamakiln profile list --json"))

@@ -158,12 +158,12 @@ def merged(architectures: Iterable[Architecture]) -> tuple[Architecture, ...]:
 
 def as_llama_cpp_builds(architectures: Iterable[Architecture]) -> tuple[Architecture, ...]:
     """llama.cpp turns a plain 12X into 12Xa, whose FP4 instructions its kernels need."""
-    return merged(
-        replace(entry, target=Target(entry.target.capability, "a"))
-        if entry.target.capability.major == 12 and not entry.target.suffix
-        else entry
-        for entry in architectures
-    )
+    built = []
+    for entry in architectures:
+        if entry.target.capability.major == 12 and not entry.target.suffix:
+            entry = replace(entry, target=Target(entry.target.capability, "a"))
+        built.append(entry)
+    return merged(built)
 
 
 def cmake_list(architectures: Iterable[Architecture]) -> str:

@@ -148,12 +148,8 @@ def _no_image(images: Sequence[Image], card: Capability) -> Verdict:
         reason = f"{_sass_held(images, card)}, and its PTX ({listed(ptx)}) cannot run on {card}."
     else:
         reason = f"{_sass_held(images, card)}, and no PTX."
-    near = [
-        image
-        for image in images
-        if image.target.suffix
-        and suits_card(Image(image.kind, Target(image.target.capability)), card)
-    ]
+    tied = (image for image in images if image.target.suffix)
+    near = [one for one in tied if suits_card(Image(one.kind, Target(one.target.capability)), card)]
     if near:
         scope = "that chip alone" if near[0].target.suffix == "a" else "its own family"
         reason += f" The {near[0].target.suffix} suffix ties {near[0].name} to {scope}."

@@ -105,11 +105,9 @@ def _check_room(member: zipfile.ZipInfo) -> None:
 def read_static_library(path: Path) -> Binary:
     """All of its objects, as one binary."""
     objects = [read_stream(io.BytesIO(data), path) for data in _objects(path)]
-    whole = Binary(
-        path,
-        tuple(container for one in objects for container in one.containers),
-        tuple(container for one in objects for container in one.nvidia),
-    )
+    own = tuple(container for one in objects for container in one.containers)
+    nvidias = tuple(container for one in objects for container in one.nvidia)
+    whole = Binary(path, own, nvidias)
     if is_nvidia_library(path.name):
         return replace(whole, containers=(), nvidia=whole.containers + whole.nvidia)
     return whole

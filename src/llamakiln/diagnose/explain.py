@@ -171,14 +171,9 @@ class Triage:
 def findings_of(triage: Triage) -> tuple[Finding, ...]:
     ranked = _ranked(list(triage.errors.values()))
     warnings = [seen for name, seen in triage.warnings.items() if name not in triage.errors]
-    return worst_first(
-        [
-            *_unexplained(triage, ranked),
-            *_errors(ranked),
-            *(_finding(seen, "warning") for seen in warnings),
-            *_ending(triage, ranked),
-        ]
-    )
+    errors = [*_unexplained(triage, ranked), *_errors(ranked)]
+    cautions = [_finding(seen, "warning") for seen in warnings]
+    return worst_first([*errors, *cautions, *_ending(triage, ranked)])
 
 
 def _ranked(sightings: list[Sighting]) -> list[Sighting]:

@@ -82,11 +82,8 @@ def difference(
     error = math.sqrt(squares / freedom * (1 / len(before) + 1 / len(after)))
     margin = _T[max(known for known in _T if known <= freedom)] * error
     clear = (obvious or abs(gap) > margin) and abs(change) > smallest
-    return Difference(
-        verdict=way if clear else "tie",
-        change=change,
-        noise=math.expm1(min(margin, 10)),
-    )
+    noise = math.expm1(min(margin, 10))
+    return Difference(verdict=way if clear else "tie", change=change, noise=noise)
 
 
 def in_turn(rivals: Sequence[T], round_number: int) -> Sequence[T]:

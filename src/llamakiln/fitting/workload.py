@@ -66,13 +66,12 @@ def released(machine: Machine, held: Mapping[str, int], held_on_host: int = 0) -
         return None if free_mib is None else min(free_mib + count // MIB, memory_mib or free_mib)
 
     system = machine.system
-    return machine.replace(
-        system=system.replace(free_mib=more(system.free_mib, held_on_host, system.memory_mib)),
-        gpus=[
-            gpu.replace(free_mib=more(gpu.free_mib, held.get(gpu.uuid, 0), gpu.memory_mib))
-            for gpu in machine.gpus
-        ],
-    )
+    system = system.replace(free_mib=more(system.free_mib, held_on_host, system.memory_mib))
+    gpus = [
+        gpu.replace(free_mib=more(gpu.free_mib, held.get(gpu.uuid, 0), gpu.memory_mib))
+        for gpu in machine.gpus
+    ]
+    return machine.replace(system=system, gpus=gpus)
 
 
 def usable_gpus(machine: Machine, build: Build | None) -> tuple[Gpu, ...]:

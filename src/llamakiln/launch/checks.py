@@ -149,15 +149,12 @@ def check_exposure(name: str, profile: Profile) -> list[Finding]:
 
 
 def check_overridden(profile: Profile) -> list[Finding]:
-    return [
-        warning(
-            "setting-overridden",
-            f"{argument} in args is ignored, because the profile also sets {argument.option.key}.",
-            "Remove one of the two.",
-        )
-        for argument in profile.overridden()
-        if argument.option
-    ]
+    findings = []
+    for argument in profile.overridden():
+        if option := argument.option:
+            message = f"{argument} in args is ignored, because the profile also sets {option.key}."
+            findings.append(warning("setting-overridden", message, "Remove one of the two."))
+    return findings
 
 
 def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:

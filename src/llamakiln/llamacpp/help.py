@@ -77,12 +77,11 @@ def parse_help(text: str) -> Flags:
             entries.append((head[1].replace(",", " ").split(), hint.strip(), description.split()))
         elif entries and line.startswith(" "):
             entries[-1][2].extend(line.split())
-    return Flags(
-        flags=tuple(
-            Flag(names=tuple(names), hint=hint, description=" ".join(words))
-            for names, hint, words in entries
-        )
-    )
+    flags = [
+        Flag(names=tuple(names), hint=hint, description=" ".join(words))
+        for names, hint, words in entries
+    ]
+    return Flags(flags=tuple(flags))
 
 
 def check_flags(arguments: Sequence[Argument], flags: Flags, build: str) -> list[Finding]:

@@ -29,11 +29,8 @@ def compiler_candidates(folders: Iterable[Path]) -> list[Path]:
             names = (name for name in os.listdir(folder) if "++" in name)  # noqa: PTH208
             matches = sorted(filter(None, map(_CXX_NAME.fullmatch, names)), key=_by_preference)
             found += [folder / match[0] for match in matches if _is_native(match["triple"])]
-    return distinct(
-        cxx
-        for cxx in found
-        if is_program(cxx) and is_program(_c_of(cxx)) and cxx.resolve().name not in _LAUNCHERS
-    )
+    with_c = (cxx for cxx in found if is_program(cxx) and is_program(_c_of(cxx)))
+    return distinct(cxx for cxx in with_c if cxx.resolve().name not in _LAUNCHERS)
 
 
 def cxx_of(compiler: Path) -> Path:

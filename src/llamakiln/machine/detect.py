@@ -47,13 +47,11 @@ def detect() -> Machine:
         probes.append(in_background(partial(probe_compiler, compiler)))
     machine = _with_gpus(cards)
     answers = [*(probe.result() for probe in probes), *unreadable]
+    compilers = [one for one in answers if isinstance(one, Compiler)]
+    compilers.sort(key=lambda one: (one.default, one.family, one.version), reverse=True)
     return machine.replace(
         toolkits=each_once(one for one in answers if isinstance(one, Toolkit)),
-        compilers=sorted(
-            (one for one in answers if isinstance(one, Compiler)),
-            key=lambda one: (one.default, one.family, one.version),
-            reverse=True,
-        ),
+        compilers=compilers,
         ccache=shutil.which("ccache"),
         problems=(*machine.problems, *(one for one in answers if isinstance(one, Finding))),
     )

@@ -75,15 +75,14 @@ def nvccs_in(folder: Path) -> list[Path]:
 def compiler_folders(
     environ: Mapping[str, str], added: Sequence[Path], root: Path = Path("/")
 ) -> list[Path]:
-    return distinct(
-        [
-            *matching(root, *_COMPILER_FOLDERS),
-            *_path_folders(environ),
-            *(path.parent for path in _named(environ, "CXX", "CUDAHOSTCXX", "NVCC_CCBIN")),
-            *(prefix / "bin" for prefix in _conda_environments(environ)),
-            *(one for folder in added for one in (folder, *matching(folder, "bin", "*/bin"))),
-        ]
-    )
+    found = [
+        *matching(root, *_COMPILER_FOLDERS),
+        *_path_folders(environ),
+        *(path.parent for path in _named(environ, "CXX", "CUDAHOSTCXX", "NVCC_CCBIN")),
+        *(prefix / "bin" for prefix in _conda_environments(environ)),
+        *(one for folder in added for one in (folder, *matching(folder, "bin", "*/bin"))),
+    ]
+    return distinct(found)
 
 
 def _path_folders(environ: Mapping[str, str]) -> list[Path]:

@@ -180,14 +180,15 @@ def estimate(load: Load, hardware: Hardware) -> Estimate:
         memory=hardware.host_memory,
         free=hardware.host_free,
     )
-    count = len(offloaded_range(len(shape.layers), setup)) if devices else 0
+    offloads = bool(devices and offloaded_range(len(shape.layers), setup))
+    unless_set = "all" if offloads else 0
     return Estimate(
         exact=not doubts,
         context=setup.context,
         slot_context=setup.slot_context(shape.trained_context),
         parallel=setup.parallel,
         unified=setup.unified,
-        gpu_layers=setup.gpu_layers if setup.gpu_layers is not None else "all" if count else 0,
+        gpu_layers=unless_set if setup.gpu_layers is None else setup.gpu_layers,
         tensor_split=tuple(int(s) if s == int(s) else s for s in setup.tensor_split),
         cpu_moe_layers=setup.cpu_moe_layers,
         cache_type_k=setup.cache_type_k,

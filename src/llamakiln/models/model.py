@@ -130,6 +130,7 @@ def _describe(path: Path, header: Header) -> Model:
     types = tuple(name for name, _ in by_type.most_common())
     file_type = whole_number(header, "general.file_type")
     files = shard_paths(path) if (whole_number(header, "split.count") or 1) > 1 else (path,)
+    widths = {n for tensor in header.tensors if tensor.name.startswith("mm.") for n in tensor.shape}
     return Model(
         path=path,
         files=files,
@@ -145,9 +146,7 @@ def _describe(path: Path, header: Header) -> Model:
         or whole_number(header, "clip.vision.projection_dim")
         or whole_number(header, "clip.audio.projection_dim"),
         tensor_types=types,
-        projection_widths=tuple(
-            sorted({n for t in header.tensors if t.name.startswith("mm.") for n in t.shape})
-        ),
+        projection_widths=tuple(sorted(widths)),
     )
 
 

@@ -69,11 +69,8 @@ def shares(setup: Setup, devices: Sequence[Device]) -> tuple[float, ...]:
     if any(given):
         return given
     free = tuple(float(device.free or 0) for device in devices)
-    return (
-        free
-        if all(device.free is not None for device in devices) and any(free)
-        else ((1.0,) * len(devices))
-    )
+    is_known = all(device.free is not None for device in devices) and any(free)
+    return free if is_known else (1.0,) * len(devices)
 
 
 def place(layers: int, setup: Setup, devices: Sequence[Device]) -> list[int | None]:
@@ -146,15 +143,12 @@ def _sorted_tensors(
     shape: Shape, overrides: tuple[Override, ...], rules: Rules
 ) -> list[tuple[int | None, bool, Override | None, int]]:
     """For each tensor: its layer, whether it holds experts, its override and its size."""
-    return [
-        (
-            _layer_of(tensor.name, len(shape.layers), rules),
-            bool(_EXPERTS.search(tensor.name)),
-            _override_of(tensor.name, overrides),
-            tensor.size,
-        )
-        for tensor in shape.tensors
-    ]
+    facts = []
+    for tensor in shape.tensors:
+        layer = _layer_of(tensor.name, len(shape.layers), rules)
+        is_expert = bool(_EXPERTS.search(tensor.name))
+        facts.append((layer, is_expert, _override_of(tensor.name, overrides), tensor.size))
+    return facts
 
 
 def _layer_of(name: str, output: int, rules: Rules) -> int | None:

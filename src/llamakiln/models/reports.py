@@ -97,10 +97,9 @@ def amended(
     whole: Estimate, predicted: Sequence[Use], actual: Sequence[Use], parts: Sequence[str]
 ) -> Estimate:
     """An estimate whose figures for the main model are replaced by reported ones."""
-    *devices, host = (
-        use.replace(
-            **{p: max(getattr(use, p) - getattr(old, p), 0) + getattr(new, p) for p in parts}
-        )
-        for use, old, new in zip((*whole.devices, whole.host), predicted, actual, strict=True)
-    )
+    uses = []
+    for use, old, new in zip((*whole.devices, whole.host), predicted, actual, strict=True):
+        others = {part: max(getattr(use, part) - getattr(old, part), 0) for part in parts}
+        uses.append(use.replace(**{part: others[part] + getattr(new, part) for part in parts}))
+    *devices, host = uses
     return whole.replace(devices=devices, host=host)

@@ -154,11 +154,8 @@ class _Keys:
 
     def __init__(self, path: Path, architecture: str, metadata: dict[str, Any]) -> None:
         self._path, self._prefix = path, f"{architecture}."
-        self.values = {
-            key.removeprefix(self._prefix): value
-            for key, value in metadata.items()
-            if key.startswith(self._prefix)
-        }
+        own = (key for key in metadata if key.startswith(self._prefix))
+        self.values = {key.removeprefix(self._prefix): metadata[key] for key in own}
         self.layers = self.number("block_count")
         if not 0 < self.layers <= MAX_LAYERS:
             message = f"{path} claims {self.layers:,} layers; a model has 1 to {MAX_LAYERS:,}."

@@ -240,11 +240,8 @@ def _request(subject: Subject) -> Iterator[Part]:
             "These stand in for the original requests, which are private. They have not been "
             "shown to reproduce it."
         )
-    url = (
-        subject.launch.url
-        if subject.launch
-        else f"http://127.0.0.1:{subject.profile.settings.port}"
-    )
+    local = f"http://127.0.0.1:{subject.profile.settings.port}"
+    url = subject.launch.url if subject.launch else local
     curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d"
     bodies = map(json.dumps, requests)
     yield Code("\n".join(f"{curl} {shlex.quote(body)}" for body in bodies), "sh")

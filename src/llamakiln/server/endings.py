@@ -83,12 +83,8 @@ def _way_back(server: Server) -> list[Finding]:
 def _print_first_error(log: Path, status: int) -> None:
     """For a supervisor, which must stay too small to read logs itself."""
     errors = errors_in(diagnose.explain_file(log, status=status))
-    first = (
-        {key: getattr(errors[0], key) for key in ("cause", "message", "evidence")}
-        if errors
-        else None
-    )
-    json.dump(first, sys.stdout)
+    kept = ("cause", "message", "evidence")
+    json.dump({key: getattr(errors[0], key) for key in kept} if errors else None, sys.stdout)
 
 
 if __name__ == "__main__":

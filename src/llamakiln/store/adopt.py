@@ -123,14 +123,9 @@ def _compiler(folder: Path, cache: dict[str, str]) -> Compiler | None:
     cxx, version = facts.get("COMPILER") or cache.get("CMAKE_CXX_COMPILER"), _version(facts)
     if not cxx or not version or facts.get("COMPILER_ID") not in ("GNU", "Clang"):
         return None
-    return Compiler(
-        family="gcc" if facts["COMPILER_ID"] == "GNU" else "clang",
-        version=version,
-        cc=Path(
-            compiler_facts(folder, "C").get("COMPILER") or cache.get("CMAKE_C_COMPILER") or cxx
-        ),
-        cxx=Path(cxx),
-    )
+    family = "gcc" if facts["COMPILER_ID"] == "GNU" else "clang"
+    cc = compiler_facts(folder, "C").get("COMPILER") or cache.get("CMAKE_C_COMPILER") or cxx
+    return Compiler(family=family, version=version, cc=Path(cc), cxx=Path(cxx))
 
 
 def adopt(path: Path, name: str | None = None) -> Build:
@@ -264,11 +259,8 @@ def _copy_binary(binary: Binary, copy: Path, originals: set[Path]) -> None:
     if offset is None:
         return
     left = {folder.resolve() for folder in originals}
-    outside = [
-        str(folder)
-        for folder in loader.split_path(old)
-        if folder.is_absolute() and folder.resolve() not in left and folder.name != "stubs"
-    ]
+    absolute = (one for one in loader.split_path(old) if one.is_absolute() and one.name != "stubs")
+    outside = [str(folder) for folder in absolute if folder.resolve() not in left]
     # The string is overwritten in place, so it can only shrink. Launches also set the path.
     choices = (":".join(["$ORIGIN", *outside]), "$ORIGIN", "")
     new = next(one for one in map(os.fsencode, choices) if len(one) <= len(os.fsencode(old)))
@@ -280,11 +272,8 @@ def _copy_binary(binary: Binary, copy: Path, originals: set[Path]) -> None:
 def _toolkit_folders(libraries: Iterable[Binary]) -> tuple[Path, ...]:
     found = (user_path(one.path.parent) for one in libraries if is_nvidia_library(one.path.name))
     system = loader.system_folders()
-    return tuple(
-        folder
-        for folder in dict.fromkeys(found)
-        if folder not in system and not (folder / loader.DRIVER_LIBRARY).exists()
-    )
+    outside = (folder for folder in dict.fromkeys(found) if folder not in system)
+    return tuple(folder for folder in outside if not (folder / loader.DRIVER_LIBRARY).exists())
 
 
 def _with_version(build: Build) -> Manifest:

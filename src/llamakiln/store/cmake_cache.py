@@ -31,11 +31,8 @@ def read_cache(folder: Path) -> dict[str, str]:
 
 def effective_values(cache: dict[str, str], also: tuple[str, ...] = ()) -> dict[str, str]:
     """The entries that shape a build, out of the hundreds that CMake keeps."""
-    return {
-        name: value
-        for name, value in cache.items()
-        if name in also or (_TELLING.fullmatch(name) and value)
-    }
+    telling = {name for name, value in cache.items() if value and _TELLING.fullmatch(name)}
+    return {name: value for name, value in cache.items() if name in also or name in telling}
 
 
 def is_on(value: str | None) -> bool:

@@ -70,11 +70,8 @@ def _compiled_in(binaries: Sequence[Binary]) -> tuple[str, ...] | None:
             continue
         with binary.path.open("rb") as file:
             functions = Elf(file).functions(_PROBE, length=16)
-        code = {
-            flag: functions[_PROBE + name]
-            for name, flag in _X86.items()
-            if _PROBE + name in functions
-        }
+        probes = {flag: _PROBE + name for name, flag in _X86.items()}
+        code = {flag: functions[name] for flag, name in probes.items() if name in functions}
         present = tuple(flag for flag, start in code.items() if _RETURNS_ONE.match(start))
         if code and all(flag in present or _RETURNS_ZERO.match(code[flag]) for flag in code):
             return present

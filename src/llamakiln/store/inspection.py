@@ -60,16 +60,11 @@ class Inspection(Value):
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
-        return [
-            (
-                self._name_of(listing),
-                str(listing.containers),
-                " ".join(listing.sass) or "none",
-                " ".join(listing.ptx) or "none",
-                listing.remark,
-            )
-            for listing in self.binaries
-        ]
+        rows: list[tuple[str, ...]] = []
+        for one in self.binaries:
+            sass, ptx = " ".join(one.sass) or "none", " ".join(one.ptx) or "none"
+            rows.append((self._name_of(one), str(one.containers), sass, ptx, one.remark))
+        return rows
 
     def _name_of(self, listing: Listing) -> str:
         inside = self.kind != "binary" and listing.path.is_relative_to(self.path)
@@ -107,6 +102,7 @@ def judge_survey(found: Survey, machine: Machine) -> Inspection:
     if found.kind in ("wheel", "pytorch"):
         gpus = tuple(map(_with_fix_for_a_package, gpus))
     findings = worst_first([*found.loaded.unreadable, *_remarks(found, machine, own, nvidias)])
+    listings = [listing for binary in binaries for listing in _listings(binary, machine)]
     return Inspection(
         path=found.path,
         kind=found.kind,
@@ -116,12 +112,7 @@ def judge_survey(found: Survey, machine: Machine) -> Inspection:
         ptx_isa=max((image.isa for image in images if image.isa), default=None),
         containers=len(own or nvidias),
         gpus=gpus,
-        binaries=tuple(
-            sorted(
-                (listing for binary in binaries for listing in _listings(binary, machine)),
-                key=lambda listing: listing.nvidia,
-            )
-        ),
+        binaries=tuple(sorted(listings, key=lambda listing: listing.nvidia)),
         findings=findings,
     )
 
@@ -165,11 +156,8 @@ def _remarks(
     found: Survey, machine: Machine, own: Sequence[Container], nvidias: Sequence[Container]
 ) -> Iterable[Finding]:
     binaries = found.loaded.binaries
-    lost = [
-        name
-        for name in found.loaded.missing
-        if is_ggml_family(name) or ("cuda" in name and not is_nvidia_library(name))
-    ]
+    theirs = (name for name in found.loaded.missing if not is_nvidia_library(name))
+    lost = [name for name in theirs if is_ggml_family(name) or "cuda" in name]
     for name in lost:
         message = f"{found.loaded.missing[name].name} needs {name}, which the loader cannot find."
         yield warning("library-missing", message, "Put its folder on LD_LIBRARY_PATH.")

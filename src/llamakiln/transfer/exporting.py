@@ -104,11 +104,8 @@ def _quoted(word: str) -> str:
 
 def _entry_arguments(start: Start) -> tuple[list[Argument], list[Finding]]:
     """A router chooses the address and guards it, and starts every server in its own folder."""
-    kept = [
-        _anchored(argument, start)
-        for argument in start.arguments
-        if argument.option not in _ROUTERS_OWN
-    ]
+    of_the_model = (one for one in start.arguments if one.option not in _ROUTERS_OWN)
+    kept = [_anchored(argument, start) for argument in of_the_model]
     keyed = any(argument.option is options.API_KEY_FILE for argument in start.arguments)
     message = "The API key is left out: it is the router that clients talk to."
     return kept, [warning("secret-left-out", message, "Give the router a key.")] if keyed else []

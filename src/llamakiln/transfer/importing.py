@@ -108,11 +108,8 @@ def _with_keys(written: Profile) -> Profile:
 
 def _unset(command: Command, profile: Profile) -> list[Finding]:
     """A shell reads an unset variable as nothing. That is fatal only if it leaves a gap."""
-    names = [
-        f"${name}"
-        for name in dict.fromkeys(command.unset)
-        if not name.endswith("PATH") or "MODEL" in name
-    ]
+    unset = dict.fromkeys(command.unset)
+    names = [f"${name}" for name in unset if not name.endswith("PATH") or "MODEL" in name]
     if not names:
         return []
     subject = f"{listed(names)} {'is' if len(names) == 1 else 'are'} not set"
@@ -311,13 +308,13 @@ def _only_server() -> int:
     found = running_servers()
     if len(found) == 1:
         return found[0][0]
+    if not found:
+        fix = "Start it first, or import its script."
+        raise BadInput("import-unsupported", "No llama-server is running.", fix)
+    message = f"{len(found)} llama-servers are running."
+    listing = "\n".join(f"{pid}  {line}" for pid, line in found)
     raise BadInput(
-        "import-unsupported",
-        f"{len(found)} llama-servers are running." if found else "No llama-server is running.",
-        Fix.by("retry", "Choose one.", pid=found[0][0])
-        if found
-        else "Start it first, or import its script.",
-        "\n".join(f"{pid}  {line}" for pid, line in found),
+        "import-unsupported", message, Fix.by("retry", "Choose one.", pid=found[0][0]), listing
     )
 
 

@@ -157,13 +157,12 @@ def _service(
     name: str, service: dict[str, Any], beside: str, outer: Mapping[str, str]
 ) -> Command | None:
     def texts(key: str, *long_form: str) -> list[str]:
-        entries = (
-            ":".join(filter(None, (_text(entry.get(part)) for part in long_form)))
-            if isinstance(entry, dict)
-            else _text(entry)
-            for entry in _list(service.get(key))
-        )
-        return [_interpolated(entry, outer) for entry in entries]
+        found = []
+        for entry in _list(service.get(key)):
+            if isinstance(entry, dict):
+                entry = ":".join(filter(None, (_text(entry.get(part)) for part in long_form)))
+            found.append(_interpolated(_text(entry), outer))
+        return found
 
     def words(key: str) -> list[str]:
         whole = isinstance(service.get(key), str)

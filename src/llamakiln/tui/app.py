@@ -61,10 +61,7 @@ class KilnApp(WorkingApp, Working):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]
     VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]
     BINDINGS = [
-        *(
-            Binding(str(number), f"tab('{name}')", show=False)
-            for number, name in enumerate(TABS, 1)
-        ),
+        *(Binding(str(key), f"tab('{name}')", show=False) for key, name in enumerate(TABS, 1)),
         Binding(
             "ctrl+p",
             "command_palette",

@@ -75,7 +75,9 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
     """What went into a build, by the name that each row has on screen."""
     recipe, revision, code = manifest.recipe, manifest.revision, manifest.architectures
     toolkit = manifest.toolkit
-    compiler = recipe.host_compiler if recipe else None
+    compiler = listed(manifest.compilers)
+    if recipe and recipe.host_compiler:
+        compiler = f"{recipe.host_compiler.label} ({recipe.host_compiler.cxx})"
     patches = [
         patch.id if patch.state == "applied" else f"{patch.id} ({patch.state})"
         for patch in manifest.patches
@@ -86,9 +88,7 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
         "Local changes": ", ".join(revision.local_changes),
         "Patches": ", ".join(patches),
         "Toolkit": f"CUDA {toolkit.version} ({toolkit.nvcc})" if toolkit else "",
-        "Compiler": f"{compiler.label} ({compiler.cxx})"
-        if compiler
-        else listed(manifest.compilers),
+        "Compiler": compiler,
         "Asked for": cmake_list(code.asked),
         "Emitted": " ".join(code.sass + code.ptx) or "no CUDA code",
         "CPU": _cpu(manifest),
@@ -186,17 +186,19 @@ def overview(machine: Machine) -> list[BuildRow]:
     """Newest first, then those that cannot be read."""
     readable, broken = builds.list_builds()
     current = builds.current_name()
-    return [_entry(build, machine, current) for build in readable] + [
-        BuildRow(
+    rows = [_entry(build, machine, current) for build in readable]
+    for name, problem in broken.items():
+        words = "newer format" if problem.cause == "format-too-new" else "unreadable"
+        row = BuildRow(
             name=name,
             current=name == current,
             path=builds.builds_dir() / name,
             severity="error",
-            standing="newer format" if problem.cause == "format-too-new" else "unreadable",
+            standing=words,
             problem=problem,
         )
-        for name, problem in broken.items()
-    ]
+        rows.append(row)
+    return rows
 
 
 def _entry(build: Build, machine: Machine, current: str | None) -> BuildRow:

@@ -8,12 +8,13 @@ _LEVELS = "▁▂▃▄▅▆▇█"
 def bar_rows(values: list[float | None], top: float, height: int = 1) -> list[str]:
     """Rows of bars from zero to `top`, the highest first. Zero is a line, and unknown is blank."""
     eighths = len(_LEVELS) * height
-    columns = [
-        " " * height
-        if value is None
-        else _column(max(round(min(value / (top or 1), 1) * eighths), value > 0), height)
-        for value in values
-    ]
+    columns = []
+    for value in values:
+        if value is None:
+            columns.append(" " * height)
+        else:
+            level = round(min(value / (top or 1), 1) * eighths)
+            columns.append(_column(max(level, value > 0), height))
     return ["".join(row) for row in zip(*columns, strict=True)]
 
 

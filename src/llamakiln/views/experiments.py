@@ -178,15 +178,11 @@ def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
 
 
 def _upgrade_table(upgrade: Upgrade) -> Table:
-    rows = [
-        (one.profile, name or "", result, _changes_in_words(changes))
-        for one in upgrade.results
-        for name, result, changes in (
-            (upgrade.old, one.old, {}),
-            (upgrade.new, one.new, one.changes),
-        )
-        if result
-    ]
+    rows = []
+    for one in upgrade.results:
+        if one.old:
+            rows.append((one.profile, upgrade.old or "", one.old, ""))
+        rows.append((one.profile, upgrade.new or "", one.new, _changes_in_words(one.changes)))
     columns = {"Profile": [row[0] for row in rows], "Build": [row[1] for row in rows]}
     columns |= result_columns([row[2] for row in rows])
     changes = [row[3] for row in rows]

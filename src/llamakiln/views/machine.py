@@ -12,18 +12,15 @@ COMPILER_HEADERS = ("Compiler", "C++", "Notes")
 
 def system_line(machine: Machine) -> str:
     system = machine.system
-    return " · ".join(
-        part
-        for part in (
-            system.os,
-            "WSL2" if system.wsl else "",
-            system.cpu or system.arch,
-            counted(system.cores, "core"),
-            size(system.memory_mib * MIB),
-            f"glibc {system.glibc}" if system.glibc else "",
-        )
-        if part
+    parts = (
+        system.os,
+        "WSL2" if system.wsl else "",
+        system.cpu or system.arch,
+        counted(system.cores, "core"),
+        size(system.memory_mib * MIB),
+        f"glibc {system.glibc}" if system.glibc else "",
     )
+    return " · ".join(filter(None, parts))
 
 
 def driver_line(machine: Machine) -> str:

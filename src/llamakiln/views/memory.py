@@ -49,13 +49,9 @@ def basis(estimate: Estimate) -> str:
 
 
 def comparison_rows(predicted: Sequence[Use], actual: Sequence[Use]) -> list[tuple[str, ...]]:
-    return [
-        (
-            before.label or before.name,
-            *(
-                f"{getattr(before, part) / MIB:,.0f} / {getattr(after, part) / MIB:,.0f}"
-                for part in COMPARISON_HEADERS[1:]
-            ),
-        )
-        for before, after in zip(predicted, actual, strict=False)
-    ]
+    rows = []
+    for before, after in zip(predicted, actual, strict=False):
+        pairs = ((getattr(before, part), getattr(after, part)) for part in COMPARISON_HEADERS[1:])
+        figures = [f"{one / MIB:,.0f} / {other / MIB:,.0f}" for one, other in pairs]
+        rows.append((before.label or before.name, *figures))
+    return rows

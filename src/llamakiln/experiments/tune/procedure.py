@@ -192,12 +192,12 @@ class Stopwatch:
         return score_of(self.run(settings), self._orders.goal)
 
     def dropped(self) -> list[str]:
-        return [
-            f"{settings}: {_told(failed)}"
-            for settings, readings in self.readings.items()
-            for failed in [one for one in readings if not one.passed][:1]
-            if settings not in self.finalists
-        ]
+        told = []
+        for settings, readings in self.readings.items():
+            failed = [one for one in readings if not one.passed]
+            if failed and settings not in self.finalists:
+                told.append(f"{settings}: {_told(failed[0])}")
+        return told
 
 
 def _told(reading: Reading) -> str:

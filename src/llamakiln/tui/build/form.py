@@ -54,15 +54,15 @@ def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dic
     toolkit, compiler = recipe.toolkit, recipe.host_compiler
     no_toolkit = "none: CPU only" if plan.backend == "cpu" else choices.toolkit or "none works"
     cards = f"GPU {listed(choices.gpus)}" if choices.gpus else "this machine"
+    location = with_tilde(source.replace(ref=None).label)
+    ref = source.ref or ("the latest release" if source.is_remote else "as it stands")
+    archs = cmake_list(recipe.architectures) or choices.architectures or "none"
+    targets = listed(target.name for target in choices.machines) or cards
+    patches = ", ".join(one.rpartition("/")[2] for one in recipe.patches or choices.patches)
+    defines = " ".join(f"{key}={value}" for key, value in choices.options.items())
     return {
-        "source": Row(
-            "Source", with_tilde(source.replace(ref=None).label), choices.source is not None
-        ),
-        "ref": Row(
-            "Ref",
-            source.ref or ("the latest release" if source.is_remote else "as it stands"),
-            source.ref is not None,
-        ),
+        "source": Row("Source", location, choices.source is not None),
+        "ref": Row("Ref", ref, source.ref is not None),
         "toolkit": Row(
             "Toolkit",
             toolkit.label if toolkit else no_toolkit,
@@ -77,28 +77,13 @@ def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dic
             with_tilde(compiler.cxx) if compiler else "",
             steps=True,
         ),
-        "architectures": Row(
-            "Archs",
-            cmake_list(recipe.architectures) or choices.architectures or "none",
-            bool(choices.architectures),
-        ),
-        "targets": Row(
-            "For",
-            listed(target.name for target in choices.machines) or cards,
-            bool(choices.machines or choices.gpus),
-        ),
+        "architectures": Row("Archs", archs, bool(choices.architectures)),
+        "targets": Row("For", targets, bool(choices.machines or choices.gpus)),
         "patches": Row(
-            "Patches",
-            ", ".join(one.rpartition("/")[2] for one in recipe.patches or choices.patches)
-            or "none",
-            bool(choices.patches or choices.without_patches),
+            "Patches", patches or "none", bool(choices.patches or choices.without_patches)
         ),
         "programs": Row("Programs", ", ".join(recipe.programs), bool(choices.programs)),
-        "options": Row(
-            "Options",
-            " ".join(f"{key}={value}" for key, value in choices.options.items()) or "none",
-            bool(choices.options),
-        ),
+        "options": Row("Options", defines or "none", bool(choices.options)),
         "name": Row("Name", name or "from the ref", name is not None),
     }
 
@@ -285,9 +270,7 @@ class RecipeList(RowList, Asking):
         elif row == "targets":
             self._choose_targets()
         else:
-            tools = [
-                (_judged(recipe, label, changes), changes) for label, changes in _tools(recipe, row)
-            ]
+            tools = [(_judged(recipe, label, made), made) for label, made in _tools(recipe, row)]
             planners = (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row])
             self.choose(row.title(), [planners, *tools], self._change)
 
@@ -305,9 +288,7 @@ class RecipeList(RowList, Asking):
             choices += [(f"Only {gpu.label}", here | {"gpus": [gpu.index]}) for gpu in gpus]
         choices.append(("Add another machine, from its machine file…", {}))
         self.choose(
-            "Build for",
-            choices,
-            lambda picked: self._change(picked) if picked else self._add_machine(),
+            "Build for", choices, lambda one: self._change(one) if one else self._add_machine()
         )
 
     def _add_machine(self) -> None:

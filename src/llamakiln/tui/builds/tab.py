@@ -238,9 +238,8 @@ class BuildsTab(KilnTab):
             for name, profile in profiles.items()
         ]
         ways.append(("A model file…", ask_for_file))
-        ways.append(
-            ("No model: only the files, the host and the cards", partial(self.verify, build))
-        )
+        without_model = partial(self.verify, build)
+        ways.append(("No model: only the files, the host and the cards", without_model))
         self.choose(f"Verify {build.name} with", ways, lambda way: way())
 
     def action_mark(self) -> None:

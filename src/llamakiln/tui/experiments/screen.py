@@ -1,6 +1,7 @@
 """An experiment's progress, and then its outcome. It goes on while its screen is closed."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -126,12 +127,10 @@ def begin(
         else:
             ended(Shown(list(failure.findings), failure=failure))
 
-    run.job = tab.long_work(
-        title,
-        lambda cancel: work(Watcher(hear, cancel)),
-        lambda result: ended(show(result)),
-        failed,
-    )
+    def watched(cancel: threading.Event) -> T:
+        return work(Watcher(hear, cancel))
+
+    run.job = tab.long_work(title, watched, lambda result: ended(show(result)), failed)
     update()
     return run
 

@@ -103,6 +103,9 @@ def _open(
     def resume() -> None:
         tab.work(lambda: records.orders_to_resume(model), start)
 
+    def look() -> tuple[Choosable, str | None]:
+        return Choosable.read(), records.unfinished().get(model.kind)
+
     def proceed(found: tuple[Choosable, str | None]) -> None:
         choosable, unfinished = found
         afresh = partial(tab.work, partial(discard, model.kind), lambda _: ask(choosable))
@@ -120,11 +123,7 @@ def _open(
     elif run := screen.pending(tab):
         _show(tab, run)
     else:
-        tab.work(
-            lambda: (Choosable.read(), records.unfinished().get(model.kind)),
-            proceed,
-            latest="experiment",
-        )
+        tab.work(look, proceed, latest="experiment")
 
 
 def _run(
@@ -196,11 +195,8 @@ def _bisected(tab: KilnTab, found: Bisection) -> Shown:
 
     label = "Upgrade to the newest source with that commit reverted"
     step = NextStep(label, lambda: _asking_to_stop(tab, revert))
-    return Shown(
-        experiments.bisect_page(found),
-        step if found.ok else None,
-        screen.first_failure([found.evidence.result]),
-    )
+    failure = screen.first_failure([found.evidence.result])
+    return Shown(experiments.bisect_page(found), step if found.ok else None, failure)
 
 
 def _compared(done: comparing.Comparison) -> Shown:

@@ -185,11 +185,11 @@ class ProfileForm(RowList, Asking):
         def copy() -> None:
             self.work(lambda: "".join(api_keys_of(self.profile)[:1]), self.copy)
 
+        def make() -> None:
+            self.post_message(self.KeyGiven(new_key(), made=True))
+
         choices: list[tuple[str, Callable[[], object]]] = [
-            (
-                "Make a new key, and copy it",
-                lambda: self.post_message(self.KeyGiven(new_key(), made=True)),
-            ),
+            ("Make a new key, and copy it", make),
             ("Type a key", lambda: self.ask("API key", typed, password=True)),
             ("Use a file of keys", lambda: self._type("api_key_file", options.API_KEY_FILE.label)),
         ]

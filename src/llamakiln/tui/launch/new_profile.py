@@ -68,11 +68,8 @@ def by_importing(tab: KilnTab, made: Made) -> None:
         def failed(failure: KilnError) -> None:
             if isinstance(failure, SeveralServers):
                 entries = [(one, one) for one in failure.entries]
-                tab.choose(
-                    "Which of its servers?",
-                    entries,
-                    lambda one: take(partial(read, entry=one), one),
-                )
+                title = "Which of its servers?"
+                tab.choose(title, entries, lambda one: take(partial(read, entry=one), one))
             else:
                 tab.report(failure)
 
@@ -86,9 +83,8 @@ def by_importing(tab: KilnTab, made: Made) -> None:
         )
 
     def from_file(typed: str) -> None:
-        take(
-            partial(importing.import_file, user_path(typed), from_container=True), Path(typed).stem
-        )
+        path = user_path(typed)
+        take(partial(importing.import_file, path, from_container=True), path.stem)
 
     def from_process(servers: list[tuple[int, str]]) -> None:
         if not servers:

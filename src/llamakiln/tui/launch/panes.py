@@ -56,10 +56,9 @@ class ProfileList(OptionList):
         with self.prevent(OptionList.OptionHighlighted):
             if entries != self._entries:
                 self._entries = entries
+                colors = {"✗": STYLES["error"], "●": STYLES["ok"], " ": ""}
                 self.set_options(
-                    Content.assemble(
-                        (sign, STYLES["error" if sign == "✗" else "ok"]), star, literal(name)
-                    )
+                    Content.assemble((sign, colors[sign]), star, literal(name))
                     for sign, star, name in entries
                 )
             self.highlighted = self.names.index(chosen) if chosen in self.names else None
@@ -68,13 +67,11 @@ class ProfileList(OptionList):
 def comparison(measurement: Measurement) -> Content:
     rows = [COMPARISON_HEADERS, *comparison_rows(measurement.predicted, measurement.actual)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return lines(
-        literal(
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]),
-            "" if index else MUTED,
-        )
-        for index, row in enumerate(rows)
+    header, *body = (
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+        for name, *rest in rows
     )
+    return lines([literal(header, MUTED), *map(literal, body)])
 
 
 class MemoryBars(Widget):
@@ -102,12 +99,9 @@ class MemoryBars(Widget):
         left = min(max(label.cell_length for label in labels), self.size.width * 3 // 10)
         right = max(len("✓ 10.0 of 10.0 GiB"), *(figure.cell_length for figure in figures))
         width = max(self.size.width - left - right - 2, 4)
-        return lines(
-            Content(" ").join(
-                [label.truncate(left, ellipsis=True, pad=True), _bar(use, width), fig]
-            )
-            for label, use, fig in zip(labels, uses, figures, strict=True)
-        )
+        labels = [label.truncate(left, ellipsis=True, pad=True) for label in labels]
+        bars = [_bar(use, width) for use in uses]
+        return lines(Content(" ").join(row) for row in zip(labels, bars, figures, strict=True))
 
 
 def _figure(use: Use) -> Content:
@@ -120,14 +114,9 @@ def _bar(use: Use, width: int) -> Content:
     scale = max(use.free or 0, use.total, 1)
     ends = itertools.accumulate((use.weights, use.context, use.compute + use.overhead))
     cuts = [0, *(round(width * end / scale) for end in ends), width]
-    bar = Content.assemble(
-        *(
-            (sign * (stop - start), style)
-            for (sign, style, _), (start, stop) in zip(
-                _PARTS, itertools.pairwise(cuts), strict=True
-            )
-        )
-    )
+    bar = Content()
+    for (sign, style, _), (start, stop) in zip(_PARTS, itertools.pairwise(cuts), strict=True):
+        bar += Content.styled(sign * (stop - start), style)
     if not use.shortfall:
         return bar
     fitting = min(width * (use.free or 0) // scale, width - 1)

@@ -133,25 +133,16 @@ def _model(profile: Profile, outlook: Outlook) -> Row:
 
 
 def _placement(profile: Profile, outlook: Outlook) -> Iterator[Row]:
-    model, layers, experts = (
-        outlook.model,
-        profile.value("gpu_layers"),
-        profile.value("cpu_moe_layers"),
-    )
+    model = outlook.model
+    layers, experts = profile.value("gpu_layers"), profile.value("cpu_moe_layers")
     of = f"of {model.layers + 1}" if model and model.layers else ""
-    yield Row(
-        "gpu_layers",
-        options.GPU_LAYERS.label,
-        AUTO if layers is None else str(layers),
-        of,
-        steps=True,
-    )
+    shown = AUTO if layers is None else str(layers)
+    yield Row("gpu_layers", options.GPU_LAYERS.label, shown, of, steps=True)
     if experts or not model or model.experts:
         label, remark = options.CPU_MOE_LAYERS.label, "layers keep theirs in RAM"
         yield Row("cpu_moe_layers", label, str(experts or 0), remark, steps=True)
-    yield Row(
-        "cache", options.CACHE_TYPE_K.label, cache_types(profile), "keys and values", steps=True
-    )
+    label = options.CACHE_TYPE_K.label
+    yield Row("cache", label, cache_types(profile), "keys and values", steps=True)
 
 
 def _build(profile: Profile, outlook: Outlook) -> Row:
@@ -176,12 +167,9 @@ def _context(profile: Profile, outlook: Outlook) -> Row:
 def _gpus(profile: Profile, machine: Machine) -> Row:
     if not profile.gpus:
         count = len(machine.visible_gpus)
-        return Row(
-            "gpus",
-            "Cards",
-            "all" if count else "",
-            counted(count, "card") if count else "none here",
-        )
+        if not count:
+            return Row("gpus", "Cards", "", "none here")
+        return Row("gpus", "Cards", "all", counted(count, "card"))
     names = [
         next((gpu.short_name for gpu in machine.gpus if gpu.uuid.startswith(uuid)), "absent card")
         for uuid in profile.gpus

@@ -449,11 +449,10 @@ class LaunchTab(KilnTab):
         return bool(answer)
 
     def action_command(self) -> None:
-        self._once_checked(
-            lambda previewed: ShowText(
-                "The exact command", previewed.command, command_text(previewed.command)
-            )
-        )
+        def dialog(previewed: Preview) -> ShowText:
+            return ShowText("The exact command", previewed.command, command_text(previewed.command))
+
+        self._once_checked(dialog)
 
     def action_checks(self) -> None:
         def screen(previewed: Preview) -> ShowText:

@@ -147,12 +147,8 @@ class Dashboard(Vertical):
             # The keys for a failure's fixes stand together, below its findings.
             brief = sample.state == "down" and finding is not sample.findings[0]
             cramped = self.screen.has_class("-short") and len(sample.findings) > 2
-            text = (
-                finding.message
-                if brief or cramped
-                else f"{finding.message} {with_keys(finding.fix)}"
-            )
-            return finding.severity, text.strip()
+            fix = "" if brief or cramped else with_keys(finding.fix)
+            return finding.severity, f"{finding.message} {fix}".strip()
 
         return [entry(found) for found in sample.findings if found.cause != "last-good-build"]
 

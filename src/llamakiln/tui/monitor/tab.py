@@ -267,11 +267,10 @@ class MonitorTab(KilnTab):
             return self.choose("Watch", options, chosen)
 
         def chosen(endpoint: Endpoint | str) -> None:
-            return (
+            if isinstance(endpoint, Endpoint):
                 self.watch_endpoint(endpoint)
-                if isinstance(endpoint, Endpoint)
-                else self.action_attach()
-            )
+            else:
+                self.action_attach()
 
         models = self.session.watch.models if self.session and self.session.watch else ()
         self.work(partial(every_choice, self._attached, self._endpoint, models), offer)

@@ -26,11 +26,9 @@ _PHASE_TONES = {"idle": "muted", "working": "", "prompt": "prompt", "generating"
 
 
 def _fitted(text: str, width: int) -> str:
-    return (
-        set_cell_size(text, width)
-        if cell_len(text) <= width
-        else set_cell_size(text, width - 1) + "…"
-    )
+    if cell_len(text) <= width:
+        return set_cell_size(text, width)
+    return set_cell_size(text, width - 1) + "…"
 
 
 def _bar(width: int, total: float | None, *parts: tuple[float | None, str, str]) -> Row:

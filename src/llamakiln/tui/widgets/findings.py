@@ -69,13 +69,11 @@ class EmptyState(Widget):
         self.refresh(layout=True)
 
     def render(self) -> Content:
-        steps = (
-            Content.assemble((key, "bold $text-accent"), "  ", literal(title)).stylize(
-                Style.from_meta({"@click": f"press({key!r})"})
-            )
-            for key, title in self._steps
-        )
-        return lines([literal(self._reason, "bold"), Content(), *steps])
+        shown = [literal(self._reason, "bold"), Content()]
+        for key, title in self._steps:
+            step = Content.assemble((key, "bold $text-accent"), "  ", literal(title))
+            shown.append(step.stylize(Style.from_meta({"@click": f"press({key!r})"})))
+        return lines(shown)
 
     def action_press(self, key: str) -> None:
         self.app.simulate_key(key)
