@@ -39,7 +39,7 @@ def running(launch, **options):
     try:
         yield servers.wait_ready(server, timeout=200)
     finally:
-        servers.stop(launch.profile)
+        servers.stop_named(launch.profile)
 
 
 def eventually(condition, seconds=120):

@@ -223,10 +223,6 @@ def _compilers_named(machine: Machine, typed: str) -> tuple[Compiler, ...]:
     return tuple(one for one in of_family if one.version.starts_with(version))
 
 
-def toolkit_root(toolkit: Toolkit) -> Path:
-    return toolkit.root or toolkit.nvcc.parent.parent
-
-
 def programs_for(choices: Choices, tree: Tree) -> tuple[str, ...]:
     for name in choices.programs:
         if not re.fullmatch(r"\w[\w.+-]*", name):

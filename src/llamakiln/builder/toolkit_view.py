@@ -9,7 +9,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from llamakiln import paths
-from llamakiln.builder.choices import toolkit_root
 from llamakiln.machine.model import Toolkit
 from llamakiln.machine.toolkits import driver_library, system_library_dirs
 from llamakiln.toolbox.files import link_atomically, remove_tree, short_hash
@@ -42,7 +41,7 @@ class ToolkitView:
             return self._folder / "root"
         if self.toolkit.layout == "conda" and self.toolkit.include_dirs:
             return self.toolkit.include_dirs[0].parent
-        return toolkit_root(self.toolkit)
+        return _root_of(self.toolkit)
 
     @property
     def nvcc(self) -> Path:
@@ -83,7 +82,7 @@ class ToolkitView:
                 _make_once(self.header_mirror, self._mirror_headers)
 
     def _lay_out_wheels(self, view: Path) -> None:
-        root = toolkit_root(self.toolkit)
+        root = _root_of(self.toolkit)
         _link_all(root, view, but=("bin", "lib"))
         _link_all(root / "bin", view / "bin", but=("nvcc",))
         shutil.copy2(self.toolkit.nvcc, view / "bin")  # it finds its parts beside its real self
@@ -101,6 +100,10 @@ class ToolkitView:
         (mirror / "crt").chmod(0o755)
         shutil.copyfile(header.parents[1] / "cuda_runtime.h", mirror / "cuda_runtime.h")
         (mirror / MATH_HEADER).write_text(with_noexcept(header.read_text(errors="replace")))
+
+
+def _root_of(toolkit: Toolkit) -> Path:
+    return toolkit.root or toolkit.nvcc.parent.parent
 
 
 def _make_once(folder: Path, fill: Callable[[Path], None]) -> None:
