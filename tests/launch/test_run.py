@@ -4,10 +4,10 @@ import threading
 import httpx
 import pytest
 
-from llamakiln.findings import BadInput, Cancelled, Refused
+from llamakiln.findings import BadInput, Cancelled, KilnError, Refused
 from llamakiln.launch.run import launch
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import create_profile
+from llamakiln.profiles.saved import create_profile, edit_profile
 from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
@@ -130,3 +130,16 @@ def test_a_download_shows_its_progress_and_can_be_cancelled(tmp_path):
     with pytest.raises(Cancelled):
         launch("p", on_progress=progress, cancel=cancel)
     assert eventually(lambda: servers.list_servers() == [])
+
+
+def test_a_restart_that_would_be_refused_leaves_the_server_running(tmp_path):
+    stored("b")
+    saved(write_model(tmp_path / "m.gguf"))
+    first = launch("p").server
+    second = launch("p", replace_running=True).server
+    assert first.pid != second.pid
+    edit_profile("p", {"model": str(tmp_path / "gone.gguf")})
+    with pytest.raises(KilnError) as refusal:
+        launch("p", replace_running=True)
+    assert refusal.value.finding.cause == "model-file-missing"
+    assert [server.pid for server in servers.list_servers()] == [second.pid]

@@ -2,7 +2,7 @@ from llamakiln.advice.builds import advise_build
 from llamakiln.advice.servers import advise_server
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, Fix
 from llamakiln.findings.catalogue import causes
 from llamakiln.machine.detect import detect
 from llamakiln.profiles.saved import load_profile
@@ -97,3 +97,35 @@ async def test_a_plain_refusal_offers_no_keys_that_do_nothing():
         pilot.app.report(BadInput("name-invalid", "[/] is no name.", "Choose another."))
         await until(pilot, "[/] is no name.")
         assert not any(shows(pilot.app, key) for key in ("f Fix", "j Jump", "r Report"))
+
+
+async def test_a_fix_fills_in_the_form_that_it_opens(tmp_path):
+    for name in ("a", "chat"):
+        saved_profile(tmp_path, name)
+    async with opened(machine=TWO_CARDS) as pilot:
+        for fix, sight in (
+            (Fix.by("build", "Name them.", arch="86-real", target="FILE"), "Archs • 86-real"),
+            (Fix.by("edit-profile", "Offload.", "chat", gpu_layers=7), "edited: s saves"),
+        ):
+            pilot.app.report(BadInput("option-invalid", "It went wrong.", fix))
+            await until(pilot, "It went wrong.")
+            await pilot.press("f")
+            await until(pilot, sight)
+        assert pilot.app.tabs["launch"].profiles.edits("chat") == {"gpu_layers": 7}
+    assert load_profile("chat").gpu_layers is None
+
+
+async def test_a_rebuild_asks_before_it_drops_an_edited_recipe(tmp_path):
+    machine, source = detect(), Source(location=str(miniature.source_tree(tmp_path / "source")))
+    recipe = plan(machine, Choices(cpu=True, source=source)).recipe
+    killed = logged_failure(tmp_path, causes()["build-out-of-memory"].sample)
+    async with opened("build") as pilot:
+        tab = pilot.app.tabs["build"]
+        tab.show_recipe(tab.recipe.changed(options={"MINE": "ON"}))
+        pilot.app.report(advise_build(killed, recipe, machine, jobs=2))
+        await until(pilot, "f Build with 1 job instead of 2")
+        await pilot.press("f", "y")
+        await until(pilot, "Drop your edits to the recipe")
+        await pilot.press("n")
+        await until(pilot, "MINE=ON")
+    assert build_names() == []

@@ -3,6 +3,7 @@
 import pytest
 from textual import events
 
+from llamakiln.launch.run import launch
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names
@@ -11,12 +12,20 @@ from llamakiln.server import servers
 from llamakiln.server.launch import spare_port
 from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
-from support.builds import stored, tiny_model
+from llamakiln.store.results import results_of
+from llamakiln.toolbox.preferences import save_preferences
+from llamakiln.tui.failure import FailureScreen
+from llamakiln.tui.widgets.line import Line
+from support import miniature
+from support.building import build
+from support.builds import WITH_BLACKWELL, stored, tiny_model
 from support.cli import ask, call
+from support.failing import saved_profile, serve_requests
 from support.lab import model_file, ready_server
 from support.machines import described_machine, machine_file
 from support.models import sample_model, without_usual_folders, write_model, write_projector
-from support.tui import opened, type_in, until
+from support.tui import opened, shows, type_in, until
+from support.upstream import CUDA, quick_request, upstream
 
 TWO_CARDS = described_machine("two-cards")
 
@@ -188,3 +197,171 @@ async def test_a_failed_verification_names_the_same_cause(tmp_path):
     async with opened("builds", detect_gpus(), size=(200, 50)) as pilot:
         await walk(pilot, ("● b", "v"), ("The profile chat", "enter"))
         await until(pilot, finding["message"], 60)
+
+
+async def answer(pilot, *replies):
+    for question, text in replies:
+        await until(pilot, question)
+        await type_in(pilot, text)
+
+
+async def test_a_key_is_stored_alike(twins):
+    call("profile", "key", "cli", "--stdin", stdin=b"hush-1234\n")
+    async with opened("launch", TWO_CARDS) as pilot:
+        await walk(pilot, ("Memory (", "k"), ("Type a key", "down enter"))
+        await until(pilot, lambda: not shows(pilot.app, "Type a key"))
+        await type_in(pilot, "hush-1234")
+        await until(pilot, lambda: load_profile("app").api_key_file)
+    app, cli = (key_path(name) for name in ("app", "cli"))
+    assert (app.read_text(), app.stat().st_mode) == (cli.read_text(), cli.stat().st_mode)
+    assert load_profile("app") == load_profile("cli").replace(api_key_file=str(app))
+
+
+async def test_launching_and_stopping(tmp_path):
+    stored("b")
+    saved_profile(tmp_path, args="--no-mmap")
+    call("run", "chat", "--detach")
+    call("stop", "chat")
+    by_command = servers.get_server("chat")
+    async with opened("launch") as pilot:
+        await walk(pilot, ("Press l to launch it", "l"))
+        await until(pilot, lambda: pilot.app.active == "monitor")
+        await pilot.press("4")
+        await walk(pilot, ("Running at", "x"), ("Stop chat?", "y"))
+        await until(pilot, "Press l to launch it")
+    by_app = servers.get_server("chat")
+    assert by_app.run.started > by_command.run.started
+    assert (by_app.launch, by_app.run.ending) == (by_command.launch, by_command.run.ending)
+
+
+async def test_a_running_profile_is_fitted_into_its_own_memory(tmp_path, nvml):
+    driver = nvml("two-cards")
+    stored("b", backend=WITH_BLACKWELL)
+    saved_profile(tmp_path, model=sample_model(tmp_path, "llama"), context=8192, parallel=1)
+    refit = ("fit", "chat", "--refit", "--keep", "context")
+    idle = ask(*refit)
+    server = launch("chat", force=True).server
+    for index, card in enumerate(driver.cards):
+        driver.set(index, processes={server.pid: card.free_mib}, free_mib=0)
+    assert ask(*refit)["argv"] == idle["argv"]
+    async with opened("launch", size=(160, 50)) as pilot:
+        await walk(pilot, ("Running at", "f enter"), ("edited: s saves", "s"))
+        await until(pilot, lambda: not pilot.app.tabs["launch"].profiles.unsaved)
+    assert list(load_profile("chat").settings.argv) == idle["argv"]
+
+
+async def test_building(tmp_path):
+    save_preferences(source=str(miniature.source_tree(tmp_path / "tree")))
+    call("build", "--name", "cli")
+    async with opened("build") as pilot:
+        await walk(pilot, ("Will it run?", "b"))
+        await until(pilot, lambda: len(builds.build_names()) == 2)
+    app, cli = (build.manifest for build in builds.list_builds()[0])
+    assert (app.recipe, app.cmake_values) == (cli.recipe, cli.cmake_values)
+
+
+async def test_adopting_marking_moving_and_removing_a_build(tmp_path, monkeypatch):
+    def state():
+        found = ask("builds", "show", "copy")
+        marks = [(one.name, one.status, one.note) for one in results_of(builds.get_build("copy"))]
+        return builds.build_names(), found["files"], sorted(marks)
+
+    server, other = miniature.ready_server(tmp_path / "mine"), machine_file("gb10")
+    call("builds", "adopt", server, "--name", "mine")
+    call("builds", "export", "mine", tmp_path / "cli.tar.gz")
+    call("builds", "remove", "mine", "--force", "--yes")
+    call("builds", "import", tmp_path / "cli.tar.gz", "--name", "copy")
+    call("builds", "mark", "copy", "excluded", "--machine", other, "--note", "aarch64")
+    by_command = state()
+    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    async with opened("builds", detect_gpus()) as pilot:
+        await walk(pilot, ("No builds yet", "a"))
+        await answer(pilot, ("Yours is copied", server), ("Name this build", "mine"))
+        await walk(pilot, ("● mine", "e"))
+        await answer(pilot, ("Export mine to", tmp_path / "app.tar.gz"))
+        await walk(pilot, ("Wrote", "delete"), ("Remove mine", "y"), ("No builds yet", "i"))
+        await answer(pilot, ("An archive", tmp_path / "app.tar.gz"), ("Name this build", "copy"))
+        await walk(pilot, ("· planned", "m"))
+        await answer(pilot, ("which machine?", other))
+        await walk(pilot, ("Excluded", "down enter"))
+        await answer(pilot, ("Why?", "aarch64"))
+        await until(pilot, "gb10 (GB10): excluded")
+    assert state() == by_command
+
+
+async def test_the_fixes_after_a_failed_verification(tmp_path):
+    stored("sound")
+    saved_profile(tmp_path)
+    serve_requests("chat", 2)
+    stored("broken", "crash")
+    call("builds", "use", "broken")
+    fixes = ask("verify", "broken", "--profile", "chat", status=1)["fixes"]
+    async with opened("builds", detect_gpus(), size=(200, 50)) as pilot:
+        await walk(pilot, ("● broken", "v"), ("The profile chat", "enter"))
+        await until(pilot, lambda: isinstance(pilot.app.screen, FailureScreen))
+        offered = pilot.app.screen.failure.fixes
+    assert [fix.text for fix in offered] == [fix["title"] for fix in fixes] != []
+
+
+def fill_request(pilot, path):
+    (field,) = (one for one in pilot.app.screen.query(Line) if "chat JSON" in one.placeholder)
+    field.value = str(path)
+
+
+async def test_upgrading_and_bisecting(tmp_path, monkeypatch):
+    def prepare():
+        build(tmp_path / "llama.cpp", "stable", ref="b1", cpu=True)
+        saved_profile(tmp_path)
+
+    def outcomes():
+        upgrade = ask("upgrade", "--last", status=1)
+        tried = [(one["old"]["verdict"], one["new"]["verdict"]) for one in upgrade["hearings"]]
+        steps = [(one["commit"], one["verdict"]) for one in ask("bisect", "--last")["steps"]]
+        return upgrade["verdict"], upgrade["new"], tried, steps, builds.current_name()
+
+    upstream(tmp_path / "llama.cpp", (CUDA, "crash"))
+    request = quick_request(tmp_path)
+    prepare()
+    call("upgrade", "--request", request, status=1)
+    call("bisect", "--good", "stable", "--bad", "b2-cpu", "-p", "chat", "--request", request)
+    by_command = outcomes()
+    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    prepare()
+    async with opened("builds") as pilot:
+        await walk(pilot, ("stable", "U"), ("See what is new", ""))
+        fill_request(pilot, request)
+        await pilot.press("enter")
+        await walk(pilot, ("b2 CUDA Change", "enter"), ("b2-cpu is refused", "enter"))
+        await until(pilot, "The first bad commit is")
+    assert outcomes() == by_command
+
+
+async def test_comparing_and_tuning(tmp_path, monkeypatch):
+    def prepare():
+        stored("sound")
+        stored("broken", "crash")
+        saved_profile(tmp_path, port=port)
+
+    def outcomes():
+        cells = ask("compare", "--matrix")["cells"]
+        tried = {one["build"]: (one["result"]["verdict"], one["result"]["trials"]) for one in cells}
+        tuning = ask("tune", "--last")
+        return tried, tuning["goal"], [one["name"] for one in tuning["finalists"]]
+
+    request, port = quick_request(tmp_path), spare_port()
+    prepare()
+    call("compare", "sound", "broken", "--request", request, status=(0, 1))
+    call("tune", "chat", "--budget", "0.1s")
+    by_command = outcomes()
+    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    prepare()
+    async with opened("builds") as pilot:
+        await walk(pilot, ("● sound", "C"), ("[x] broken", ""))
+        fill_request(pilot, request)
+        await pilot.press("enter")
+        await until(pilot, lambda: not pilot.app.jobs and shows(pilot.app, "✓ passed"))
+        await pilot.press("escape", "4")
+        await walk(pilot, ("Memory (", "T"))
+        await answer(pilot, ("Tune chat", "0.1s"))
+        await until(pilot, "Nothing that was tried is clearly faster")
+    assert outcomes() == by_command
