@@ -24,7 +24,7 @@ from textual.pilot import Pilot
 from devtools import lab
 from devtools.lab.components import MODEL_FILE
 from llamakiln.findings import KilnError
-from llamakiln.launch.editing import propose
+from llamakiln.launch.making import propose
 from llamakiln.launch.run import launch
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile

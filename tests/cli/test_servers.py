@@ -10,6 +10,7 @@ import pytest
 
 from llamakiln.profiles.profile import Profile
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from support import miniature
@@ -41,7 +42,7 @@ def test_the_life_of_a_detached_server(kiln, profile):
 
     kiln("run", "chat", "--detach")
     [listed] = json.loads(kiln("ps", "--json").stdout)
-    server = servers.get_server("chat")
+    server = get_server("chat")
     assert [listed[key] for key in ("profile", "pid", "url", "state")] == [
         "chat",
         server.pid,

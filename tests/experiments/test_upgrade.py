@@ -4,6 +4,7 @@ from llamakiln.experiments.results import Summary
 from llamakiln.experiments.upgrade import ProfileResult, decide
 from llamakiln.findings import error
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.store import builds
 from support import miniature
 from support.building import build
@@ -46,7 +47,7 @@ def test_a_sound_upgrade_becomes_current_and_takes_the_server_along(source, tmp_
     saved_profile(tmp_path)
     answer("run", "chat", "--detach", "--restart")
     outcome = upgrade(source, "--stop-running")
-    assert servers.launch_of(servers.get_server("chat")).restart
+    assert servers.launch_of(get_server("chat")).restart
     assert outcome["absorbed"] == [str(diff), f"pick:{hashes[1]}"]
     assert builds.get_build().manifest.revision.commit == newest
     assert [(one.build, one.state) for one in servers.list_servers()] == [(outcome["new"], "ready")]

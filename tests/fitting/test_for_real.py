@@ -12,8 +12,8 @@ from llamakiln.fitting.fit import _workload, estimate_profile, fit_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
 from llamakiln.profiles.profile import Profile
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import spare_port
-from llamakiln.server.servers import get_server
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.lab import model_file

@@ -9,6 +9,7 @@ from llamakiln.launch.run import launch
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, edit_profile
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from llamakiln.transfer.exporting import export_profile
@@ -70,7 +71,7 @@ def test_a_failed_check_starts_nothing(tmp_path):
     saved(tmp_path / "gone.gguf")
     with pytest.raises(BadInput, match=r"gone\.gguf"):
         launch("p")
-    assert servers.get_server("p") is None
+    assert get_server("p") is None
 
 
 def test_a_server_that_fails_to_load_is_explained(tmp_path):

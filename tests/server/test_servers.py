@@ -17,7 +17,7 @@ import pytest
 from llamakiln.findings import BadInput, Cancelled, KilnError, Refused
 from llamakiln.monitor.endpoints import other_endpoints
 from llamakiln.server import history, servers
-from llamakiln.server.history import server_folder
+from llamakiln.server.history import get_server, server_folder
 from llamakiln.server.supervisor.identity import ProcessId
 from llamakiln.server.supervisor.records import RestartPolicy
 from support.serving import eventually, generate, miniature_launch, running, script_launch
@@ -47,7 +47,7 @@ def test_a_run_is_listed_stopped_and_summarised(tmp_path, home):
     assert (run.ending, run.requests, run.generated_tokens) == ("stopped", 1, 40)
     assert run.generation_tps > 0
     assert run.peak_host_bytes > 0
-    assert servers.get_server("glimmer").log.stat().st_mode & 0o077 == 0
+    assert get_server("glimmer").log.stat().st_mode & 0o077 == 0
 
 
 def test_a_second_start_and_a_busy_port_are_refused(tmp_path):

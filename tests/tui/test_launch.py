@@ -5,6 +5,7 @@ from llamakiln.profiles.profile import KEYS, Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path
 from llamakiln.profiles.secrets import key_path
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from llamakiln.store.builds import build_names
@@ -68,7 +69,7 @@ async def test_a_newcomer_gets_to_tokens_by_accepting_what_is_proposed(tmp_path,
             await until(pilot, sight)
             await pilot.press(key)
         await until(pilot, "[5 Monitor]")
-        with servers.client_for(servers.get_server("small")) as client:
+        with servers.client_for(get_server("small")) as client:
             assert "Paris" in client.chat("What is the capital of France?", max_tokens=16).text
         await pilot.press("4")
         await until(pilot, "Running at http://127.0.0.1")

@@ -9,6 +9,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names
 from llamakiln.profiles.secrets import key_path
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import spare_port
 from llamakiln.store import builds
 from llamakiln.store.adopt import adopt
@@ -222,14 +223,14 @@ async def test_launching_and_stopping(tmp_path):
     saved_profile(tmp_path, args="--no-mmap")
     call("run", "chat", "--detach")
     call("stop", "chat")
-    by_command = servers.get_server("chat")
+    by_command = get_server("chat")
     async with opened("launch") as pilot:
         await walk(pilot, ("Press l to launch it", "l"))
         await until(pilot, lambda: pilot.app.active == "monitor")
         await pilot.press("4")
         await walk(pilot, ("Running at", "x"), ("Stop chat?", "y"))
         await until(pilot, "Press l to launch it")
-    by_app = servers.get_server("chat")
+    by_app = get_server("chat")
     assert by_app.run.started > by_command.run.started
     assert (by_app.launch, by_app.run.ending) == (by_command.launch, by_command.run.ending)
 

@@ -27,7 +27,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import list_profiles, load_profile
 from llamakiln.server import servers
 from llamakiln.server.endings import failure_of
-from llamakiln.server.history import last_good_build
+from llamakiln.server.history import get_server, last_good_build
 from llamakiln.server.launch import free_port_from
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -340,7 +340,7 @@ def why_it_failed(server: Server) -> KilnError | None:
 
 def latest_failure(name: str, machine: Machine | None = None) -> KilnError | None:
     """With advice, why the profile's server crashed, or else the errors that it has survived."""
-    server = servers.get_server(name)
+    server = get_server(name)
     failure = (failure_of(server) or _survived(server)) if server else None
     return advise_server(name, machine, failure) if failure else None
 
@@ -363,7 +363,7 @@ def advise_server(
         saved = load_profile(name)
     except KilnError:
         return failure
-    server = servers.get_server(name)
+    server = get_server(name)
     its_own = server if server and failure.log in (server.log, server.failure_log) else None
     named = build is not None
     build = build or readable_build(its_own.build if its_own else (profile or saved).build)

@@ -76,8 +76,10 @@ def new(
     made = editing.with_arguments(start, args or ()).changed(**edits)
     gave_up: list[Finding] = []
     if fit:
+        from llamakiln.launch.making import propose
+
         profiles.check_new_name(name)
-        made, gave_up = editing.propose(made, given={*edits, *start.edits_to(made)})
+        made, gave_up = propose(made, given={*edits, *start.edits_to(made)})
     saved = profiles.create_profile(name, made, like.text if like else "")
     show_saved("Made", name, saved, as_json, gave_up)
 
@@ -175,11 +177,11 @@ def duplicate(name: ProfileName, new_name: _NewName, as_json: Json = False) -> N
 def remove(name: ProfileName, yes: Yes = False, as_json: Json = False) -> None:
     """Delete a profile and its key. The model stays. A running one must be stopped first."""
     from llamakiln.cli import output
-    from llamakiln.launch import editing
+    from llamakiln.launch import making
 
-    editing.check_removable(name)
+    making.check_removable(name)
     output.confirm(f"Remove the profile {name}?", yes=yes)
-    editing.remove_profile(name)
+    making.remove_profile(name)
     if as_json:
         return output.print_json({"ok": True, "name": name})
     return output.show(output.marked("ok", f"Removed {name}."))
@@ -277,7 +279,7 @@ def import_(
     """Make a profile from the way you start a server now. Nothing in it is run."""
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.findings import BadInput
-    from llamakiln.launch.editing import save_imported
+    from llamakiln.launch.making import save_imported
     from llamakiln.profiles.saved import check_new_name, free_name
     from llamakiln.transfer import importing
 

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from llamakiln.experiments import records
 from llamakiln.findings import Finding, Fix, KilnError, error, note
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import Launch
 from llamakiln.toolbox.crashes import as_kiln_error
 from llamakiln.toolbox.documents import read_document, write_document
@@ -127,7 +128,7 @@ def _bring_back(launch: Launch, successor: Successor | None) -> Finding:
 
 
 def _start(launch: Launch) -> Finding:
-    server = servers.get_server(launch.profile)
+    server = get_server(launch.profile)
     if server and server.state == "stopping":
         server = servers.stop(server)
     if not (server and server.alive):

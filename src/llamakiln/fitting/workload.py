@@ -23,7 +23,7 @@ from llamakiln.models.fit import Choice
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Device, Hardware
 from llamakiln.models.reports import worker_buffer
-from llamakiln.server.servers import running_server
+from llamakiln.server.history import running_server
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build

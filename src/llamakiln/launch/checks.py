@@ -9,6 +9,7 @@ from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, 
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.workload import gpus_used, with_workers, worker_fault
 from llamakiln.launch import gpu_checks
+from llamakiln.launch.editing import check_exposure, check_overridden
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
@@ -19,7 +20,7 @@ from llamakiln.models.model import Model, projector_mismatch, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import read_keys, read_secret_env
 from llamakiln.server import servers
-from llamakiln.server.launch import Launch, is_loopback, stray_variables
+from llamakiln.server.launch import Launch, stray_variables
 from llamakiln.store.abilities import flags_of, knows_architecture
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed
@@ -117,44 +118,6 @@ def _unloadable(model: Model, build: Build) -> Finding | None:
             Fix.by("upgrade", "Make a newer build."),
         )
     return None
-
-
-def check_exposure(name: str, profile: Profile) -> list[Finding]:
-    """Needs no build and no machine, so it is also told when a profile is made."""
-    settings, findings = profile.settings, []
-    has_key = (
-        options.API_KEY_FILE in settings
-        or profile.without_secrets()[2].api_keys
-        or os.environ.get(options.KEY_VARIABLE)
-    )
-    if not is_loopback(settings.host) and not has_key:
-        findings.append(
-            warning(
-                "open-to-network",
-                f"The server listens on {settings.host} without an API key, "
-                "so anyone who can reach this machine can use it.",
-                Fix.by("make-key", "Listen on 127.0.0.1 alone, or make a key.", name),
-            )
-        )
-    if settings.workers:
-        findings.append(
-            warning(
-                "rpc-unauthenticated",
-                "RPC has no authentication and no encryption: "
-                "anyone who can reach a worker can read its memory and run code on it.",
-                "Keep workers on a network that you trust, or behind an SSH or WireGuard tunnel.",
-            )
-        )
-    return findings
-
-
-def check_overridden(profile: Profile) -> list[Finding]:
-    findings = []
-    for argument in profile.overridden():
-        if option := argument.option:
-            message = f"{argument} in args is ignored, because the profile also sets {option.key}."
-            findings.append(warning("setting-overridden", message, "Remove one of the two."))
-    return findings
 
 
 def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:

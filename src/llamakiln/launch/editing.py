@@ -1,40 +1,23 @@
-"""Making, changing, importing and removing profiles."""
+"""What a user types into a profile, and what can be said of it at once."""
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, note
-from llamakiln.fitting.fit import Kept, fit_profile, given_settings
-from llamakiln.fitting.workload import machine_for
-from llamakiln.launch.checks import check_exposure, check_overridden
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, warning
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.machine.detect import detect_gpus
-from llamakiln.machine.model import Machine
-from llamakiln.models.library import downloaded, is_repository, with_projector
+from llamakiln.models.library import downloaded, is_repository
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.file import normal_key
 from llamakiln.profiles.profile import DEFAULTS, KEYS, TOP_KEYS, Profile, nearest_key
-from llamakiln.profiles.saved import (
-    check_new_name,
-    create_profile,
-    delete_profile,
-    existing_path,
-    load_profile,
-    profile_names,
-)
-from llamakiln.server.launch import free_port_from
-from llamakiln.server.servers import running_server
-from llamakiln.store.adopt import adopt, adoption_message
-from llamakiln.store.builds import CURRENT, build_if_any, get_build
+from llamakiln.profiles.saved import load_profile, profile_names
+from llamakiln.server.launch import is_loopback
+from llamakiln.store.builds import CURRENT, get_build
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
-from llamakiln.transfer.importing import Imported
-
-if TYPE_CHECKING:
-    from llamakiln.transfer.importing import Imported
 
 _PATH_KEYS = (
     *(key for key, option in options.BY_KEY.items() if option.is_path),
@@ -42,9 +25,8 @@ _PATH_KEYS = (
     "cwd",
 )
 
+
 PROPOSED = Profile(parallel=1, args=(options.JINJA.flag,))
-_AMPLE_CONTEXT = 32_768
-"""Enough for most work, without taking every card for a model that needs one."""
 
 
 def assignments_in(typed: Sequence[str]) -> dict[str, str]:
@@ -141,60 +123,39 @@ def model_edits(model: Model | str) -> dict[str, Any]:
     return {"model": str(model.path), "hf": None, "mmproj": projector}
 
 
-def propose(
-    profile: Profile, described: Machine | None = None, given: Collection[str] = ()
-) -> tuple[Profile, list[Finding]]:
-    """A new profile, fitted to the machine, and what that had to give up. `given` keys stay."""
-    machine = machine_for(None, described)
-    if not machine.from_file and "port" not in given:
-        settings = profile.settings
-        profile = profile.changed(
-            port=free_port_from(settings.host, settings.port) or settings.port
+def check_exposure(name: str, profile: Profile) -> list[Finding]:
+    """Needs no build and no machine, so it is also told when a profile is made."""
+    settings, findings = profile.settings, []
+    has_key = (
+        options.API_KEY_FILE in settings
+        or profile.without_secrets()[2].api_keys
+        or os.environ.get(options.KEY_VARIABLE)
+    )
+    if not is_loopback(settings.host) and not has_key:
+        findings.append(
+            warning(
+                "open-to-network",
+                f"The server listens on {settings.host} without an API key, "
+                "so anyone who can reach this machine can use it.",
+                Fix.by("make-key", "Listen on 127.0.0.1 alone, or make a key.", name),
+            )
         )
-    path = profile.settings.file(options.MODEL)
-    if not path:  # a repository's size is not known yet, so llama.cpp fits it at launch
-        return profile, []
-    model = with_projector(read_model(path))
-    if model.projector and not profile.value("mmproj"):
-        profile = profile.changed(mmproj=str(model.projector))
-    if profile.context and model.trained_context and "context" not in given:
-        longest = model.trained_context * max(profile.parallel or 1, 1)
-        profile = profile.changed(context=min(profile.context, longest))
-    keep: set[Kept] = {"context", "cache_type"}
-    keep |= {setting for setting in given_settings(profile) if setting in given}
-    if profile.settings.keeps_to_cpu:
-        keep |= {"gpu_layers", "gpus"}
-    fitted = fit_profile(profile, machine, build_if_any(profile.build), keep, _AMPLE_CONTEXT)
-    return fitted.profile, fitted.concessions
+    if settings.workers:
+        findings.append(
+            warning(
+                "rpc-unauthenticated",
+                "RPC has no authentication and no encryption: "
+                "anyone who can reach a worker can read its memory and run code on it.",
+                "Keep workers on a network that you trust, or behind an SSH or WireGuard tunnel.",
+            )
+        )
+    return findings
 
 
-def save_imported(
-    name: str, imported: "Imported", *, adopt_binary: bool
-) -> tuple[Profile, list[Finding]]:
-    """With `adopt_binary`, the program that it ran becomes the profile's build."""
-    check_new_name(name)
-    profile, findings = imported.profile, list(imported.findings)
-    if adopt_binary and not imported.program:
-        message = "The binary that it runs is not on this machine, so it cannot be adopted."
-        raise BadInput("file-missing", message, "Import it without adopting that.")
-    if imported.program and adopt_binary:
-        build = adopt(imported.program)
-        profile = profile.changed(build=build.name)
-        findings.append(note("binary-adopted", adoption_message(build)))
-    elif imported.program:
-        message = f"It ran {imported.program}. The profile uses the current build instead."
-        fix = Fix.by("adopt", "To keep that binary, adopt it, and name it as the profile's build.")
-        findings.append(note("binary-not-adopted", message, fix))
-    return create_profile(name, profile), findings
-
-
-def check_removable(name: str) -> None:
-    existing_path(name)
-    if running_server(name):
-        message = f"{name} is running, and its server needs the profile and its key."
-        raise Refused("profile-running", message, Fix.by("stop", "Stop it first.", name))
-
-
-def remove_profile(name: str) -> None:
-    check_removable(name)
-    delete_profile(name)
+def check_overridden(profile: Profile) -> list[Finding]:
+    findings = []
+    for argument in profile.overridden():
+        if option := argument.option:
+            message = f"{argument} in args is ignored, because the profile also sets {option.key}."
+            findings.append(warning("setting-overridden", message, "Remove one of the two."))
+    return findings

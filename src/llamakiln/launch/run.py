@@ -20,6 +20,7 @@ from llamakiln.models.library import download_folders, is_repository
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.server import servers
+from llamakiln.server.history import running_server
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -185,10 +186,7 @@ def fix_named(name: str, wanted: str) -> Fix:
 
 def _troubles(name: str) -> Iterator[KilnError]:
     machine = machine_for(name)
-    if (
-        not servers.running_server(name)
-        and not (prepared := check_launch(name, machine=machine)).ok
-    ):
+    if not running_server(name) and not (prepared := check_launch(name, machine=machine)).ok:
         yield advise_server(name, machine, prepared.refusal())
     if last_run := latest_failure(name, machine):
         yield last_run

@@ -14,6 +14,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings
 from llamakiln.profiles.saved import profile_names
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import accepted_key, is_loopback, url_of
 from llamakiln.server.supervisor.health import UNIX_SCHEME
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
@@ -190,7 +191,7 @@ def _named_endpoint(typed: str | None) -> Endpoint:
     if typed is None:
         return _only_endpoint()
     if is_name(typed):
-        if server := servers.get_server(typed):
+        if server := get_server(typed):
             return own_endpoint(server)
         if typed in profile_names():
             return Endpoint(name=typed, url="", profile=typed)

@@ -15,10 +15,9 @@ from llamakiln.monitor.local import GpuReader, LogFollower
 from llamakiln.monitor.poller import RouterModel, now
 from llamakiln.monitor.rates import REQUESTS_SHOWN, Meter
 from llamakiln.monitor.sample import Request, Sample, tokens_per_joule
-from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client
 from llamakiln.server.endings import describe_ending, failure_of, summary_of_crashes
-from llamakiln.server.history import server_folder
+from llamakiln.server.history import get_server, server_folder
 from llamakiln.server.supervisor.records import RECORD, Server
 from llamakiln.toolbox.background import BackgroundCall
 
@@ -99,7 +98,7 @@ class Watch:
         orphaned = self.server and self.server.alive and not self.server.supervisor.alive
         if stamp == self._record_stamp and not orphaned:
             return
-        self._record_stamp, server = stamp, servers.get_server(profile)
+        self._record_stamp, server = stamp, get_server(profile)
         self.server, self.failure, self._explanation = server, None, BackgroundCall()
         if server is None:
             return

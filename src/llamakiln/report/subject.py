@@ -19,6 +19,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.server import servers
+from llamakiln.server.history import get_server
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
@@ -93,7 +94,7 @@ def _whatever_failed_last() -> tuple[str | None, Path | None]:
 
 
 def _of_profile(machine: Machine, name: str) -> Subject:
-    profile, server = load_profile(name), servers.get_server(name)
+    profile, server = load_profile(name), get_server(name)
     build = readable_build(server.build if server else profile.build)
     launch = servers.launch_of(server) if server else None
     if build and not launch:

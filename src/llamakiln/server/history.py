@@ -84,6 +84,16 @@ def _as_lost(server: Server, last_seen: float) -> Server:
     return replace(server, state="stopped", process=None, run=run)
 
 
+def get_server(profile: str) -> Server | None:
+    """The profile's server, running or as it last ended."""
+    return read_server(server_folder(profile))
+
+
+def running_server(profile: str) -> Server | None:
+    server = get_server(profile)
+    return server if server and server.alive else None
+
+
 def read_servers() -> list[Server]:
     """Every profile's latest server, by name. Records from a later release are left alone."""
     found = []

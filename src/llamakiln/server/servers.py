@@ -22,7 +22,14 @@ from llamakiln.llamacpp.settings import Settings
 from llamakiln.profiles.saved import profile_names
 from llamakiln.profiles.secrets import write_secrets
 from llamakiln.server.endings import failure_of
-from llamakiln.server.history import history_folder, read_server, read_servers, server_folder
+from llamakiln.server.history import (
+    get_server,
+    history_folder,
+    read_server,
+    read_servers,
+    running_server,
+    server_folder,
+)
 from llamakiln.server.launch import Launch, accepted_key, port_problem, process_environment, url_of
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
@@ -189,11 +196,6 @@ def stop_named(profile: str | None) -> list[Server]:
     return [stop(server) for server in running]
 
 
-def running_server(profile: str) -> Server | None:
-    server = get_server(profile)
-    return server if server and server.alive else None
-
-
 def refresh(server: Server) -> Server:
     """What has become of this very server, and never of a later one of the same profile."""
     latest = read_server(server.folder)
@@ -205,11 +207,6 @@ def refresh(server: Server) -> Server:
 
 def list_servers(*, ended: bool = False) -> list[Server]:
     return [server for server in read_servers() if ended or server.alive]
-
-
-def get_server(profile: str) -> Server | None:
-    """The profile's server, running or as it last ended."""
-    return read_server(server_folder(profile))
 
 
 def require_server(profile: str) -> Server:

@@ -8,7 +8,8 @@ from pathlib import Path
 from textual.content import Content
 
 from llamakiln.findings import Finding, KilnError
-from llamakiln.launch.editing import PROPOSED, model_edits, propose, save_imported
+from llamakiln.launch.editing import PROPOSED, model_edits
+from llamakiln.launch.making import propose, save_imported
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import Starter, check_new_name, create_profile, free_name, starters

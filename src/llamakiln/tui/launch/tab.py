@@ -14,8 +14,9 @@ from textual.widgets import OptionList, Static
 from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.fitting.fit import Fit, Kept
 from llamakiln.fitting.workload import machine_for
-from llamakiln.launch.editing import check_removable, edits_from, remove_profile
+from llamakiln.launch.editing import edits_from
 from llamakiln.launch.fit import fit_goals, fit_now
+from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, launch
 from llamakiln.machine.model import Machine

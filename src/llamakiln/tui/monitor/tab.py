@@ -22,6 +22,7 @@ from llamakiln.monitor.endpoints import (
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.monitor.watch import TEST_PROMPT, send_prompt
 from llamakiln.server import history, servers
+from llamakiln.server.history import get_server
 from llamakiln.toolbox.text import counted, without_credentials
 from llamakiln.tui.background import in_thread
 from llamakiln.tui.keys import spare_key
@@ -103,7 +104,7 @@ class MonitorTab(KilnTab):
         )
 
     def select(self, name: str) -> bool:
-        server = servers.get_server(name)
+        server = get_server(name)
         if server and not (self._endpoint and self._endpoint.profile == name):
             self.watch_endpoint(own_endpoint(server))
         self._newest_seen = time.time()
