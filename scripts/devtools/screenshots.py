@@ -26,6 +26,7 @@ from devtools.lab.components import MODEL_FILE
 from llamakiln.findings import KilnError
 from llamakiln.launch.making import propose
 from llamakiln.launch.run import launch
+from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile
@@ -184,6 +185,9 @@ def main() -> None:
         _move_into(home, cards)
         here = {"name": "workstation", "ccache": "/usr/bin/ccache", "from_file": False}
         machine = described_machine("two-cards").replace(**here)
+        # The lab's server was compiled for this very processor.
+        flags = detect_gpus().system.cpu_flags
+        machine = machine.replace(system=machine.system.replace(cpu_flags=flags))
         _furnish(home, machine)
         asyncio.run(_walk(machine, cards, folder))
 

@@ -50,7 +50,7 @@ def test_a_live_rate_must_be_shown_during_the_request_and_be_close():
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_it_walks_the_road_and_reports_what_disagrees(nvml, tmp_path):
+def test_it_goes_through_every_step_and_reports_what_disagrees(nvml, tmp_path):
     nvml("two-cards")
     source = miniature.source_tree(tmp_path / "llama.cpp")
     options = ("--model", model_file(), "--context", "1536", "--keep", tmp_path / "kept")

@@ -81,11 +81,11 @@ def test_a_judge_that_cannot_run_is_refused_before_the_build(source, tmp_path):
 
 
 def test_a_profile_that_takes_no_chats_does_not_stand_in_the_way_but_proves_nothing():
-    def hearing(verdict, cause="unknown"):
+    def result(verdict, cause="unknown"):
         result = Summary(verdict=verdict, finding=error(cause, ""))
         return ProfileResult(profile="one", old=result, new=result)
 
-    sound, embedding = hearing("passed"), hearing("not-tested", "request-failed")
+    sound, embedding = result("passed"), result("not-tested", "request-failed")
     assert decide([sound, embedding]) == "upgraded"
     assert decide([embedding]) == "not-tested"
-    assert decide([sound, hearing("not-tested", "gpu-out-of-memory")]) == "not-tested"
+    assert decide([sound, result("not-tested", "gpu-out-of-memory")]) == "not-tested"

@@ -1,4 +1,4 @@
-"""A build moves to another machine, climbs the same ladder there, and ends in a real request."""
+"""A build moves to another machine, passes the same checks there, and ends in a real request."""
 
 import json
 import shutil

@@ -33,7 +33,7 @@ def changed(build, **changes):
     return build.replace(manifest=build.manifest.replace(**changes))
 
 
-def test_a_sound_cuda_build_passes_every_rung_and_is_tested(nvml):
+def test_a_sound_cuda_build_passes_every_check_and_is_tested(nvml):
     nvml("rtx5090")
     build = stored("b", architectures=BLACKWELL)
     cpu = build.manifest.cpu.replace(flags=())
@@ -55,7 +55,7 @@ def test_what_could_not_be_tried_is_not_passed_and_does_not_stop_the_climb(tmp_p
     )
 
     found = statuses(climb(build, tiny_model(tmp_path)))
-    assert [found[rung] for rung in ("cpu", "architecture", "requests")] == [
+    assert [found[check] for check in ("cpu", "architecture", "requests")] == [
         "not-tested",
         "not-tested",
         "passed",
