@@ -90,10 +90,9 @@ def keys(value, prefix=""):
         return set()
     found = {f"{prefix}.cause={value['cause']}"} if "cause" in value else set()
     for key, item in value.items():
-        found |= {
-            f"{prefix}.{key}",
-            *keys(key not in NAMED_BY_THE_MACHINE and item, f"{prefix}.{key}"),
-        }
+        found.add(f"{prefix}.{key}")
+        if key not in NAMED_BY_THE_MACHINE:
+            found |= keys(item, f"{prefix}.{key}")
     return found
 
 

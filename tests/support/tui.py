@@ -7,6 +7,7 @@ import time
 
 from llamakiln.tui.app import KilnApp
 from llamakiln.tui.tab_bar import TABS
+from llamakiln.tui.widgets.line import Line
 
 
 @contextlib.asynccontextmanager
@@ -45,6 +46,16 @@ async def type_in(pilot, text):
     """Replace the text of the focused input, and press Enter."""
     pilot.app.focused.value = str(text)
     await pilot.press("enter")
+
+
+async def answer(pilot, question, text):
+    await until(pilot, question)
+    await type_in(pilot, text)
+
+
+def fill(pilot, placeholder, text):
+    (field,) = (one for one in pilot.app.screen.query(Line) if placeholder in one.placeholder)
+    field.value = str(text)
 
 
 async def click_on(pilot, text):

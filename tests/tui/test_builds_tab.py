@@ -7,7 +7,7 @@ from support import miniature
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, stored, tiny_model
 from support.launches import save_profile
 from support.machines import described_machine, machine_file
-from support.tui import opened, shows, type_in, until
+from support.tui import answer, opened, shows, until
 
 
 @pytest.fixture
@@ -15,11 +15,6 @@ def here():
     from llamakiln.machine.detect import detect_gpus
 
     return detect_gpus()
-
-
-async def answer(pilot, question, text):
-    await until(pilot, question)
-    await type_in(pilot, text)
 
 
 async def test_from_empty_by_adopting_exporting_and_importing(tmp_path, here):

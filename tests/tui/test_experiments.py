@@ -5,20 +5,14 @@ from llamakiln.launch.run import launch
 from llamakiln.profiles.saved import load_profile
 from llamakiln.server import servers
 from llamakiln.store import builds
-from llamakiln.tui.widgets.line import Line
 from support.building import build
 from support.builds import stored
 from support.failing import saved_profile
 from support.machines import described_machine
-from support.tui import opened, shows, type_in, until
+from support.tui import fill, opened, shows, type_in, until
 from support.upstream import CUDA, quick_request, upstream
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
-
-
-def fill(pilot, placeholder, text):
-    field = next(one for one in pilot.app.screen.query(Line) if placeholder in one.placeholder)
-    field.value = str(text)
 
 
 async def test_a_refused_upgrade_leads_to_the_culprit(tmp_path):

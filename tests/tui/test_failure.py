@@ -4,6 +4,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.findings import BadInput, Fix
 from llamakiln.findings.catalogue import causes
+from llamakiln.launch.run import launch
 from llamakiln.machine.detect import detect
 from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import build_names, get_build
@@ -11,6 +12,7 @@ from llamakiln.store.manifest import Source
 from llamakiln.tui.failure import FailureScreen
 from llamakiln.tui.log import LogView
 from support import miniature
+from support.builds import stored
 from support.failing import build_for, logged_failure, saved_profile
 from support.machines import described_machine
 from support.tui import opened, shows, type_in, until
@@ -129,3 +131,17 @@ async def test_a_rebuild_asks_before_it_drops_an_edited_recipe(tmp_path):
         await pilot.press("n")
         await until(pilot, "MINE=ON")
     assert build_names() == []
+
+
+async def test_a_fix_opens_the_monitor_on_its_own_server(tmp_path):
+    stored("b")
+    for name in ("older", "newer"):
+        saved_profile(tmp_path, name)
+        launch(name)
+    async with opened(size=(160, 48)) as pilot:
+        fix = Fix.by("read-log", "Read its log.", "older")
+        pilot.app.report(BadInput("server-failed", "It went wrong.", fix))
+        await until(pilot, "It went wrong.")
+        await pilot.press("f")
+        await until(pilot, "─ Log ─")
+        assert pilot.app.tabs["monitor"].session.endpoint.profile == "older"

@@ -1,5 +1,7 @@
 """An action gives the same result from the app as from the command line."""
 
+import shutil
+
 import pytest
 from textual import events
 
@@ -16,7 +18,6 @@ from llamakiln.store.adopt import adopt
 from llamakiln.store.results import results_of
 from llamakiln.toolbox.preferences import save_preferences
 from llamakiln.tui.failure import FailureScreen
-from llamakiln.tui.widgets.line import Line
 from support import miniature
 from support.building import build
 from support.builds import WITH_BLACKWELL, stored, tiny_model
@@ -25,7 +26,7 @@ from support.failing import saved_profile, serve_requests
 from support.lab import model_file, ready_server
 from support.machines import described_machine, machine_file
 from support.models import sample_model, without_usual_folders, write_model, write_projector
-from support.tui import opened, shows, type_in, until
+from support.tui import answer, fill, opened, shows, type_in, until
 from support.upstream import CUDA, quick_request, upstream
 
 TWO_CARDS = described_machine("two-cards")
@@ -41,6 +42,13 @@ def twins(tmp_path):
     for name in ("app", "cli"):
         create_profile(name, profile)
     return profile
+
+
+def move_to_a_second_home(home, monkeypatch):
+    """It keeps the first one's settings, whose default source is on this machine."""
+    (home / "second/config").mkdir(parents=True)
+    shutil.copy(home / "config/settings.toml", home / "second/config")
+    monkeypatch.setenv("LLAMAKILN_HOME", str(home / "second"))
 
 
 async def save_context(pilot, text):
@@ -172,7 +180,7 @@ async def test_importing(tmp_path):
     assert load_profile("app") == load_profile("cli")
 
 
-async def test_using_rolling_back_and_pruning_builds(tmp_path, monkeypatch):
+async def test_using_rolling_back_and_pruning_builds(home, monkeypatch):
     def state():
         return builds.build_names(), builds.current_name()
 
@@ -181,7 +189,7 @@ async def test_using_rolling_back_and_pruning_builds(tmp_path, monkeypatch):
     for words in ("use b", "rollback", "prune --yes"):
         call("builds", *words.split())
     by_command = state()
-    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path))
+    move_to_a_second_home(home, monkeypatch)
     for name in "abcd":
         stored(name)
     assert state() != by_command
@@ -198,12 +206,6 @@ async def test_a_failed_verification_names_the_same_cause(tmp_path):
     async with opened("builds", detect_gpus(), size=(200, 50)) as pilot:
         await walk(pilot, ("● b", "v"), ("The profile chat", "enter"))
         await until(pilot, finding["message"], 60)
-
-
-async def answer(pilot, *replies):
-    for question, text in replies:
-        await until(pilot, question)
-        await type_in(pilot, text)
 
 
 async def test_a_key_is_stored_alike(twins):
@@ -261,7 +263,7 @@ async def test_building(tmp_path):
     assert (app.recipe, app.cmake_values) == (cli.recipe, cli.cmake_values)
 
 
-async def test_adopting_marking_moving_and_removing_a_build(tmp_path, monkeypatch):
+async def test_adopting_marking_moving_and_removing_a_build(tmp_path, home, monkeypatch):
     def state():
         found = ask("builds", "show", "copy")
         marks = [(one.name, one.status, one.note) for one in results_of(builds.get_build("copy"))]
@@ -274,18 +276,20 @@ async def test_adopting_marking_moving_and_removing_a_build(tmp_path, monkeypatc
     call("builds", "import", tmp_path / "cli.tar.gz", "--name", "copy")
     call("builds", "mark", "copy", "excluded", "--machine", other, "--note", "aarch64")
     by_command = state()
-    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    move_to_a_second_home(home, monkeypatch)
     async with opened("builds", detect_gpus()) as pilot:
         await walk(pilot, ("No builds yet", "a"))
-        await answer(pilot, ("Yours is copied", server), ("Name this build", "mine"))
+        await answer(pilot, "Yours is copied", server)
+        await answer(pilot, "Name this build", "mine")
         await walk(pilot, ("● mine", "e"))
-        await answer(pilot, ("Export mine to", tmp_path / "app.tar.gz"))
+        await answer(pilot, "Export mine to", tmp_path / "app.tar.gz")
         await walk(pilot, ("Wrote", "delete"), ("Remove mine", "y"), ("No builds yet", "i"))
-        await answer(pilot, ("An archive", tmp_path / "app.tar.gz"), ("Name this build", "copy"))
+        await answer(pilot, "An archive", tmp_path / "app.tar.gz")
+        await answer(pilot, "Name this build", "copy")
         await walk(pilot, ("· planned", "m"))
-        await answer(pilot, ("which machine?", other))
+        await answer(pilot, "which machine?", other)
         await walk(pilot, ("Excluded", "down enter"))
-        await answer(pilot, ("Why?", "aarch64"))
+        await answer(pilot, "Why?", "aarch64")
         await until(pilot, "gb10 (GB10): excluded")
     assert state() == by_command
 
@@ -304,12 +308,7 @@ async def test_the_fixes_after_a_failed_verification(tmp_path):
     assert [fix.text for fix in offered] == [fix["title"] for fix in fixes] != []
 
 
-def fill_request(pilot, path):
-    (field,) = (one for one in pilot.app.screen.query(Line) if "chat JSON" in one.placeholder)
-    field.value = str(path)
-
-
-async def test_upgrading_and_bisecting(tmp_path, monkeypatch):
+async def test_upgrading_and_bisecting(tmp_path, home, monkeypatch):
     def prepare():
         build(tmp_path / "llama.cpp", "stable", ref="b1", cpu=True)
         saved_profile(tmp_path)
@@ -326,18 +325,18 @@ async def test_upgrading_and_bisecting(tmp_path, monkeypatch):
     call("upgrade", "--request", request, status=1)
     call("bisect", "--good", "stable", "--bad", "b2-cpu", "-p", "chat", "--request", request)
     by_command = outcomes()
-    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    move_to_a_second_home(home, monkeypatch)
     prepare()
     async with opened("builds") as pilot:
         await walk(pilot, ("stable", "U"), ("See what is new", ""))
-        fill_request(pilot, request)
+        fill(pilot, "chat JSON", request)
         await pilot.press("enter")
         await walk(pilot, ("b2 CUDA Change", "enter"), ("b2-cpu is refused", "enter"))
         await until(pilot, "The first bad commit is")
     assert outcomes() == by_command
 
 
-async def test_comparing_and_tuning(tmp_path, monkeypatch):
+async def test_comparing_and_tuning(tmp_path, home, monkeypatch):
     def prepare():
         stored("sound")
         stored("broken", "crash")
@@ -351,18 +350,18 @@ async def test_comparing_and_tuning(tmp_path, monkeypatch):
 
     request, port = quick_request(tmp_path), spare_port()
     prepare()
-    call("compare", "sound", "broken", "--request", request, status=(0, 1))
+    call("compare", "sound", "broken", "--request", request)
     call("tune", "chat", "--budget", "0.1s")
     by_command = outcomes()
-    monkeypatch.setenv("LLAMAKILN_HOME", str(tmp_path / "home"))
+    move_to_a_second_home(home, monkeypatch)
     prepare()
     async with opened("builds") as pilot:
         await walk(pilot, ("● sound", "C"), ("[x] broken", ""))
-        fill_request(pilot, request)
+        fill(pilot, "chat JSON", request)
         await pilot.press("enter")
         await until(pilot, lambda: not pilot.app.jobs and shows(pilot.app, "✓ passed"))
         await pilot.press("escape", "4")
         await walk(pilot, ("Memory (", "T"))
-        await answer(pilot, ("Tune chat", "0.1s"))
+        await answer(pilot, "Tune chat", "0.1s")
         await until(pilot, "Nothing that was tried is clearly faster")
     assert outcomes() == by_command

@@ -331,9 +331,8 @@ class MonitorTab(KilnTab):
         profile = self.session.endpoint.profile or ""
 
         def start(cancel: threading.Event) -> tuple[Finding, ...]:
-            return launch(
-                profile, build=get_build(build) if build else None, cancel=cancel
-            ).findings
+            chosen = get_build(build) if build else None
+            return launch(profile, build=chosen, cancel=cancel).findings
 
         self.tell(f"Launching {profile}{f' on {build}, for this once' if build else ''}…")
         self.long_work(f"launching {profile}", start, self.warn_of)
