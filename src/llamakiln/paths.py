@@ -23,6 +23,11 @@ def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_dir(_APP))
 
 
+def toolchains_dir() -> Path:
+    """The toolkits, compilers and helpers that were fetched. Builds load libraries from here."""
+    return data_dir() / "toolchains"
+
+
 def cache_dir() -> Path:
     """What can be made again: sources, workspaces and indexes."""
     return _folder("cache", platformdirs.user_cache_dir(_APP))

@@ -1,8 +1,8 @@
 import pytest
 
 from llamakiln.builder.choices import Choices, parse_options
+from llamakiln.builder.cost import job_count
 from llamakiln.builder.planner import plan
-from llamakiln.builder.workspace import job_count
 from llamakiln.cli.fixes import in_words
 from llamakiln.findings import BadInput, error, errors_in
 from support.machines import described_machine

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from llamakiln.advice.fixes import Rebuild, with_fixes
 from llamakiln.builder.choices import Choices
+from llamakiln.builder.cost import job_count
+from llamakiln.builder.fetching import Consent
 from llamakiln.builder.planner import plan
 from llamakiln.builder.progress import Event, Listener, Planned, ignore
 from llamakiln.builder.runner import run_build
 from llamakiln.builder.tree import UNDEMANDING, Tree
-from llamakiln.builder.workspace import job_count
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.machine.model import Machine
@@ -145,6 +146,7 @@ def build_and_advise(
     jobs: int | None = None,
     listener: Listener = ignore,
     cancel: threading.Event | None = None,
+    consent: Consent | None = None,
 ) -> Build:
     started: list[Recipe] = []
 
@@ -154,7 +156,9 @@ def build_and_advise(
         listener(event)
 
     try:
-        return run_build(machine, choices, name=name, jobs=jobs, listener=watch, cancel=cancel)
+        return run_build(
+            machine, choices, name=name, jobs=jobs, listener=watch, cancel=cancel, consent=consent
+        )
     except Refused as failure:
         if not started:  # the planner's refusals are specific already
             raise

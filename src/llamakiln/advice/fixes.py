@@ -13,7 +13,7 @@ from llamakiln.llamacpp.values import spelled
 from llamakiln.profiles.profile import KEYS, Edits, Profile
 from llamakiln.profiles.saved import edit_profile
 from llamakiln.store.builds import use_build
-from llamakiln.store.manifest import SERVER, Recipe, Source
+from llamakiln.store.manifest import Recipe
 
 
 class EditProfile(Fix):
@@ -78,7 +78,7 @@ class Rebuild(Fix):
         return cls(
             text=text,
             action="build",
-            details=_details(choices, recipe.source.public, jobs),
+            details=(*choices.as_details(), *([("jobs", str(jobs))] if jobs else [])),
             changes=_between(before, after),
             recipe=recipe,
             choices_to_build=choices,
@@ -104,24 +104,6 @@ def name_of(text: str) -> str:
     """As in use-port-8081. A number might come to mean another fix than the one that was shown."""
     words = re.findall(r"\w+", text.partition(", ")[0].replace(",", "").lower())
     return "-".join(words)
-
-
-def _details(choices: Choices, source: Source, jobs: int | None) -> tuple[tuple[str, str], ...]:
-    named: list[tuple[str, object]] = [
-        ("source", source.location != Source().location and source.location),
-        ("ref", source.ref),
-        ("toolkit", choices.toolkit),
-        ("host_compiler", choices.host_compiler),
-        ("arch", choices.architectures),
-        *(("patch", patch) for patch in choices.patches),
-        *(("program", name) for name in choices.programs if name != SERVER),
-        *(("define", f"{name}={value}") for name, value in choices.options.items()),
-        *(("gpu", str(index)) for index in choices.gpus),
-        *(("target", machine.file) for machine in choices.machines),
-        ("jobs", jobs),
-    ]
-    details = tuple((name, str(value)) for name, value in named if value)
-    return (("cpu", ""), *details) if choices.cpu else details
 
 
 def _profile_facts(profile: Profile) -> dict[str, str]:

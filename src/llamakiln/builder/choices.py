@@ -12,14 +12,14 @@ from llamakiln.builder.patches import patch_id
 from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
-from llamakiln.findings import BadInput, Finding, Fix, Refused, error, warning
+from llamakiln.findings import BadInput, Finding, Fix, error, warning
 from llamakiln.machine.compilers import cxx_of, probe_compiler
 from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
 from llamakiln.machine.places import is_program, nvccs_in
 from llamakiln.machine.toolkits import probe_toolkit
 from llamakiln.store.builds import get_build
 from llamakiln.store.cmake_cache import is_on
-from llamakiln.store.manifest import SERVER, Build, Recipe, Source
+from llamakiln.store.manifest import SERVER, UPSTREAM, Build, Recipe, Source
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import is_secret_name, listed, suggestion
 from llamakiln.values import Value, Version
@@ -101,6 +101,25 @@ class Choices(Value):
             ],
         )
 
+    def as_details(self) -> tuple[tuple[str, str], ...]:
+        """As a fix names them, which is as they are typed."""
+        source = self.source.public if self.source else None
+        named: list[tuple[str, object]] = [
+            ("source", source and source.location != UPSTREAM and source.location),
+            ("ref", source and source.ref),
+            ("toolkit", self.toolkit),
+            ("host_compiler", self.host_compiler),
+            ("arch", self.architectures),
+            *(("patch", patch) for patch in self.patches),
+            *(("no_patch", patch) for patch in self.without_patches),
+            *(("program", name) for name in self.programs if name != SERVER),
+            *(("define", f"{name}={value}") for name, value in self.options.items()),
+            *(("gpu", str(index)) for index in self.gpus),
+            *(("target", machine.file) for machine in self.machines),
+        ]
+        details = tuple((name, str(value)) for name, value in named if value)
+        return (("cpu", ""), *details) if self.cpu else details
+
     def with_options_folded(self) -> Self:
         """The same choices, with options such as CMAKE_CUDA_ARCHITECTURES moved to their place."""
         options, changes = dict(self.options), dict[str, object]()
@@ -161,14 +180,10 @@ def choices_in(fix: Fix, base: Choices) -> Choices:
     return choices_from(typed, base)
 
 
-def chosen_toolkits(machine: Machine, typed: str | None) -> tuple[Toolkit, ...]:
-    if typed is None:
-        return machine.toolkits
-    if found := _toolkits_named(machine, typed):
-        return found
+def no_such_toolkit(machine: Machine, typed: str) -> Finding:
     have = listed(toolkit.version for toolkit in machine.toolkits)
-    fix = f"Choose among {have}, or give the path of its nvcc." if have else "Install one."
-    raise Refused("toolkit-not-found", f"There is no CUDA toolkit {typed} here.", fix)
+    fix = f"Choose among {have}, or give the path of its nvcc." if have else ""
+    return error("toolkit-not-found", f"There is no CUDA toolkit {typed} here.", fix)
 
 
 def chosen_compilers(machine: Machine, typed: str | None) -> tuple[Compiler, ...]:
@@ -186,7 +201,11 @@ def with_named_tools(machine: Machine, choices: Choices) -> tuple[Machine, Choic
     choices = choices.with_options_folded()
     if machine.from_file:
         return machine, choices
-    if choices.toolkit and "/" in choices.toolkit and not _toolkits_named(machine, choices.toolkit):
+    if (
+        choices.toolkit
+        and "/" in choices.toolkit
+        and not toolkits_named(machine.toolkits, choices.toolkit)
+    ):
         for nvcc in nvccs_in(user_path(choices.toolkit))[:1]:
             if isinstance(toolkit := probe_toolkit(nvcc), Toolkit):
                 choices = choices.replace(toolkit=str(toolkit.nvcc))
@@ -202,12 +221,17 @@ def with_named_tools(machine: Machine, choices: Choices) -> tuple[Machine, Choic
     return machine, choices
 
 
-def _toolkits_named(machine: Machine, typed: str) -> tuple[Toolkit, ...]:
+def toolkit_version(typed: str) -> Version | None:
     with contextlib.suppress(ValueError):
-        wanted = Version.parse(re.sub(r"(?i)^cuda[- ]?", "", typed.strip()))
-        return tuple(one for one in machine.toolkits if one.version.starts_with(wanted))
+        return Version.parse(re.sub(r"(?i)^cuda[- ]?", "", typed.strip()))
+    return None
+
+
+def toolkits_named(toolkits: Sequence[Toolkit], typed: str) -> tuple[Toolkit, ...]:
+    if wanted := toolkit_version(typed):
+        return tuple(one for one in toolkits if one.version.starts_with(wanted))
     path = user_path(typed)
-    return tuple(one for one in machine.toolkits if path in (one.nvcc, *one.nvcc.parents[:2]))
+    return tuple(one for one in toolkits if path in (one.nvcc, *one.nvcc.parents[:2]))
 
 
 def _compilers_named(machine: Machine, typed: str) -> tuple[Compiler, ...]:

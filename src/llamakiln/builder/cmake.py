@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llamakiln.builder.choices import RPC_WORKERS
+from llamakiln.builder.linking import library_values, links_across, runtime_dirs
 from llamakiln.builder.toolkit_fitness import COMPRESSION
 from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.builder.tree import Tree
@@ -39,16 +40,13 @@ def cmake_arguments(recipe: Recipe, tree: Tree) -> tuple[str, ...]:
     if recipe.host_compiler:
         values["CMAKE_C_COMPILER"] = str(recipe.host_compiler.cc)
         values["CMAKE_CXX_COMPILER"] = str(recipe.host_compiler.cxx)
-    values |= {"CMAKE_INSTALL_RPATH": "$ORIGIN", "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON"}
-    values |= _cuda_values(recipe)
+    values |= _linker_values(recipe) | _cuda_values(recipe) | library_values(recipe, tree)
     wanted = {"LLAMA_BUILD_TESTS": "OFF", "LLAMA_BUILD_EXAMPLES": "OFF"}
     wanted |= _cpu_values(recipe.cpu_flags)
     if set(recipe.programs) & set(RPC_WORKERS):
         wanted["GGML_RPC"] = "ON"
     if not recipe.compress:
         wanted[COMPRESSION] = "none"
-    if tree.requires_curl and not _has_curl():
-        wanted["LLAMA_CURL"] = "OFF"
     values |= {name: value for name, value in wanted.items() if tree.mentions(name)}
     for name, value in recipe.options.items():
         if name == "GGML_CUDA":  # the backend has settled it
@@ -75,6 +73,22 @@ def _switch(on: bool) -> str:
     return "ON" if on else "OFF"
 
 
+def _linker_values(recipe: Recipe) -> dict[str, str]:
+    view = ToolkitView(recipe.toolkit) if recipe.toolkit else None
+    folders = list(dict.fromkeys([*(view.runtime_dirs if view else ()), *runtime_dirs(recipe)]))
+    values = {
+        "CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, folders)]),
+        "CMAKE_BUILD_WITH_INSTALL_RPATH": "ON",
+    }
+    # Without these the very last link fails: with no driver, or with a compiler that has a
+    # sysroot of its own, as conda's do, and looks for the RUNPATH only inside it.
+    if view and view.stands_in_for_driver:
+        folders.append(view.driver_link_dir)
+    flags = [f"-Wl,-rpath-link,{folder}" for folder in folders]
+    flags += ["-Wl,--allow-shlib-undefined"] if links_across(recipe) else []
+    return values | ({"CMAKE_EXE_LINKER_FLAGS": shlex.join(flags)} if flags else {})
+
+
 def _cuda_values(recipe: Recipe) -> dict[str, str]:
     if not recipe.toolkit or not recipe.host_compiler:
         return {}
@@ -84,17 +98,9 @@ def _cuda_values(recipe: Recipe) -> dict[str, str]:
         "CUDAToolkit_ROOT": str(view.root),
         "CMAKE_CUDA_HOST_COMPILER": str(recipe.host_compiler.cxx),
         "CMAKE_CUDA_ARCHITECTURES": cmake_list(recipe.architectures),
-        "CMAKE_INSTALL_RPATH": ";".join(["$ORIGIN", *map(str, view.runtime_dirs)]),
     }
-    # Without these the very last link fails: with no driver, or with a compiler that has a
-    # sysroot of its own, as conda's do, and looks for the RUNPATH only inside it.
-    for_linker = list(view.runtime_dirs)
     if view.stands_in_for_driver:
-        for_linker.append(view.driver_link_dir)
         values["CUDA_cuda_driver_LIBRARY"] = str(view.driver_link_dir / "libcuda.so")
-    if for_linker:
-        flags = (f"-Wl,-rpath-link,{folder}" for folder in for_linker)
-        values["CMAKE_EXE_LINKER_FLAGS"] = shlex.join(flags)
     if GLIBC_PATCH in recipe.patches:
         values["CMAKE_CUDA_FLAGS"] = f"-I{view.header_mirror}"
     return values
@@ -109,8 +115,3 @@ def _cpu_values(flags: Sequence[str] | None) -> dict[str, str]:
         return {"GGML_NATIVE": "OFF", "GGML_CPU_ARM_ARCH": level + features}
     switches = {name: _switch(needs <= set(flags)) for name, needs in _X86_OPTIONS.items()}
     return {"GGML_NATIVE": "OFF", **switches}
-
-
-def _has_curl() -> bool:
-    headers = Path("/usr/include")
-    return any(any(headers.glob(pattern)) for pattern in ("curl/curl.h", "*-linux-gnu/curl/curl.h"))

@@ -1,17 +1,16 @@
-"""Every toolkit with every compiler, put in order, and what to install when none works."""
+"""Every toolkit with every compiler, put in order."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamakiln.builder.choices import Choices
-from llamakiln.builder.installing import install_gcc, install_toolkit
-from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
+from llamakiln.builder.installing import gcc_package, install, with_command
+from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness
 from llamakiln.cuda import releases
 from llamakiln.findings import Finding, error, note
 from llamakiln.machine.model import Compiler, System, Toolkit
 from llamakiln.store.manifest import GLIBC_PATCH
-from llamakiln.toolbox.text import listed
 from llamakiln.values import Version
 
 _OLDEST = {"gcc": 8, "clang": 7}  # the first with C++17's <filesystem>
@@ -40,12 +39,19 @@ def compiler_obstacle(
             f"and {toolkit.label} stops at GCC {gcc_ceiling}."
         )
         return error("host-compiler-incompatible", message, fix)
+    library = compiler.version.major if compiler.family == "gcc" else compiler.libstdcxx
+    if library and releases.clashes_with_libstdcxx(toolkit.version, library):
+        message = f"{toolkit.label} cannot read GCC {library}'s std_function.h."
+        return error("host-compiler-incompatible", message, fix)
     return None
 
 
 def install_fix(system: System, toolkit: Toolkit | None) -> str:
     major = toolkit.ceiling("gcc") if toolkit else None
-    return f"Install GCC{f' {major} or older' if major else ''}: {install_gcc(system, major)}"
+    if toolkit and major and releases.clashes_with_libstdcxx(toolkit.version, major):
+        major -= 1
+    sentence = f"Install GCC {major} or older" if major else "Install GCC"
+    return with_command(sentence, install(system, gcc_package(system, toolkit)))
 
 
 def clashing_glibc(compiler: Compiler, toolkit: Toolkit, system: System) -> Version | None:
@@ -129,61 +135,4 @@ def _pair(
         clash=clash or failed.get((toolkit.nvcc, compiler.cxx)),
         glibc_patched=patched,
         newer_than_driver=bool(driver and toolkit.version.release > driver.release),
-    )
-
-
-def smallest_fix(
-    weighed: Sequence[ToolkitFitness], pairs: Sequence[Pair], demand: Demand
-) -> list[Finding]:
-    """A missing part is smaller than a compiler, which is smaller than a toolkit or a driver."""
-    repairs = []
-    for fitness in sorted(weighed, key=lambda one: one.toolkit.version, reverse=True):
-        if {found.cause for found in fitness.obstacles} <= {"toolkit-incomplete", "toolkit-mixed"}:
-            own_pairs = [pair for pair in pairs if pair.fitness is fitness]
-            repairs.append(_repairs(fitness, own_pairs, demand))
-    if repairs:
-        return min(repairs, key=lambda steps: (len(steps), steps[0].cause != "toolkit-incomplete"))
-    fix = _new_toolkit(demand, list(dict.fromkeys(pair.compiler for pair in pairs)))
-    if not weighed:
-        return [error("toolkit-not-found", "No CUDA toolkit was found.", fix)]
-    newest = max(weighed, key=lambda one: (not one.unsupported_gpus, one.toolkit.version))
-    return [newest.obstacles[0].replace(fix=fix)]
-
-
-def _repairs(fitness: ToolkitFitness, pairs: Sequence[Pair], demand: Demand) -> list[Finding]:
-    if not pairs:
-        fix = install_fix(demand.system, fitness.toolkit)
-        return [*fitness.obstacles, error("compiler-not-found", "No C++ compiler was found.", fix)]
-    return list(pairs[0].obstacles)
-
-
-def _new_toolkit(demand: Demand, compilers: Sequence[Compiler]) -> str:
-    driver = demand.targets.oldest_driver
-    imagined = [
-        weigh_toolkit(Toolkit(version=release.version, nvcc="nvcc"), demand)
-        for release in releases.RELEASES
-    ]
-    usable = [one for one in imagined if not one.obstacles and not one.unsupported_gpus]
-
-    def has_compiler(toolkit: Toolkit) -> bool:
-        return any(not compiler_obstacle(one, toolkit, demand.system) for one in compilers)
-
-    def merit(one: ToolkitFitness) -> tuple[object, ...]:
-        version = one.toolkit.version
-        newer = bool(driver and version > driver)
-        order = -releases.RELEASES.index(releases.release_of(version) or releases.NEWEST)
-        return not one.miscompiles, has_compiler(one.toolkit), not newer, order if newer else -order
-
-    if usable:
-        toolkit = max(usable, key=merit).toolkit
-        fix = f"Install {toolkit.label}: {install_toolkit(demand.system, toolkit.version)}"
-        return fix if has_compiler(toolkit) else f"{fix}\n{install_fix(demand.system, toolkit)}"
-    for one in imagined:
-        if [found.cause for found in one.obstacles] == ["driver-too-old"]:
-            return f"Upgrade the driver to one for {one.toolkit.label}, then install that toolkit."
-    wanted = [entry.target for entry in demand.asked] or demand.targets.capabilities
-    if len(wanted) == 1:
-        return f"No CUDA release up to {releases.NEWEST.version} builds for {wanted[0]}."
-    return (
-        f"No single CUDA release builds for {listed(wanted)}. Choose fewer cards or architectures."
     )

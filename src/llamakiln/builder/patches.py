@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llamakiln.builder.git import Repository, checked_ref, run_git
+from llamakiln.builder.git import Repository, checked_ref
+from llamakiln.builder.git_command import run_git
+from llamakiln.builder.lines import LATEST
 from llamakiln.builder.source import Checkout, open_repository, source_from
 from llamakiln.builder.toolkit_view import MATH_HEADER, ToolkitView, with_noexcept
 from llamakiln.builder.tree import CUDA_SOURCES
-from llamakiln.findings import BadInput, Finding, error
+from llamakiln.findings import BadInput, Finding, error, note
 from llamakiln.machine.model import Toolkit
 from llamakiln.store.manifest import GLIBC_PATCH, PDL_PATCH
 from llamakiln.toolbox.files import decode, read_bytes, user_path
@@ -233,6 +235,25 @@ def _upstream(patch: str, checkout: Checkout) -> Repository:
             "patch-invalid", message, "Name a git URL or a checkout, or use a diff file."
         )
     return repository.upstream() or repository
+
+
+def ref_for_requests(ids: Iterable[str], repository: Repository) -> tuple[str, Finding] | None:
+    """Where a pull request builds on later work than the latest has, the first ref that has it."""
+    numbers = [one.removeprefix("pr:") for one in ids if one.startswith("pr:")]
+    bases = {number: _pull_request(number, repository)[1] for number in numbers}
+
+    def too_new_for(ref: str) -> list[str]:
+        commit = repository.resolve(ref)
+        is_in = ("merge-base", "--is-ancestor")
+        return [name for name, base in bases.items() if not repository.git(*is_in, base, commit).ok]
+
+    usual = repository.named_by(LATEST) if bases else ""
+    if not usual or not (later := too_new_for(usual)):
+        return None
+    nightly = repository.named_by("nightly")
+    ref, name = ("HEAD", "the newest commit") if too_new_for(nightly) else (nightly, nightly)
+    message = f"Pull request {later[0]} was written after {usual}, so it goes on {name}."
+    return ref, note("newer-line", message)
 
 
 def _pull_request(number: str, repository: Repository) -> tuple[Repository, str, str]:

@@ -8,14 +8,23 @@ from typing import Any, Self
 from llamakiln.builder.choices import (
     Choices,
     chosen_compilers,
-    chosen_toolkits,
     ignored_options,
+    no_such_toolkit,
     programs_for,
+    toolkits_named,
     travel_warnings,
     unknown_programs,
 )
 from llamakiln.builder.cmake import cmake_arguments
-from llamakiln.builder.installing import install
+from llamakiln.builder.cost import in_round_words, job_count, seconds_to_compile
+from llamakiln.builder.dead_ends import (
+    compilers_to_download,
+    downloads_that_work,
+    why_nothing_works,
+)
+from llamakiln.builder.downloads import Download
+from llamakiln.builder.helpers import about_helpers, with_helpers, with_offer
+from llamakiln.builder.linking import about_libraries, libraries_for
 from llamakiln.builder.pairs import (
     FailedPairs,
     Pair,
@@ -23,8 +32,8 @@ from llamakiln.builder.pairs import (
     compiler_obstacle,
     install_fix,
     ranked_pairs,
-    smallest_fix,
 )
+from llamakiln.builder.source import default_source
 from llamakiln.builder.targets import BuildTargets, TargetGpu, targets_of
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
 from llamakiln.builder.tree import Tree
@@ -34,7 +43,7 @@ from llamakiln.cuda.compatibility import Verdict, native_target
 from llamakiln.findings import Finding, Fix, Refused, error, errors_in, note, warning, worst_first
 from llamakiln.machine.model import Compiler, Machine, Toolkit
 from llamakiln.store.cmake_cache import is_on
-from llamakiln.store.manifest import GLIBC_PATCH, Backend, Recipe, Source
+from llamakiln.store.manifest import GLIBC_PATCH, Backend, Recipe
 from llamakiln.toolbox.text import listed
 from llamakiln.values import Value, Version
 
@@ -83,10 +92,19 @@ class Plan(Value):
     cards: tuple[GpuOutlook, ...] = ()
     findings: tuple[Finding, ...] = ()
     rejected: tuple[Rejection, ...] = ()
+    downloads: tuple[Download, ...] = ()
+    """What would mend it or make it whole: the one on offer, then others that would do."""
+    seconds: float | None = None
+    """About how long compiling it takes with nothing cached."""
 
     @property
     def ok(self) -> bool:
         return self.recipe is not None and not errors_in(self.findings)
+
+    @property
+    def needs_download(self) -> bool:
+        """As opposed to one that only brings helpers, without which a build still works."""
+        return bool(self.downloads) and (self.downloads[0].has_compilers or not self.ok)
 
     @property
     def headline(self) -> str:
@@ -97,6 +115,12 @@ class Plan(Value):
             return f"A CPU build with {compiler}"
         targets = listed(entry.target for entry in self.recipe.architectures)
         return f"{self.recipe.toolkit.label} with {compiler}, for {targets}"
+
+    @property
+    def outlook(self) -> str:
+        if self.seconds is None:
+            return ""
+        return f"With nothing cached, compiling takes {in_round_words(self.seconds)}."
 
     @property
     def passed_over(self) -> list[str]:
@@ -123,6 +147,8 @@ class Plan(Value):
             "gpus": self.cards,
             "findings": self.findings,
             "rejected": self.rejected,
+            "fetch": self.downloads[0].as_json() if self.needs_download else None,
+            "estimated_seconds": self.seconds and round(self.seconds),
         }
 
 
@@ -150,24 +176,47 @@ def plan(
             proposed = _plan_for_cuda(machine, choices, targets, tree, failed)
     except Refused as refusal:
         return Plan(backend="cpu" if choices.cpu else "cuda", findings=refusal.findings)
-    if proposed.recipe is None:
-        return proposed
-    findings = (*proposed.findings, *_about_recipe(proposed.recipe, machine, choices, tree))
-    if choices.force:
-        findings = tuple(map(Finding.as_warning, findings))
+    if proposed.recipe:
+        proposed = _completed(proposed, proposed.recipe, machine, choices, tree)
+    return _with_offer(proposed, machine, choices, tree)
+
+
+def _completed(
+    proposed: Plan, recipe: Recipe, machine: Machine, choices: Choices, tree: Tree
+) -> Plan:
+    recipe = recipe.replace(libraries=libraries_for(recipe, machine, tree))
+    findings = (
+        *proposed.findings,
+        *ignored_options(recipe, tree),
+        *unknown_programs(recipe, tree),
+        *travel_warnings(recipe, machine, choices.machines),
+        *about_libraries(recipe, machine, tree, len(proposed.cards)),
+    )
     return proposed.replace(
-        findings=worst_first(findings), cmake_args=cmake_arguments(proposed.recipe, tree)
+        recipe=recipe,
+        findings=map(Finding.as_warning, findings) if choices.force else findings,
+        cmake_args=cmake_arguments(recipe, tree),
+        seconds=seconds_to_compile(recipe, tree, job_count(machine.system, recipe.backend)),
     )
 
 
-def _recipe(backend: Backend, choices: Choices, targets: BuildTargets, tree: Tree) -> Recipe:
+def _with_offer(proposed: Plan, machine: Machine, choices: Choices, tree: Tree) -> Plan:
+    if not proposed.ok and not proposed.downloads:  # nothing that can be fetched would help
+        return proposed.replace(findings=worst_first(proposed.findings))
+    recipe = proposed.recipe or _recipe(proposed.backend, choices, tree)
+    recipe = recipe.replace(libraries=libraries_for(recipe, machine, tree))
+    downloads = with_helpers(proposed.downloads, recipe, machine, tree)
+    findings = worst_first((*proposed.findings, *about_helpers(recipe, machine)))
+    return proposed.replace(downloads=downloads, findings=with_offer(findings, downloads, choices))
+
+
+def _recipe(backend: Backend, choices: Choices, tree: Tree) -> Recipe:
     return Recipe(
-        source=choices.source or Source(),
+        source=choices.source or default_source(),
         backend=backend,
         patches=tuple(dict.fromkeys(choices.patches)),
         programs=programs_for(choices, tree),
         options=choices.options,
-        cpu_flags=targets.cpu_flags,
     )
 
 
@@ -177,7 +226,7 @@ def _plan_for_cpu(machine: Machine, choices: Choices, targets: BuildTargets, tre
         missing = error(
             "compiler-not-found", "No C++ compiler was found.", install_fix(machine.system, None)
         )
-        return Plan(backend="cpu", findings=[missing])
+        return Plan(backend="cpu", findings=[missing], downloads=compilers_to_download(machine))
     obstacles = {one: compiler_obstacle(one, None, machine.system) for one in compilers}
     compiler = max(compilers, key=lambda one: (not obstacles[one], *compiler_merit(one)))
     findings = list(filter(None, [obstacles[compiler]]))
@@ -185,8 +234,14 @@ def _plan_for_cpu(machine: Machine, choices: Choices, targets: BuildTargets, tre
         why = "No NVIDIA card was found, so this is a CPU build."
         fix = Fix.by("retry", "To build for a card elsewhere, name its architecture.", arch="120")
         findings += [*targets.faults, note("no-gpu-visible", why, fix)]
-    recipe = _recipe("cpu", choices, targets, tree).replace(host_compiler=compiler)
-    return Plan(backend="cpu", recipe=recipe, findings=findings)
+    recipe = _recipe("cpu", choices, tree)
+    too_old = obstacles[compiler] and not choices.host_compiler and not choices.force
+    return Plan(
+        backend="cpu",
+        recipe=recipe.replace(host_compiler=compiler, cpu_flags=targets.cpu_flags),
+        findings=findings,
+        downloads=compilers_to_download(machine) if too_old else (),
+    )
 
 
 def _plan_for_cuda(
@@ -205,9 +260,26 @@ def _plan_for_cuda(
         asked = architectures.parse_architectures(typed, targets.capabilities)
         asked = architectures.as_llama_cpp_builds(asked) if tree.rewrites_blackwell else asked
     demand = Demand(machine.system, targets, tree, asked, choices.options, choices.compress)
+    proposed = _with_what_is_here(machine, choices, demand, failed)
+    miscompiles = any(finding.cause == "toolkit-miscompiles" for finding in proposed.findings)
+    if proposed.ok and (choices.toolkit or not miscompiles):
+        return proposed
+    if proposed.recipe and choices.force:
+        return proposed
+    # Where choices are at fault and installed tools would do, the findings say so already.
+    mendable = any(finding.fix.action == "retry" for finding in errors_in(proposed.findings))
+    downloads = [] if mendable else downloads_that_work(machine, choices, demand, failed)
+    return proposed.replace(downloads=downloads)
+
+
+def _with_what_is_here(
+    machine: Machine, choices: Choices, demand: Demand, failed: FailedPairs
+) -> Plan:
+    targets, toolkits = demand.targets, machine.toolkits
+    if choices.toolkit and not (toolkits := toolkits_named(toolkits, choices.toolkit)):
+        return Plan(backend="cuda", findings=[no_such_toolkit(machine, choices.toolkit)])
     weighed = [weigh_toolkit(toolkit, demand) for toolkit in machine.toolkits]
     pairs = ranked_pairs(weighed, machine.compilers, demand, choices, failed)
-    toolkits = chosen_toolkits(machine, choices.toolkit)
     compilers = chosen_compilers(machine, choices.host_compiler)
     allowed = [
         one for one in pairs if one.fitness.toolkit in toolkits and one.compiler in compilers
@@ -215,10 +287,13 @@ def _plan_for_cuda(
     best = allowed[0] if allowed else None
     insisted = choices.toolkit or choices.host_compiler or choices.force
     if best is None or (best.obstacles and not (insisted and best.fitness.architectures)):
-        findings = best.obstacles if best and insisted else smallest_fix(weighed, pairs, demand)
+        if best and insisted:
+            findings = list(best.obstacles)
+        else:
+            findings = why_nothing_works(weighed, pairs, machine.compilers, demand)
         return Plan(backend="cuda", findings=findings, rejected=_rejections(weighed, pairs, None))
     fitness = best.fitness
-    recipe = _recipe("cuda", choices, targets, tree)
+    recipe = _recipe("cuda", choices, demand.tree)
     needed = [GLIBC_PATCH] if best.glibc_patched else []
     return Plan(
         backend="cuda",
@@ -229,6 +304,7 @@ def _plan_for_cuda(
             patches=tuple(dict.fromkeys((*recipe.patches, *needed))),
             options=fitness.options,
             compress=fitness.compress,
+            cpu_flags=targets.cpu_flags,
         ),
         cards=map(GpuOutlook.of, targets.cards, fitness.verdicts),
         findings=_about_pair(best, pairs, targets, machine),
@@ -287,17 +363,6 @@ def _shadow(chosen: Toolkit, toolkits: Iterable[Toolkit]) -> Finding | None:
         f"The nvcc on PATH ({other.nvcc}) is {differs}.",
         "llamakiln names its own choice, but a build by hand would take that one.",
     )
-
-
-def _about_recipe(
-    recipe: Recipe, machine: Machine, choices: Choices, tree: Tree
-) -> Iterator[Finding]:
-    yield from ignored_options(recipe, tree)
-    yield from unknown_programs(recipe, tree)
-    yield from travel_warnings(recipe, machine, choices.machines)
-    if not machine.ccache and not machine.from_file:
-        message = "ccache is not installed, so every rebuild will take as long as the first."
-        yield note("ccache-missing", message, f"Run: {install(machine.system, 'ccache')}")
 
 
 def _rejections(

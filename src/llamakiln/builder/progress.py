@@ -6,27 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from llamakiln.builder.cost import cost_of
 from llamakiln.builder.planner import Plan
 from llamakiln.findings import Finding
+from llamakiln.machine.model import Machine
+from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.text import duration
 
 PhaseName = Literal["source", "patch", "test", "configure", "compile", "verify"]
 PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
 
-# Seconds for one architecture, from a profile of a real build. Only the proportions matter.
-_COSTS = tuple(
-    (re.compile(pattern), seconds)
-    for pattern, seconds in (
-        (r"/mmq-instance-\w+fp4\.cu\.o", 170.0),
-        (r"/fattn-mma\S*ncols2_1\.cu\.o", 140.0),
-        (r"/(mmq-instance\S*|mmvq)\.cu\.o", 80.0),
-        (r"/fattn-(mma|tile)\S*instance\S*\.cu\.o", 50.0),
-        (r"-instance\S*\.cu\.o", 22.0),
-        (r"\.cu\.o", 12.0),
-        (r"\.c(pp|xx)\.o", 8.0),
-    )
-)
-_OTHER_STEP = 0.5
 _CUDA_STATEMENT = re.compile(r"^build (\S+\.cu\.o): .*\n(?:  .*\n)*", re.MULTILINE)
 
 _STEP = re.compile(r"\[([0-9]+)/([0-9]+)\] (.*)")
@@ -65,16 +54,19 @@ class Progress:
         return f"{self.done}/{self.total}{left}"
 
 
-Event = Phase | Output | Planned | Progress | Finding
+@dataclass(frozen=True)
+class Refitted:
+    """The machine, now that a toolchain has been fetched."""
+
+    machine: Machine
+
+
+Event = Phase | Output | Planned | Refitted | Progress | Transfer | Finding
 Listener = Callable[[Event], object]
 
 
 def ignore(_event: Event) -> None:
     """The listener of a build that nobody watches."""
-
-
-def cost_of(step: str) -> float:
-    return next((cost for pattern, cost in _COSTS if pattern.search(step)), _OTHER_STEP)
 
 
 def longest_first(ninja_file: str) -> str:

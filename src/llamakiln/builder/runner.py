@@ -1,20 +1,25 @@
 """One clean build, from the user's choices to a proven build in the store."""
 
-import os
 import re
 import shlex
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from llamakiln.builder import lines, web_ui
 from llamakiln.builder.choices import Choices, with_named_tools, would_ignore
 from llamakiln.builder.cmake import configure_command, tool
+from llamakiln.builder.cost import job_count, seconds_to_compile
+from llamakiln.builder.equipping import Outfitter
+from llamakiln.builder.fetching import Consent
+from llamakiln.builder.harvest import harvest
+from llamakiln.builder.linking import shortcomings
 from llamakiln.builder.logs import BuildLog, build_log
 from llamakiln.builder.planner import plan
-from llamakiln.builder.preparation import PreparedBuild, prepare_build
+from llamakiln.builder.preparation import PreparedBuild, cannot_start, prepare_build
 from llamakiln.builder.progress import (
     Listener,
     Output,
@@ -26,67 +31,22 @@ from llamakiln.builder.progress import (
 )
 from llamakiln.builder.source import Checkout, source_from
 from llamakiln.builder.toolkit_view import ToolkitView
-from llamakiln.builder.tree import CUDA_SOURCES, UNDEMANDING, Tree
-from llamakiln.builder.workspace import (
-    build_environment,
-    check_usable,
-    job_count,
-    stream,
-    workspace,
-)
+from llamakiln.builder.tree import CUDA_SOURCES, Tree
+from llamakiln.builder.workspace import build_environment, check_usable, stream, workspace
 from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
-from llamakiln.store.builds import check_room
 from llamakiln.store.evidence import with_evidence
-from llamakiln.store.manifest import (
-    SERVER,
-    AppliedPatch,
-    Architectures,
-    Build,
-    Manifest,
-    Recipe,
-    Revision,
-)
+from llamakiln.store.manifest import AppliedPatch, Architectures, Build, Manifest, Recipe, Revision
 from llamakiln.store.results import mark
 from llamakiln.toolbox.documents import write_document
 from llamakiln.toolbox.processes import raise_if_cancelled, run
+from llamakiln.toolbox.staging import check_room, staging
 from llamakiln.toolbox.text import MIB
-
-_LIBRARY = re.compile(r"lib.+\.so(\.[0-9]+)*")
 
 _ROOM_FOR_SOURCE = 300 * MIB
 _ROOM_FOR_A_KERNEL_FILE = 2 * MIB  # for each architecture: its object, and its share of the library
 _UNUSED_VARIABLES = re.compile(r"variables were not used by the project:\n\n((?: +\S+\n)+)")
-
-
-def harvest(build_dir: Path, programs: Sequence[str], into: Path) -> None:
-    """llama.cpp puts everything in bin, but a fork or a CMake option may not."""
-    found = {path.name: path for path in _strays(build_dir, programs)}
-    if (build_dir / "bin").is_dir():
-        found |= {path.name: path for path in (build_dir / "bin").iterdir()}
-    if SERVER not in found or not found[SERVER].is_file():
-        fix = "Check that the source is llama.cpp, and that no option turns the server off."
-        raise Refused("server-not-built", f"The build made no {SERVER}.", fix)
-    into.mkdir()
-    # The workspace is about to go, so a link into it has to become what it points to.
-    outward = {name for name, path in found.items() if _leads_elsewhere(path, found)}
-    for name in outward:
-        shutil.copy(found[name], into / name)
-    for name in found.keys() - outward:
-        shutil.move(found[name], into / name)
-
-
-def _strays(build_dir: Path, programs: Sequence[str]) -> Iterator[Path]:
-    for parent, folders, names in os.walk(build_dir):
-        folders[:] = sorted(set(folders) - {"CMakeFiles", "node_modules"})
-        if Path(parent) == build_dir / "bin":
-            folders.clear()
-        yield from (Path(parent, n) for n in names if n in programs or _LIBRARY.fullmatch(n))
-
-
-def _leads_elsewhere(path: Path, found: dict[str, Path]) -> bool:
-    return path.is_symlink() and path.is_file() and str(path.readlink()) not in found
 
 
 def run_build(
@@ -98,10 +58,12 @@ def run_build(
     listener: Listener = ignore,
     cancel: threading.Event | None = None,
     into: Path | None = None,
+    consent: Consent | None = None,
 ) -> Build:
     """Raises Refused with the first cause and the log, or Cancelled, and then changes nothing.
 
     A build made `into` a new folder on the store's disk stays out of the store.
+    Without `consent`, no toolchain is fetched.
     """
     if machine.from_file:
         fix = Fix.by("build", "Build here for that machine instead.", target="FILE")
@@ -111,17 +73,25 @@ def run_build(
     machine, choices = with_named_tools(
         machine, choices.replace(source=choices.source or source_from())
     )
-    if choices.source and choices.source.is_remote and not plan(machine, choices, UNDEMANDING).ok:
-        raise Refused.of(plan(machine, choices).findings)
-    started = time.monotonic()
+    outfitter = Outfitter(choices, consent, listener, cancel)
+    while cannot_start(machine, choices):
+        refused = plan(machine, choices)
+        if not (equipped := outfitter.equipped(machine, refused)):
+            raise Refused.of(refused.findings)
+        machine = equipped
     with workspace() as folder, build_log(listener) as log:
+        started = time.monotonic()
         check_room(folder, _ROOM_FOR_SOURCE, "Building")
-        prepared = prepare_build(machine, choices, folder, log, cancel)
+        prepared = prepare_build(machine, choices, folder, log, cancel, outfitter=outfitter)
         recipe, checkout = prepared.plan.recipe, prepared.checkout
         if not prepared.plan.ok or recipe is None or checkout is None:
             raise Refused.of(prepared.plan.findings, log.path if prepared.failed_pairs else None)
         check_usable(folder, recipe.backend)
-        log(Planned(prepared.plan))
+        if checkout.repository and (line := checkout.repository.line_named(recipe.source.ref)):
+            lines.remember(line)
+        jobs = jobs or job_count(machine.system, recipe.backend)
+        seconds = seconds_to_compile(recipe, prepared.tree, jobs)
+        log(Planned(prepared.plan.replace(seconds=seconds)))
         arguments = (
             *prepared.plan.cmake_args,
             *_identity(checkout.revision, prepared.tree, recipe),
@@ -129,10 +99,13 @@ def run_build(
         work = _Work(recipe, folder, log, cancel)
         check_room(folder, _room_to_compile(recipe, checkout), "Building")
         work.configure(arguments, checkout)
-        work.compile(jobs or job_count(machine.system, recipe.backend))
+        with web_ui.kept_for(checkout.revision, recipe, work.build_dir):
+            work.compile(jobs)
         log(Phase("verify"))
         planned = _manifest(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
         build = work.publish(planned, prepared, checkout, into, keep_name=name is not None)
+    for finding in shortcomings(build, len(prepared.plan.cards)):
+        listener(finding)
     for target in choices.machines:
         mark(build, target, "planned")
     return build
@@ -173,8 +146,8 @@ class _Work:
         *,
         keep_name: bool,
     ) -> Build:
-        with builds.staging() as staged:
-            harvest(self.build_dir, self.recipe.programs, staged / "bin")
+        with staging(builds.builds_dir()) as staged:
+            harvest(self.build_dir, self.recipe, staged / "bin")
             shutil.copyfile(self.build_dir / "CMakeCache.txt", staged / "CMakeCache.txt")
             for report in prepared.patches:
                 (staged / "patches").mkdir(exist_ok=True)
@@ -190,9 +163,9 @@ class _Work:
             return builds.publish(staged, manifest.replace(name=name))
 
     def _run(self, argv: Sequence[str], meter: ProgressMeter | None) -> None:
-        def on_lines(lines: list[str]) -> None:
-            self.log(Output(tuple(lines)))
-            readings = [meter.read(line, time.monotonic()) for line in lines] if meter else []
+        def on_lines(said: list[str]) -> None:
+            self.log(Output(tuple(said)))
+            readings = [meter.read(line, time.monotonic()) for line in said] if meter else []
             for progress in [one for one in readings if one][-1:]:
                 self.log(progress)
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from llamakiln.builder.git import Repository, checked_ref, run_git
-from llamakiln.findings import BadInput
+from llamakiln.builder.git import GitListener, Repository, checked_ref, nobody
+from llamakiln.findings import BadInput, KilnError
 from llamakiln.store.manifest import UPSTREAM, Revision, Source
 from llamakiln.toolbox.files import sha256, user_path
 from llamakiln.toolbox.preferences import load_preferences
@@ -131,23 +131,49 @@ def source_from(typed: str | None = None, ref: str | None = None) -> Source:
     return source.replace(location=str(user_path(location)))
 
 
-def open_repository(source: Source, cancel: threading.Event | None = None) -> Repository | None:
+def default_source() -> Source:
+    """For a plan, which can do without a settings file that detection reports as broken."""
+    try:
+        return source_from()
+    except KilnError:
+        return Source()
+
+
+def is_repository(source: Source) -> bool:
+    """Whether it looks like one, which can be told without git."""
+    folder = Path(source.location)
+    return source.is_remote or (folder / ".git").exists() or (folder / "HEAD").is_file()
+
+
+def open_repository(
+    source: Source, cancel: threading.Event | None = None, listener: GitListener = nobody
+) -> Repository | None:
     """The source's history. None for an archive or a plain folder."""
     if source.is_remote:
         if source.location.endswith((".tar.gz", ".tgz", ".tar.xz", ".zip")):
             message = f"{source.label} is an archive on the web."
             raise BadInput("source-invalid", message, "Download it, and name the file.")
-        return Repository.mirror_of(source.location, cancel)
+        return Repository.mirror_of(source.location, cancel, listener)
     folder = Path(source.location)
     if not folder.exists():
         raise BadInput("source-missing", f"There is no source at {folder}.", _KINDS)
-    looks_like_one = (folder / ".git").exists() or (folder / "HEAD").is_file()
-    is_repository = looks_like_one and run_git(folder, "rev-parse", "--verify", "HEAD").ok
-    return Repository(folder, cancel=cancel) if is_repository else None
+    return Repository.at(folder, cancel, listener) if is_repository(source) else None
 
 
-def lay_out(source: Source, into: Path, cancel: threading.Event | None = None) -> Checkout:
-    repository, location = open_repository(source, cancel), Path(source.location)
+def lay_out(
+    source: Source,
+    into: Path,
+    cancel: threading.Event | None = None,
+    listener: GitListener = nobody,
+) -> Checkout:
+    location = Path(source.location)
+    try:
+        repository = open_repository(source, cancel, listener)
+    except BadInput as failure:
+        if source.ref or failure.finding.cause != "permission-denied":
+            raise
+        repository, why = None, failure.finding.as_warning()
+        listener(why.replace(message=f"{why.message} Its files are built with no version."))
     if repository and (source.ref or source.is_remote or not (location / ".git").exists()):
         commit = repository.resolve(source.ref)
         repository.export(commit, into)

@@ -71,9 +71,9 @@ def weigh_toolkit(toolkit: Toolkit, demand: Demand) -> ToolkitFitness:
     options = demand.options
     if avoids_driver := _must_avoid_driver(toolkit, demand):
         options = {**options, NO_VMM: "ON"}
-        command = install_parts(demand.system, toolkit, ["driver-stub"])
+        fix = install_parts(demand.system, toolkit, ["driver-stub"], "Install the stub")
         message = f"There is no libcuda to link against, so {NO_VMM} is on, which costs memory."
-        cautions.append(warning("driver-stub-missing", message, f"To avoid that: {command}"))
+        cautions.append(warning("driver-stub-missing", message, fix))
     return ToolkitFitness(
         toolkit=toolkit,
         architectures=architectures,
@@ -129,8 +129,7 @@ def _obstacles(
     tree, options = demand.tree, demand.options
     if lacking := [part for part in toolkit.missing if not tree.can_do_without(part, options)]:
         what = parts_in_words(lacking)
-        command = install_parts(demand.system, toolkit, lacking)
-        fix = f"Install {what} for {toolkit.label}: {command}"
+        fix = install_parts(demand.system, toolkit, lacking, f"Install {what} for {toolkit.label}")
         yield error("toolkit-incomplete", f"{toolkit.label} lacks {what}.", fix)
 
 

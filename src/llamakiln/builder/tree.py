@@ -16,6 +16,9 @@ _TOOLKIT_HEADER = re.compile(r"cu(?!char)|nv|nccl|cooperative_groups|mma\.h|thru
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|endif|include)\w*(.*)", re.MULTILINE)
 _OTHER_VENDORS = re.compile(r"\bGGML_USE_(HIP|MUSA)\b|defined|[\s!&|()\\]|//.*")
 _DEPRECATION = re.compile(r"llama_option_depr\(\s*\w+\s+(\w+)\s*(\w*)\s*\)")
+_USUAL_STANDARD_HEADERS = ("array", "atomic", "cmath", "functional", "memory", "mutex", "vector")
+_STANDARD_HEADER = re.compile(r"[a-z_]+")
+_HOST_SOURCES = "src/** common/** tools/server tools/mtmd/** vendor/* ggml/src ggml/src/ggml-cpu"
 _NOT_WALKED = {".git", "models", "node_modules", "docs", "gguf-py"}
 
 
@@ -32,6 +35,11 @@ class Tree:
     libraries: tuple[str, ...] = ("cudart", "cublas", "cuda_driver")
     rewrites_blackwell: bool = True
     requires_curl: bool = False
+    standard_headers: tuple[str, ...] = _USUAL_STANDARD_HEADERS
+    """Those of C++ that nvcc has to read."""
+    kernel_files: tuple[str, ...] = ()
+    host_bytes: int | None = None
+    """The size of the C++ that a server is made of."""
 
     def mentions(self, word: str) -> bool:
         return self.words is None or word in self.words
@@ -58,10 +66,15 @@ def read_tree(root: Path) -> Tree:
     cmake = "\n".join(_cmake_files(root))
     cuda_cmake = _text(root / CUDA_SOURCES / "CMakeLists.txt")
     certain: dict[str, bool] = {}
+    standard = set(_USUAL_STANDARD_HEADERS)
     for path in sorted((root / CUDA_SOURCES).rglob("*")):
         if path.suffix in (".cu", ".cuh", ".h") and path.stem not in ("hip", "musa"):
-            for header, always in _toolkit_includes(_text(path)):
-                certain[header] = certain.get(header, False) or always
+            for header, always in _includes(_text(path)):
+                if _TOOLKIT_HEADER.match(header):
+                    certain[header] = certain.get(header, False) or always
+                elif always and _STANDARD_HEADER.fullmatch(header):
+                    standard.add(header)
+    host = (path for folder in _HOST_SOURCES.split() for path in root.glob(f"{folder}/*.cpp"))
     linked = re.findall(r"CUDA::(\w+)", cuda_cmake)
     if not any(header.startswith("cublas") for header in certain):
         linked = [name for name in linked if not name.startswith("cublas")]
@@ -73,6 +86,9 @@ def read_tree(root: Path) -> Tree:
         libraries=tuple(dict.fromkeys(name for name in linked if not name.endswith("_static"))),
         rewrites_blackwell="12[0-9]" in cuda_cmake,
         requires_curl=bool(re.search(r"option\(\s*LLAMA_CURL\b.*\bON\s*\)", cmake)),
+        standard_headers=tuple(sorted(standard)),
+        kernel_files=tuple(sorted(path.name for path in (root / CUDA_SOURCES).rglob("*.cu"))),
+        host_bytes=sum(path.lstat().st_size for path in host),
     )
 
 
@@ -88,13 +104,13 @@ def _cmake_files(root: Path) -> Iterator[str]:
                 yield _text(Path(parent, name))
 
 
-def _toolkit_includes(source: str) -> Iterator[tuple[str, bool]]:
-    """Each toolkit header, and whether every build for NVIDIA's cards includes it."""
+def _includes(source: str) -> Iterator[tuple[str, bool]]:
+    """Each header in angle brackets, and whether every build for NVIDIA's cards includes it."""
     conditional: list[bool] = []
     for directive, rest in _DIRECTIVE.findall(source):
         if directive == "if":
             conditional.append(bool(_OTHER_VENDORS.sub("", rest)))
         elif directive == "endif":
             del conditional[-1:]
-        elif (name := re.match(r"\s*<([\w./-]+)>", rest)) and _TOOLKIT_HEADER.match(name[1]):
+        elif name := re.match(r"\s*<([\w./-]+)>", rest):
             yield name[1], not any(conditional)

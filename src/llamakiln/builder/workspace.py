@@ -19,13 +19,11 @@ from pexpect.fdpexpect import fdspawn
 from llamakiln import paths
 from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.findings import BadInput
-from llamakiln.machine.model import System
+from llamakiln.machine.fetched import find_program
 from llamakiln.store.manifest import Backend, Recipe
 from llamakiln.toolbox.files import remove_tree
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import is_secret_name, listed, plain
-
-_MIB_FOR_A_JOB = {"cuda": 2048, "cpu": 1280}
 
 # CMake and Ninja cannot quote the first five; nvcc splits at commas and runs its steps in a shell.
 _UNQUOTABLE = {"cpu": ';"|\\\n', "cuda": ';"|\\\n,$`'}
@@ -37,6 +35,8 @@ _STEERS_A_BUILD = re.compile(
     r"|INCLUDES|LIBRARIES|CICC_PATH|GIT_DIR|GIT_WORK_TREE|SOURCE_DATE_EPOCH|CLICOLOR_FORCE"
     r"|\w*(TOKEN|SECRET|PASSWORD)\w*|\w+_KEY|SSH_AUTH_SOCK"
 )
+
+_COMPILER_CACHE = "20G"  # ccache's own 5 GB would be shared with all else that the user compiles
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3
@@ -100,6 +100,11 @@ def build_environment(
         env["LD_LIBRARY_PATH"] = ":".join(harmless)
     if recipe.toolkit:
         env["PATH"] = f"{ToolkitView(recipe.toolkit).nvcc.parent}:{env.get('PATH', os.defpath)}"
+    if ccache := find_program("ccache"):
+        env["PATH"] = f"{env.get('PATH', os.defpath)}:{ccache.parent}"
+    if "CCACHE_DIR" not in env:
+        env = {"CCACHE_MAXSIZE": _COMPILER_CACHE} | env
+        env["CCACHE_DIR"] = str(paths.cache_dir() / "ccache")
     return env | {
         "TERM": "dumb",  # or Ninja overwrites each line with the next
         "LC_ALL": "C.UTF-8",  # failures are recognised by their English wording
@@ -109,12 +114,6 @@ def build_environment(
         "CCACHE_BASEDIR": str(folder),
         "GIT_CEILING_DIRECTORIES": str(folder),
     }
-
-
-def job_count(system: System, backend: Backend) -> int:
-    """One for each core, unless memory would run out first."""
-    memory = system.memory_mib if system.free_mib is None else system.free_mib
-    return max(1, min(system.cores, memory // _MIB_FOR_A_JOB[backend]))
 
 
 def stream(

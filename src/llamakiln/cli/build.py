@@ -6,6 +6,7 @@ import typer
 
 from llamakiln.cli.options import (
     RECIPE,
+    Fetch,
     Jobs,
     Json,
     MachineFile,
@@ -66,6 +67,7 @@ def plan(
 @commands.command(
     epilog=examples(
         "llamakiln build",
+        "llamakiln build --fetch --ref nightly",
         "llamakiln build --source ~/llama.cpp --name mine",
         "llamakiln build --like current --ref master",
         "llamakiln build --target laptop.json --target server.json",
@@ -75,6 +77,7 @@ def plan(
 def build(
     context: typer.Context,
     name: Annotated[str | None, option("NAME", "Default: the ref and the toolkit.")] = None,
+    fetch: Fetch = False,
     jobs: Jobs = None,
     verbose: Verbose = False,
     as_json: Json = False,
@@ -82,6 +85,7 @@ def build(
     """Make a clean build, prove its code against the recipe, and keep it.
 
     Only the first build becomes current unasked. Your own checkout is never changed.
+    On a terminal it offers to fetch a toolkit or a compiler that is missing.
     """
     from llamakiln.advice.builds import build_and_advise
     from llamakiln.builder.choices import choices_from
@@ -91,7 +95,10 @@ def build(
 
     choices = choices_from(context.params)
     with building(verbose=verbose) as view:
-        built = build_and_advise(detect(), choices, name=name, jobs=jobs, listener=view)
+        consent = view.consent(given=fetch, for_helpers_alone=fetch)
+        built = build_and_advise(
+            detect(), choices, name=name, jobs=jobs, listener=view, consent=consent
+        )
     if as_json:
         output.print_json(
             {"ok": True, **built.manifest.model_dump(mode="json"), "path": built.path}

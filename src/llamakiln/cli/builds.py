@@ -9,6 +9,7 @@ from llamakiln.cli import inspect
 from llamakiln.cli.inspect import WithModel, WithProfile
 from llamakiln.cli.options import (
     BuildName,
+    Fetch,
     Json,
     MachineFile,
     Yes,
@@ -269,10 +270,16 @@ def import_archive(
     name: NewName = None,
     profile: WithProfile = None,
     model: WithModel = None,
+    fetch: Fetch = False,
     as_json: Json = False,
 ) -> None:
-    """Check an exported build, take it in and verify it here. This runs its programs."""
+    """Check an exported build, take it in and verify it here. This runs its programs.
+
+    On a terminal it offers to fetch the CUDA runtime, if this machine lacks it.
+    """
+    from llamakiln.builder.runtimes import supply_runtime
     from llamakiln.cli import output
+    from llamakiln.cli.progress_view import building
     from llamakiln.machine.detect import detect
     from llamakiln.store.archive import import_build
     from llamakiln.toolbox.files import user_path
@@ -280,6 +287,8 @@ def import_archive(
     to_try, machine = inspect.profile_to_try(profile, model), detect()
     build = import_build(user_path(file), name, machine)
     (output.say if as_json else output.show)(f"Imported {build.name}.")
+    with building(verbose=False) as view:
+        build = supply_runtime(build, machine, view.consent(given=fetch), view)
     verification = inspect.verify_and_show(build, machine, profile, to_try, as_json)
     if as_json:
         output.print_json(_record(build) | inspect.verification_document(verification))

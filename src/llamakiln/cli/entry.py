@@ -5,6 +5,7 @@ import gc
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ _COMPLETING = "_LLAMAKILN_COMPLETE"
 _MODULES = {
     "root": ("detect",),
     "build": ("plan", "build"),
+    "toolchain": ("toolchain",),
     "builds": ("builds",),
     "inspect": ("inspect", "verify"),
     "models": ("models", "fit"),
@@ -55,6 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(ending, signal.default_int_handler)
     _prepare_streams()
+    _hide_passwords(arguments)
     try:
         _run(arguments)
     except KeyboardInterrupt:
@@ -87,6 +90,13 @@ def _run(arguments: list[str]) -> None:
             report_usage(reason.format_message(), arguments)
         sys.stdout.flush()
         raise
+
+
+def _hide_passwords(arguments: Sequence[str]) -> None:
+    for login in re.findall(r"(?i)https?://([^/\s]+@)", " ".join(arguments)):
+        from llamakiln.toolbox.processes import hide_from_ps
+
+        hide_from_ps(login)
 
 
 def _spare_the_collector() -> None:

@@ -74,13 +74,16 @@ def _with_common_options(orders: AnyOrders, given: dict[str, Any]) -> AnyOrders:
 def upgrade(
     context: typer.Context,
     check: Annotated[bool, switch("Only show what is new.", "--check", "--dry-run")] = False,
-    model: Annotated[
-        list[Path] | None, option("FILE", "Say whether the newer source knows this model.")
-    ] = None,
+    model: Annotated[list[Path] | None, option("FILE", "Say which tag knows this model.")] = None,
     profile: Profiles = None,
     source: Annotated[str | None, option("URL|DIR", "Default: the current build's.")] = None,
     ref: Annotated[
-        str | None, option("REF", "Default: the latest release, or the branch being followed.")
+        str | None,
+        option(
+            "REF",
+            "A tag, branch or commit, or the line to follow from now on: stable or nightly. "
+            "Default: the newest on your line, or on the branch being followed.",
+        ),
     ] = None,
     repeats: Annotated[
         int, typer.Option(metavar="N", min=2, max=100, help="Launches of each build.")

@@ -74,7 +74,9 @@ _SHARED: dict[str, tuple[Any, Any, Any]] = {
     "ref": (
         _Text,
         option(
-            "REF", "A tag, branch or commit. Default: the latest release, or a folder as it is."
+            "REF",
+            "A tag, branch or commit, or the line to follow from now on: stable or nightly. "
+            "Default: the newest on your line, or a folder as it is.",
         ),
         None,
     ),
@@ -119,6 +121,7 @@ TRIAL = ("request", "judge", "hang_after", "stop_running", "fresh")
 Jobs = Annotated[
     int | None, option("N", "Default: what cores and memory allow.", "--jobs", "-j", min=1)
 ]
+Fetch = Annotated[bool, switch("Fetch what is missing, without asking.", "--fetch")]
 Verbose = Annotated[bool, switch("Show every line of a build.", "--verbose", "-v")]
 
 

@@ -94,10 +94,13 @@ def live(status: Callable[[], Table]) -> AbstractContextManager[object]:
     return Live(console=err, transient=True, get_renderable=status, redirect_stdout=False)
 
 
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
 def confirm(question: str, *, yes: bool = False) -> None:
     """Ask before something destructive. Without a terminal, the command itself is the consent."""
-    asking = not yes and sys.stdin.isatty() and sys.stderr.isatty()
-    if asking and not typer.confirm(plain(question), err=True):
+    if not yes and can_ask() and not typer.confirm(plain(question), err=True):
         raise Cancelled
 
 

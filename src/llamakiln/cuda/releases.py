@@ -127,9 +127,20 @@ def clashes_with_glibc(toolkit: Version, glibc: Version) -> bool:
     return glibc >= Version.of(2, 41) and toolkit.release < Version.of(13, 0)
 
 
+def clashes_with_libstdcxx(toolkit: Version, gcc_major: int) -> bool:
+    """Before 11.6.2, whose nvcc is 11.6.124, nvcc cannot parse GCC 11's std_function.h."""
+    return gcc_major == 11 and toolkit < Version.of(11, 6, 124)
+
+
 MISCOMPILED_TYPES = ("IQ1_S", "IQ2_S", "IQ3_S")
+_MENDED = Version.of(13, 2, 86)
+
+
+def first_sound(release: Version) -> Version:
+    """The earliest nvcc of a release that is not reported to miscompile."""
+    return _MENDED if release == _MENDED.release else release
 
 
 def miscompiles(toolkit: Version, capability: Capability) -> bool:
     """Whether this nvcc is reported to corrupt MISCOMPILED_TYPES on such a card."""
-    return capability.major == 12 and Version.of(13, 2) <= toolkit < Version.of(13, 2, 86)
+    return capability.major == 12 and toolkit < first_sound(toolkit.release)

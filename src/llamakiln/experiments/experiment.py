@@ -37,6 +37,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.servers import list_servers
 from llamakiln.store.manifest import Build
+from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.files import remove_tree, short_hash
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import counted, duration, listed
@@ -122,6 +123,13 @@ class Watcher:
                 return
             self._told.add(event.message)
         self.listener(event)
+
+    def hear_of_source(self, event: Transfer | Finding) -> None:
+        self.tell(
+            Status(f"Fetching {event.what}", event.detail, event.fraction)
+            if isinstance(event, Transfer)
+            else event
+        )
 
 
 @dataclass(frozen=True)
@@ -232,6 +240,8 @@ class Experiment:
                 steps = f"compile {event.done}/{event.total}"
                 status = self.pace.status(doing, steps, event.seconds_left)
                 self.tell(replace(status, fraction=status.fraction or event.done / event.total))
+            elif isinstance(event, Transfer):
+                self.tell(self.pace.status(doing, f"fetch {event.summary}"))
             elif isinstance(event, Output | Finding):
                 self.tell(event)
 

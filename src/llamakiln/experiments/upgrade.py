@@ -1,192 +1,35 @@
 """A newer llama.cpp, made current only once it has passed on the saved profiles."""
 
 import shlex
-import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ConfigDict, Field, computed_field, field_serializer
+from pydantic import ConfigDict, Field, computed_field
 
-from llamakiln.builder import history
+from llamakiln.builder import lines
 from llamakiln.builder.choices import Choices
-from llamakiln.builder.git import LATEST, Repository, checked_ref
-from llamakiln.builder.history import Commit
-from llamakiln.builder.source import open_repository, source_from
+from llamakiln.builder.source import open_repository
 from llamakiln.experiments import records, subjects
 from llamakiln.experiments.compare import Rivals
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
+from llamakiln.experiments.news import News, gather_news, names_a_ref
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
-from llamakiln.findings import Cancelled, Finding, Fix, KilnError, Refused, note, warning
+from llamakiln.findings import Fix, Refused, warning
 from llamakiln.machine.model import Machine
-from llamakiln.models.model import Model, read_model
+from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.store import builds
-from llamakiln.store.abilities import ARCHITECTURE_FILES, architectures_in, knows_architecture
-from llamakiln.store.manifest import Build, Source
-from llamakiln.toolbox.text import counted
+from llamakiln.store.manifest import Build
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
 
 Verdict = Literal["upgraded", "up-to-date", "available", "failed", "slower", "not-tested"]
-
-
-class ModelSupport(Value):
-    model: str
-    architecture: str
-    now: bool | None
-    after: bool | None
-    """Whether the current build, and the newer source, know it. None: it cannot be told."""
-
-
-class News(Value):
-    source: Source
-    """With the ref that will be built."""
-    commit: str | None = None
-    """None for an archive or a plain folder."""
-    label: str
-    is_newer: bool = True
-    commits: tuple[Commit, ...] | None = None
-    """Since the current build, oldest first. None where its commit is not in that history."""
-    new_architectures: tuple[str, ...] = ()
-    models: tuple[ModelSupport, ...] = ()
-    findings: tuple[Finding, ...] = ()
-
-    @field_serializer("source")
-    def _without_credentials(self, source: Source) -> Source:
-        return source.public
-
-
-def newest_ref(repository: Repository, followed: str | None) -> str:
-    """The branch that was followed, or else the latest release, or a checkout's own later work."""
-    repository.refresh()
-    if followed and repository.commit_of(f"refs/heads/{followed.removeprefix('origin/')}"):
-        return followed
-    release = repository.latest_release()
-    if release is None or repository.url:
-        return release or "HEAD"
-    behind = history.is_ancestor(repository, repository.resolve("HEAD"), release)
-    return release if behind else "HEAD"
-
-
-def gather_news(
-    old: Build | None,
-    named: Source | None,
-    ref: str | None,
-    backends: Collection[str],
-    models: Iterable[Model],
-    cancel: threading.Event | None,
-) -> News:
-    """With no source named, it is the current build's, or what that checkout was cloned from."""
-    since = old.manifest.revision.commit if old else None
-    findings: list[Finding] = []
-    source, repository = _target(old, named, ref, findings, cancel)
-    if repository is None:
-        return News(source=source, label=source.label, findings=tuple(findings))
-    commit = repository.resolve(source.ref)
-    known = _architectures(repository, commit)
-    news = News(source=source, commit=commit, label=repository.revision(commit).label)
-    if old and since and history.has_commit(repository, since):
-        news = news.replace(
-            is_newer=not history.is_ancestor(repository, commit, since),
-            commits=history.commits_between(repository, since, commit, backends),
-        )
-        if news.is_newer and (own := history.commits_between(repository, commit, since, ())):
-            message = f"{old.name} has {counted(len(own), 'commit')} that {news.label} lacks."
-            findings.append(
-                warning(
-                    "work-left-behind",
-                    message,
-                    Fix.by("retry", "Carry one over as a patch.", patch="pick:COMMIT"),
-                )
-            )
-    elif old:
-        message = f"The commit of {old.name} is not in that history, so what is new is not known."
-        findings.append(note("revision-unknown", message))
-    if old and old.manifest.revision.local_changes:
-        message = f"{old.name} was built with uncommitted edits, which are not carried over."
-        fix = Fix.by(
-            "retry", "Save them with git diff, and give that file as a patch.", patch="FILE"
-        )
-        findings.append(warning("work-left-behind", message, fix))
-    before = old.manifest.model_architectures if old else None
-    return news.replace(
-        new_architectures=sorted(set(known) - set(before)) if known and before else (),
-        models=[_support(model, old, known) for model in models],
-        findings=findings,
-    )
-
-
-def _support(model: Model, old: Build | None, known: Collection[str] | None) -> ModelSupport:
-    return ModelSupport(
-        model=model.path.name,
-        architecture=model.architecture,
-        now=knows_architecture(old, model.architecture) if old else None,
-        after=None if known is None else model.architecture in known,
-    )
-
-
-def _architectures(repository: Repository, commit: str) -> tuple[str, ...] | None:
-    texts = (repository.file_at(commit, name) for name in ARCHITECTURE_FILES)
-    return next(filter(None, map(architectures_in, texts)), None)
-
-
-def _target(
-    old: Build | None,
-    named: Source | None,
-    ref: str | None,
-    findings: list[Finding],
-    cancel: threading.Event | None,
-) -> tuple[Source, Repository | None]:
-    recipe = old.manifest.recipe if old else None
-    followed = recipe.source.ref if recipe else None
-    source = named or (recipe.source.replace(ref=None) if recipe else source_from())
-    try:
-        repository = open_repository(source, cancel)
-    except KilnError as failure:
-        if named or failure.finding.cause != "source-missing" or not recipe:
-            raise
-        repository = None
-    if repository is None and not named and recipe:
-        source = source_from()  # an archive never has anything newer
-        repository = open_repository(source, cancel)
-    source = source.replace(ref=ref and checked_ref(ref))
-    if repository is None:
-        return source, None
-    if ref and ref != LATEST:
-        origin = None if repository.url or repository.commit_of(ref) else repository.upstream()
-        return (source.replace(location=origin.url), origin) if origin else (source, repository)
-    followed = None if ref else followed
-    here = source.replace(ref=newest_ref(repository, followed))
-    if named or repository.url:
-        return here, repository
-    return _origin(repository, here, old, followed, findings) or (here, repository)
-
-
-def _origin(
-    checkout: Repository, here: Source, old: Build | None, followed: str | None, said: list[Finding]
-) -> tuple[Source, Repository] | None:
-    """We never fetch into the user's checkout, so what it has not pulled comes from a mirror."""
-    try:
-        mirror = checkout.upstream()
-        if mirror is None or mirror.url is None:
-            return None
-        ref = newest_ref(mirror, followed)
-        own, theirs = checkout.resolve(here.ref), mirror.resolve(ref)
-    except Cancelled:
-        raise
-    except KilnError as failure:
-        why = failure.finding
-        said.append(warning(why.cause, f"{why.message} The checkout is used as it is."))
-        return None
-    built = old.manifest.revision.commit if old else None
-    has_own_news = own != built and not history.is_ancestor(mirror, own, theirs)
-    return None if has_own_news else (Source(location=mirror.url, ref=ref), mirror)
 
 
 class UpgradeOrders(BuildingOrders):
@@ -302,14 +145,31 @@ def check_for_upgrade(
     watcher.tell(Status("Looking for a newer source"))
     compiled = subjects.backends(orders.choices, machine) | {"cuda"}
     news = gather_news(
-        old, orders.choices.source, orders.ref, compiled, models.values(), watcher.cancel
+        old,
+        orders.choices.source,
+        orders.ref,
+        compiled,
+        models.values(),
+        watcher.cancel,
+        watcher.hear_of_source,
     )
     wanted = {model.path.name for model in asked}
     worth_a_word = [m for m in news.models if m.model in wanted or False in (m.now, m.after)]
     news = news.replace(models=worth_a_word)
-    settled = old and not news.is_newer and not orders.ref and _same_recipe(orders.choices, old)
+    stays = old and not news.is_newer and not names_a_ref(orders.ref)
+    settled = old and stays and _same_recipe(orders.choices, old)
+    if old and stays and not settled and news.commit is None:
+        message = f"The source lacks the commit of {old.name}, and its newest is older."
+        raise Refused("revision-unknown", message, Fix.by("retry", "Name a ref.", ref="REF"))
+    if old and news.is_older and not stays:
+        message = f"{news.label} is older than {old.name}, so this goes back."
+        news = news.saying(warning("work-left-behind", message))
     twin = news.commit and subjects.stored_build(orders.choices, news.commit)
     up_to_date = settled or (old and twin == old)
+    stale = next((one for one in news.findings if one.cause == "source-stale"), None)
+    if up_to_date and stale:
+        message = f"Cannot fetch {news.source.replace(ref=None).label}, to see what is new."
+        raise Refused("source-unreachable", message, "Check the network.", stale.evidence)
     if up_to_date and not only_look:
         records.forget_journal(orders.kind)
     return Upgrade(
@@ -325,6 +185,8 @@ def upgrade(
     orders: UpgradeOrders, machine: Machine, watcher: Watcher, checked: Upgrade | None = None
 ) -> Upgrade:
     outcome = checked or check_for_upgrade(orders, machine, watcher)
+    if outcome.news.line:
+        lines.remember(outcome.news.line)
     if outcome.verdict == "up-to-date":
         return outcome
     old, news, profiles = _old(orders), outcome.news, _profiles(orders, watcher)

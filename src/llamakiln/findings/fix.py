@@ -10,6 +10,7 @@ from llamakiln.values import Value
 Action = Literal[
     "retry",  # whatever was just asked, with the fix's details added
     "detect", "write-machine-file", "plan", "build",
+    "fetch", "fetch-runtime", "list-toolchains",
     "list-builds", "use-build", "remove-build", "prune", "adopt", "export-build",
     "inspect", "verify",
     "list-models", "list-profiles", "list-starters", "new-profile", "import-running",

@@ -50,5 +50,7 @@ CauseId = Literal[
     "last-good-build", "log-empty", "memory-free-now", "unknown", "bisect-ends", "bisect-in-doubt",
     "judge-failed", "nothing-to-resume", "nothing-to-save", "outcome-missing",
     "server-not-restored", "server-paused", "server-restored", "server-running", "trial-too-slow",
-    "trials-busy", "unfinished",
+    "trials-busy", "unfinished", "https-missing", "web-ui-missing", "nccl-missing",
+    "download-failed", "download-damaged", "toolchain-unavailable", "toolchain-missing",
+    "toolchain-in-use", "source-stale", "newer-line",
 ]  # fmt: skip

@@ -10,6 +10,7 @@ from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.workload import gpus_used, with_workers, worker_fault
 from llamakiln.launch import gpu_checks
 from llamakiln.launch.editing import check_exposure, check_overridden
+from llamakiln.launch.feature_checks import check_features
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
@@ -46,6 +47,13 @@ def check_files(settings: Settings, build: Build) -> Files:
     files.models = [one for one in (model, draft) if one]
     files.findings += [problem for one in files.models if (problem := _unloadable(one, build))]
     files.findings += _other_files(settings)
+    to_download = [one for one in files.findings if one.cause == "model-not-downloaded"]
+    # Through a mirror that speaks plain HTTP, any build can download.
+    hub = {**os.environ, **settings.env}
+    over_http = (hub.get("MODEL_ENDPOINT") or hub.get("HF_ENDPOINT", "")).startswith("http:")
+    files.findings += check_features(
+        settings, build, will_download=bool(to_download) and not over_http
+    )
     return files
 
 
@@ -115,7 +123,7 @@ def _unloadable(model: Model, build: Build) -> Finding | None:
             "model-arch-unknown",
             f"Build {build.name} does not know {model.architecture}, "
             f"the architecture of {model.path.name}.",
-            Fix.by("upgrade", "Make a newer build."),
+            Fix.by("upgrade", "Make a newer build.", model=model.path),
         )
     return None
 

@@ -210,6 +210,10 @@ API_KEY = Option("--api-key", text, adds_up=True, is_free_text=True, is_private=
 TOKEN = Option("-hft --hf-token", text, is_free_text=True, is_private=True)
 CONNECT_CODE = Option("--connect-code", text, is_private=True)
 API_PREFIX = Option("--api-prefix", text, "API_PREFIX")
+PROJECTOR_URL = Option("--mmproj-url -mmu", text)
+WEB_UI = Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on")
+WEB_UI_CONFIG = Option("--webui-config --ui-config", text)
+WEB_UI_CONFIG_FILE = Option("--webui-config-file --ui-config-file", text)
 SSL_KEY_FILE = Option("--ssl-key-file", text, "SSL_KEY_FILE", is_path=True)
 METRICS = Option("--metrics", switch, "ENDPOINT_METRICS")
 SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots")
@@ -241,10 +245,6 @@ _OTHERS: tuple[Option[Any], ...] = (
     Option("--cpu-moe-draft --spec-draft-cpu-moe", switch),
     Option("--n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", text),
     Option("--swa-checkpoints --ctx-checkpoints -ctxcp", text),
-    Option("--mmproj-url -mmu", text),
-    Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on"),
-    Option("--webui-config --ui-config", text),
-    Option("--webui-config-file --ui-config-file", text),
     Option("--webui-mcp-proxy --ui-mcp-proxy", switch),
     Option("--temp --temperature", text),
     Option("--typical --typical-p", text),

@@ -10,7 +10,7 @@ from pathlib import Path
 from llamakiln.findings import Finding, note
 from llamakiln.machine.model import Compiler
 from llamakiln.machine.places import distinct, is_program
-from llamakiln.machine.toolkits import PROBE_SECONDS
+from llamakiln.machine.toolkits import PROBE_SECONDS, system_library_dirs
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import first_line
 from llamakiln.values import Version
@@ -67,7 +67,16 @@ def probe_compiler(cxx: Path) -> Compiler | Finding:
         default=cxx.resolve() == next((one.resolve() for one in _SYSTEM_OWN if one.exists()), None),
         glibc=version("__GLIBC__", "__GLIBC_MINOR__"),
         libstdcxx=int(macros.get("_GLIBCXX_RELEASE", 0)) or None if clang else None,
+        runtime_dir=_runtime_dir(cxx),
     )
+
+
+def _runtime_dir(cxx: Path) -> Path | None:
+    said = run([cxx, "-print-file-name=libstdc++.so.6"], timeout=PROBE_SECONDS).stdout.strip()
+    if not said.startswith("/"):
+        return None
+    folder = Path(said).resolve().parent
+    return None if folder in [one.resolve() for one in system_library_dirs()] else folder
 
 
 def _by_preference(name: re.Match[str]) -> tuple[bool, bool, str]:

@@ -10,7 +10,9 @@ from pathlib import Path
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, error
 from llamakiln.machine import places
 from llamakiln.machine.compilers import compiler_candidates, probe_compiler
+from llamakiln.machine.fetched import OPENSSL_ALONE, find_program, toolchain_folders
 from llamakiln.machine.gpus import GpuProbe, probe_gpus
+from llamakiln.machine.libraries import find_libraries
 from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
 from llamakiln.machine.order import as_cuda_sees
 from llamakiln.machine.system import probe_system
@@ -38,6 +40,8 @@ def detect_gpus() -> Machine:
 def detect() -> Machine:
     cards = _start_probing_gpus()
     added, unreadable = _added_folders()
+    fetched = toolchain_folders()
+    added += fetched
     path_nvcc = shutil.which("nvcc")
     probes: list[Future[Toolkit | Compiler | Finding | None]] = []
     for nvcc in places.nvcc_candidates(os.environ, added):
@@ -49,10 +53,15 @@ def detect() -> Machine:
     answers = [*(probe.result() for probe in probes), *unreadable]
     compilers = [one for one in answers if isinstance(one, Compiler)]
     compilers.sort(key=lambda one: (one.default, one.family, one.version), reverse=True)
+    toolkits = each_once(one for one in answers if isinstance(one, Toolkit))
+    prefixes = [one.runtime_dir.parent for one in compilers if one.runtime_dir]
+    prefixes += [one.root for one in toolkits if one.root and one.layout != "debian"]
     return machine.replace(
-        toolkits=each_once(one for one in answers if isinstance(one, Toolkit)),
+        toolkits=toolkits,
         compilers=compilers,
-        ccache=shutil.which("ccache"),
+        ccache=find_program("ccache"),
+        has_git=bool(find_program("git")),
+        libraries=find_libraries((*prefixes, *(folder / OPENSSL_ALONE for folder in fetched))),
         problems=(*machine.problems, *(one for one in answers if isinstance(one, Finding))),
     )
 

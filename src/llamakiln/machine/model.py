@@ -16,6 +16,7 @@ from llamakiln.toolbox.text import listed, plain
 from llamakiln.values import Value, Version
 
 Layout = Literal["nvidia", "debian", "conda", "wheel", "hpc-sdk"]
+LibraryName = Literal["openssl", "curl", "nccl"]
 
 _ARCHES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
 _FAMILIES = {"g++": "gcc", "gnu": "gcc", "clang++": "clang", "llvm": "clang"}
@@ -141,10 +142,22 @@ class Compiler(Value):
     """The version of the headers it compiles against. conda's compilers bring their own."""
     libstdcxx: int | None = None
     """For Clang, the GCC major whose standard library it borrows."""
+    runtime_dir: Path | None = None
+    """Where its C++ library is, unless it is the system's."""
 
     @property
     def label(self) -> str:
         return f"{'GCC' if self.family == 'gcc' else 'Clang'} {self.version.release}"
+
+
+class Library(Value):
+    """One that can be built against: its headers are there too."""
+
+    name: LibraryName
+    include_dirs: tuple[Path, ...]
+    library_dir: Path
+    prefix: Path | None = None
+    """None for the system's own."""
 
 
 class Machine(Value):
@@ -156,6 +169,9 @@ class Machine(Value):
     toolkits: tuple[Toolkit, ...] = ()
     compilers: tuple[Compiler, ...] = ()
     ccache: Path | None = None
+    has_git: bool = True
+    libraries: tuple[Library, ...] | None = None
+    """None where nobody has looked."""
     problems: tuple[Finding, ...] = ()
     from_file: bool = Field(default=False, exclude=True)
     """Read from a file: none of its paths or cards may be touched."""

@@ -16,7 +16,6 @@ from llamakiln.llamacpp import options
 from llamakiln.machine.model import Compiler, Toolkit
 from llamakiln.store import builds
 from llamakiln.store.abilities import architectures_of_tree, found_in_binaries
-from llamakiln.store.builds import check_room
 from llamakiln.store.cmake_cache import CACHE, compiler_facts, is_on, read_cache
 from llamakiln.store.evidence import contents_of, described
 from llamakiln.store.manifest import (
@@ -31,6 +30,7 @@ from llamakiln.store.manifest import (
 )
 from llamakiln.toolbox.files import is_name, user_path
 from llamakiln.toolbox.processes import run
+from llamakiln.toolbox.staging import check_room, staging
 from llamakiln.values import Version
 
 # Options that people choose, with llama.cpp's defaults. Only a departure is part of the recipe.
@@ -135,7 +135,7 @@ def adopt(path: Path, name: str | None = None) -> Build:
     outline = Manifest(name=name, created=datetime.now(UTC), origin="adopted", adopted_from=server)
     build_folder = _build_folder(server.resolve())
     is_script = not head_of(server).startswith(elf.MAGIC)
-    with builds.staging() as folder:
+    with staging(builds.builds_dir()) as folder:
         (folder / "bin").mkdir()
         if is_script or (not build_folder and _is_packaged(server.resolve())):
             manifest = _refer(outline, server, folder)

@@ -14,13 +14,13 @@ from llamakiln.cuda.loader import system_folders
 from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
-from llamakiln.store.builds import check_room
 from llamakiln.store.evidence import alterations, contents_of
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.store.results import results_of
 from llamakiln.toolbox.documents import read_document
 from llamakiln.toolbox.files import folder_size, replacing
 from llamakiln.toolbox.processes import raise_if_cancelled
+from llamakiln.toolbox.staging import check_room, staging
 from llamakiln.toolbox.text import GIB, MIB, size
 
 SUFFIX = ".tar.gz"
@@ -88,7 +88,7 @@ def import_build(
     _check_kind(archive)
     if name is not None:
         builds.check_new_name(name)
-    with builds.staging() as folder:
+    with staging(builds.builds_dir()) as folder:
         try:
             _unpack(archive, folder, cancel)
             manifest = _checked_manifest(folder)

@@ -2,27 +2,23 @@
 
 import contextlib
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from llamakiln import paths
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.toolbox.documents import read_document, write_document
-from llamakiln.toolbox.files import checked_name, is_name, link_atomically, remove_tree, unused_name
-from llamakiln.toolbox.text import MIB, size, suggestion
+from llamakiln.toolbox.files import checked_name, is_name, link_atomically, unused_name
+from llamakiln.toolbox.staging import discard
+from llamakiln.toolbox.text import suggestion
 from llamakiln.values import Value
 
 CURRENT = "current"
 MANIFEST = "manifest.json"
 
 _LONGEST_HISTORY = 50
-
-_MARGIN = 16 * MIB
 
 
 class _History(Value):
@@ -113,31 +109,6 @@ def free_name(wanted: str) -> str:
     return unused_name(wanted, {*build_names(), CURRENT})
 
 
-@contextlib.contextmanager
-def staging() -> Iterator[Path]:
-    """An empty, hidden folder on the store's disk, gone afterwards unless it was published."""
-    with store_lock():
-        _sweep_abandoned()
-        folder = builds_dir() / f".staging-{uuid.uuid4().hex[:12]}"
-        held = FileLock(folder.with_suffix(".lock"))
-        held.acquire()
-    try:
-        folder.mkdir()
-        yield folder
-    finally:
-        remove_tree(folder)
-        folder.with_suffix(".lock").unlink(missing_ok=True)
-        held.release()
-
-
-def _sweep_abandoned() -> None:
-    """A killed process leaves its folder behind, but not its lock."""
-    for folder in {path.with_suffix("") for path in builds_dir().glob(".staging-*")}:
-        with contextlib.suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
-            remove_tree(folder)
-            folder.with_suffix(".lock").unlink(missing_ok=True)
-
-
 def publish(folder: Path, manifest: Manifest) -> Build:
     """Make a staged folder a build, in one step. Only the first becomes current unasked."""
     write_document(folder / MANIFEST, manifest)
@@ -223,20 +194,6 @@ def remove_build(name: str) -> None:
         was_current = name == current_name()
         if was_current and (previous := previous_name()):
             _point_at(previous)
-        (builds_dir() / name).rename(builds_dir() / f".staging-{uuid.uuid4().hex[:12]}")
+        discard(builds_dir() / name)
         if was_current and not current_name():
             current_link().unlink(missing_ok=True)
-        _sweep_abandoned()
-
-
-def check_room(place: Path, needed: int, work: str) -> None:
-    """`work` starts the sentence, as in "Importing it"."""
-    existing = next(folder for folder in (place, *place.parents) if folder.exists())
-    free = shutil.disk_usage(existing).free
-    if free < needed + _MARGIN:
-        raise Refused(
-            "disk-full",
-            f"{work} needs {size(needed + _MARGIN)}, and the disk has {size(free)} free.",
-            Fix.by("prune", "Use a larger disk, or free some space."),
-            evidence=str(existing),
-        )

@@ -15,10 +15,13 @@ from llamakiln.findings import Refused
 from llamakiln.machine.system import probe_system
 from llamakiln.store.abilities import architectures_of_tree
 from llamakiln.store.cmake_cache import effective_values, is_on, read_cache
+from llamakiln.store.features import features_in
 from llamakiln.store.manifest import Architectures, Build, ContainerGroup, Cpu, Manifest, Recipe
 from llamakiln.toolbox.files import sha256
 from llamakiln.toolbox.text import counted, listed
 from llamakiln.values import Version
+
+COMPILERS_OWN = ("libstdc++.so.6", "libgcc_s.so.1", "libgomp.so.1", "libatomic.so.1")
 
 _PROBE = "ggml_cpu_has_"
 # ggml's name for each, in its options and its functions, and the name in /proc/cpuinfo.
@@ -121,7 +124,8 @@ def described(
     return outline.replace(
         files={name: sha256(path) for name, path in files.items()},
         cmake_values=values or outline.cmake_values,
-        compilers=_compilers(binaries),
+        compilers=_compilers([one for one in binaries if one.path.name not in COMPILERS_OWN]),
+        **features_in(files.values()),
         cpu=cpu_of(binaries, values, recipe),
         architectures=_emitted(binaries, asked),
         model_architectures=known or outline.model_architectures,

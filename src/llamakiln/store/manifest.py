@@ -11,7 +11,7 @@ from pydantic import Field
 
 from llamakiln.cuda.architectures import Architecture
 from llamakiln.cuda.compatibility import Image
-from llamakiln.machine.model import Compiler, Toolkit
+from llamakiln.machine.model import Compiler, Library, Toolkit
 from llamakiln.toolbox.text import without_credentials
 from llamakiln.values import Value
 
@@ -64,6 +64,8 @@ class Recipe(Value):
     """The instructions that a build for other machines may use. None: this CPU's own."""
     compress: bool = True
     """False where a driver is too old to read compressed device code."""
+    libraries: tuple[Library, ...] = ()
+    """The optional ones that were found for it."""
 
 
 class Revision(Value):
@@ -135,6 +137,9 @@ class Manifest(Value):
     model_architectures: tuple[str, ...] | None = None
     runtime_switches: tuple[str, ...] | None = None
     """The GGML_CUDA_* variables that its code reads, such as GGML_CUDA_PDL."""
+    https: bool | None = None
+    web_ui: bool | None = None
+    nccl: bool | None = None
     library_dirs: tuple[Path, ...] = ()
     """Where its toolkit's libraries were. Never a stubs folder or one of the system's."""
     files: dict[str, str] = {}

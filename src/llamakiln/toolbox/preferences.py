@@ -4,9 +4,9 @@ import tomllib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from llamakiln import paths
 from llamakiln.findings import BadInput
@@ -14,6 +14,8 @@ from llamakiln.toolbox.documents import check_format, first_problem
 from llamakiln.toolbox.files import read_text, read_text_to_rewrite, user_path, write_atomically
 from llamakiln.toolbox.text import suggestion
 from llamakiln.values import Value
+
+Line = Literal["stable", "nightly"]
 
 _KIND = "settings file"
 
@@ -23,6 +25,10 @@ class Preferences(Value):
     theme: str | None = None
     source: str | None = None
     """Where llama.cpp comes from when no source is named: a fork or a mirror."""
+    line: Line = "stable"
+    """Which of upstream's tags to follow: the vX.Y.Z made by hand, or the bNNNN made all day."""
+    conda_mirror: str | None = Field(default=None, pattern=r"^(https?://|file://|/)\S")
+    """The address of a copy of conda-forge, to fetch toolchains from instead."""
     toolkit_folders: tuple[str, ...] = ()
     """More places to look for CUDA toolkits and compilers."""
     model_folders: tuple[str, ...] = ()

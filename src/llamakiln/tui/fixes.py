@@ -19,6 +19,9 @@ PLACES: dict[Action, Place] = {
     "write-machine-file": Place("machine", "m"),
     "plan": Place("build"),
     "build": Place("build"),
+    "fetch": Place("build", "f"),
+    "fetch-runtime": Place("builds", "f"),
+    "list-toolchains": Place("machine", "t"),
     "list-builds": Place("builds"),
     "use-build": Place("builds"),
     "remove-build": Place("builds", "delete"),
@@ -65,6 +68,8 @@ def keys_for(place: Place) -> str:
     """As in "3, then p"."""
     tab, key = place
     number = str(TABS.index(tab) + 1) if tab else ""
+    if place == PLACES["fetch"]:  # it is offered on two tabs, and both have the key
+        number = ""
     return ", then ".join(filter(None, [number, key if len(key) == 1 else key.title()]))
 
 

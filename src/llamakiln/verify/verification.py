@@ -14,6 +14,7 @@ from pydantic import Field, InstanceOf
 
 from llamakiln import diagnose
 from llamakiln.advice.servers import advise_server
+from llamakiln.builder.runtimes import runtimes_with
 from llamakiln.cuda import elf, loader
 from llamakiln.cuda.binaries import head_of, is_nvidia_library, read_binary
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, error, errors_in, warning
@@ -128,7 +129,9 @@ class BuildChecks:
                 if "ggml-cuda" in asker.name and name not in linked.missing
             }
         if missing:
-            return failed(_missing_library(name, asker.name) for name, asker in missing.items())
+            return failed(
+                _missing_library(name, asker.name, self.build) for name, asker in missing.items()
+            )
         return Result("passed", f"{len(linked.binaries) - 1} found")
 
     def cpu(self) -> Result:
@@ -199,10 +202,13 @@ class BuildChecks:
         return Result("passed", detail, tuple(findings))
 
 
-def _missing_library(name: str, asker: str) -> Finding:
-    fix = "Install the package that provides it."
+def _missing_library(name: str, asker: str, build: Build) -> Finding:
+    fix: Fix | str = "Install the package that provides it."
     if name == loader.DRIVER_LIBRARY:
         fix = "It comes with the NVIDIA driver. Install that, or use a build for the CPU."
+    elif runtimes := runtimes_with(name, build):
+        fetch = Fix.by("fetch-runtime", runtimes[0].offer, build.name)
+        fix = Fix(text="Or put its runtime and cuBLAS on LD_LIBRARY_PATH.").after(fetch)
     elif is_nvidia_library(name):
         fix = "Install that CUDA version's runtime and cuBLAS, or put them on LD_LIBRARY_PATH."
     return error("library-missing", f"{asker} needs {name}, which is not on this machine.", fix)

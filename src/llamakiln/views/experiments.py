@@ -6,9 +6,10 @@ from typing import Self
 
 from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.compare import Cell
+from llamakiln.experiments.news import ModelSupport, News
 from llamakiln.experiments.results import SMALLEST_DIFFERENCE, Difference, Rate, Summary
 from llamakiln.experiments.tune.procedure import Finalist, Goal, Tuning
-from llamakiln.experiments.upgrade import ModelSupport, News, Upgrade
+from llamakiln.experiments.upgrade import Upgrade
 from llamakiln.findings import Finding
 from llamakiln.findings.finding import MARKS
 from llamakiln.toolbox.text import counted, duration, listed, size
@@ -127,20 +128,19 @@ def reasons(cells: Sequence[Cell]) -> list[Finding]:
     return [result.reason(title) for title, result in named if not result.passed]
 
 
-def _support_line(support: ModelSupport) -> tuple[str, str]:
+def _support_line(support: ModelSupport, label: str) -> tuple[str, str]:
     subject = f"{support.architecture}, the architecture of {support.model}"
     if support.after is None:
-        return "warning", f"Whether that source knows {subject}, cannot be told."
+        return "warning", f"Whether {label} knows {subject}, cannot be told."
     if support.after:
         already = " So does the current build." if support.now else ""
-        return "ok", f"The newer source knows {subject}.{already}"
-    either = ", either" if support.now is False else ""
-    return "warning", f"The newest source does not know {subject}{either}."
+        return "ok", f"{label} knows {subject}.{already}"
+    return "warning", f"{label} does not know {subject}."
 
 
 def news_summary(news: News) -> str:
     if not news.commits:
-        return f"The newest source is {news.label}."
+        return f"It would be built from {news.label}."
     cuda, server = (sum(a in one.areas for one in news.commits) for a in ("cuda", "server"))
     count = counted(len(news.commits), "new commit")
     return f"{count} up to {news.label}: {cuda} in CUDA, {server} in the server."
@@ -150,7 +150,7 @@ def _news_lines(news: News) -> list[Finding | tuple[str, str]]:
     names = [*news.new_architectures[:_NAMES_SHOWN]]
     names += [f"{more} more"] if (more := len(news.new_architectures) - len(names)) else []
     added = [("note", f"New model architectures: {listed(names)}.")] if names else []
-    return [*added, *(_support_line(model) for model in news.models), *news.findings]
+    return [*added, *(_support_line(model, news.label) for model in news.models), *news.findings]
 
 
 def upgrade_page(upgrade: Upgrade, *, most_commits: int | None = 30) -> Page:
@@ -164,12 +164,14 @@ def upgrade_page(upgrade: Upgrade, *, most_commits: int | None = 30) -> Page:
 
 
 def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
+    has_more = any(one.cause == "newer-line" for one in upgrade.news.findings)
+    on_its_line = " on the line that you follow" if has_more else f", at {upgrade.news.label}"
     stays = f" {upgrade.old} stays current." if upgrade.old else ""
     failed = listed(one.profile for one in upgrade.results if one.new.is_bad)
     slower = listed(one.profile for one in upgrade.results if one.is_slower)
     return {
         "upgraded": ("ok", f"{upgrade.new} passed, and is now the current build."),
-        "up-to-date": ("ok", f"{upgrade.old} is up to date. {news_summary(upgrade.news)}"),
+        "up-to-date": ("ok", f"{upgrade.old} is up to date{on_its_line}."),
         "available": ("note", news_summary(upgrade.news)),
         "failed": ("error", f"{upgrade.new} is refused: it fails with {failed}.{stays}"),
         "slower": ("error", f"{upgrade.new} is refused: it is slower with {slower}.{stays}"),

@@ -11,9 +11,10 @@ from llamakiln.experiments.bisect.commits import CommitBuilds, Ends, find_ends
 from llamakiln.experiments.bisect.judging import Bisection, BisectOrders, Judge, Step
 from llamakiln.experiments.bisect.search import Range
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
+from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
 from llamakiln.experiments.subjects import backends, triable
-from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, newest_ref, upgrade
+from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, upgrade
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
@@ -147,10 +148,12 @@ def revert_culprit(
     if found.first_bad is None:
         raise Refused("bisect-in-doubt", "No single commit is known to be bad.", found.doubt)
     source = found.choices.source or source_from()
-    repository = open_repository(source, watcher.cancel)
+    repository = open_repository(source, watcher.cancel, watcher.hear_of_source)
     if repository is None:
         raise BadInput("source-invalid", f"{source.label} no longer has a git history.")
     ref = newest_ref(repository, None)
+    if not history.is_ancestor(repository, found.bad, repository.resolve(ref)):
+        ref = newest_ref(repository, None, "nightly")
     if not history.is_ancestor(repository, found.bad, repository.resolve(ref)):
         ref = found.bad
     patches = dict.fromkeys((*found.choices.patches, f"revert:{found.first_bad}"))

@@ -55,7 +55,7 @@ def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dic
     no_toolkit = "none: CPU only" if plan.backend == "cpu" else choices.toolkit or "none works"
     cards = f"GPU {listed(choices.gpus)}" if choices.gpus else "this machine"
     location = with_tilde(source.replace(ref=None).label)
-    ref = source.ref or ("the latest release" if source.is_remote else "as it stands")
+    ref = source.ref or ("the newest on your line" if source.is_remote else "as it stands")
     archs = cmake_list(recipe.architectures) or choices.architectures or "none"
     targets = listed(target.name for target in choices.machines) or cards
     patches = ", ".join(one.rpartition("/")[2] for one in recipe.patches or choices.patches)
@@ -174,7 +174,8 @@ _TYPED = {
     ),
     "ref": _Typed(
         "Ref",
-        "A tag, branch or commit. Empty: the latest release, or a folder with its edits.",
+        "A tag, branch or commit, or the line to follow from now on: stable or nightly. "
+        "Empty: the newest on your line, or a folder with its edits.",
         lambda edited: edited.source.ref or "",
         _read_ref,
     ),

@@ -9,7 +9,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.patches import PatchReport, conflicts_in
 from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.preparation import PreparedBuild
-from llamakiln.builder.source import source_from
+from llamakiln.builder.source import default_source
 from llamakiln.builder.tree import Tree
 from llamakiln.findings import KilnError, worst_first
 from llamakiln.machine.model import Machine
@@ -50,10 +50,7 @@ class EditedRecipe:
 
     @cached_property
     def source(self) -> Source:
-        try:
-            return self.choices.source or source_from()
-        except KilnError:  # a broken settings file, which the Machine tab reports
-            return Source()
+        return self.choices.source or default_source()
 
     @property
     def patches(self) -> tuple[PatchReport, ...]:
@@ -85,4 +82,6 @@ class EditedRecipe:
         ):
             entries.append(("ok", "The test compile passed."))
         entries += proposed.findings
+        if proposed.ok:
+            entries.append(("note", proposed.outlook))
         return entries + [("note", f"Passed over: {reason}") for reason in proposed.passed_over]

@@ -9,71 +9,36 @@ from rich.syntax import Syntax
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container, VerticalScroll
-from textual.content import Content
 from textual.message import Message
-from textual.widget import Widget
 from textual.widgets import Static
 
 from llamakiln.advice.builds import build_and_advise
 from llamakiln.advice.fixes import Rebuild
+from llamakiln.builder import on_request
 from llamakiln.builder.choices import Choices, choices_in, with_named_tools
 from llamakiln.builder.cmake import commands_by_hand
+from llamakiln.builder.cost import job_count
 from llamakiln.builder.preparation import PreparedBuild, dry_run
-from llamakiln.builder.progress import PHASES, Event, Listener, Output, Phase, PhaseName, Progress
-from llamakiln.builder.workspace import job_count
+from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress, Refitted
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, errors_in
 from llamakiln.machine.model import Machine
 from llamakiln.store.builds import current_name
+from llamakiln.store.features import lacks_in_words
 from llamakiln.store.manifest import Build
+from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.text import duration, plain
 from llamakiln.tui.background import Job
 from llamakiln.tui.build.form import RecipeList
+from llamakiln.tui.build.phase_line import PhaseLine
 from llamakiln.tui.build.recipe import EditedRecipe
+from llamakiln.tui.consent import consent_in
 from llamakiln.tui.dialogs import Confirm, ShowText
 from llamakiln.tui.log import LogView
-from llamakiln.tui.messages import SetStatus, StoreChanged
+from llamakiln.tui.messages import Detected, SetStatus, StoreChanged
 from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.text import MUTED, STYLES, command_text, literal, marked
+from llamakiln.tui.text import command_text, literal
 from llamakiln.tui.widgets.findings import FindingsView
-
-_NARROWEST_BAR, _WIDEST_BAR = 10, 60
-
-
-class PhaseLine(Widget):
-    def __init__(self) -> None:
-        super().__init__()
-        self._phase: PhaseName | None = None
-        self._progress: Progress | None = None
-        self._outcome: Content | None = None
-
-    def show_phase(self, phase: PhaseName, progress: Progress | None = None) -> None:
-        self._phase, self._progress, self._outcome = phase, progress, None
-        self.refresh()
-
-    def show_outcome(self, kind: str, message: str) -> None:
-        self._outcome = marked(kind, message)
-        self.refresh()
-
-    def render(self) -> Content:
-        if self._outcome or self._phase is None:
-            return self._outcome or Content()
-        place = PHASES.index(self._phase)
-        done = [Content.assemble(name, (" ✓", STYLES["ok"])) for name in PHASES[:place]]
-        coming = [literal(name, MUTED) for name in PHASES[place + 1 :]]
-        if self._progress is None:
-            return Content("  ").join([*done, literal(f"{self._phase}…", "bold"), *coming])
-        summary = literal(self._progress.summary)
-        others = sum(len(part) + 2 for part in (*done, *coming))
-        room = self.size.width - len(self._phase) - len(summary) - 4
-        if room - others < _NARROWEST_BAR:
-            done, coming, others = done[-1:], [], len(done[-1]) + 2
-        bar = _bar(self._progress, min(room - others, _WIDEST_BAR))
-        return Content("  ").join([*done, literal(self._phase, "bold"), bar, summary, *coming])
-
-
-def _bar(progress: Progress, width: int) -> Content:
-    filled = width * progress.done // max(progress.total, 1)
-    return Content.assemble(("━" * filled, "$text-accent"), ("─" * (width - filled), MUTED))
+from llamakiln.views.toolchains import outcome
 
 
 class BuildTab(KilnTab):
@@ -84,6 +49,7 @@ class BuildTab(KilnTab):
     FOCUS = "RecipeList"
     BINDINGS = [
         Binding("b", "build", "Build", tooltip="Build this recipe"),
+        Binding("f", "fetch", "Fetch", tooltip="Fetch the toolchain that the plan offers"),
         Binding("x", "cancel", "Cancel", tooltip="Cancel the build"),
         Binding("t", "check", "Try", tooltip="Try the source, patches and toolchain first"),
         Binding("c", "command", "Command", tooltip="Show and copy the CMake command"),
@@ -194,6 +160,9 @@ class BuildTab(KilnTab):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return {
             "build": not self._busy and not self.machine.from_file,
+            "fetch": not self._busy
+            and not self.machine.from_file
+            and bool(self.recipe.plan.downloads),
             "check": not self._busy,
             "cancel": self._busy,
             "command": self.recipe.plan.recipe is not None,
@@ -214,13 +183,25 @@ class BuildTab(KilnTab):
             case Progress() as progress if self._busy:
                 self.query_one(PhaseLine).show_phase("compile", progress)
                 self.tell_app(SetStatus("build", f"build: {progress.summary}"))
-            case Finding() as finding:
+            case Transfer() as transfer if self._busy:
+                self.query_one(PhaseLine).show_transfer(transfer)
+                self.tell_app(SetStatus("build", f"fetch: {transfer.fraction:.0%}"))
+            case Planned(plan):
+                self.query_one(LogView).border_title = literal(f"Log · {plan.outlook}")
+            case Refitted(machine):
+                self.tell_app(Detected(machine))
+            case Finding() as finding if finding.severity != "note":
                 self.tell(finding.message, "warning")
 
     def action_build(self) -> None:
         choices, plan = self.recipe.choices, self.recipe.plan
         # Until the source is here, what it needs of a toolkit is only assumed.
-        if plan.ok or plan.recipe is None or not any(not card.runs for card in plan.cards):
+        if (
+            plan.ok
+            or plan.downloads
+            or plan.recipe is None
+            or not any(not card.runs for card in plan.cards)
+        ):
             self._start(choices)
         else:
             reason = errors_in(plan.findings)[0]
@@ -241,6 +222,20 @@ class BuildTab(KilnTab):
             self._take_check(edited, prepared)
 
         self._begin(self.long_work("trying the recipe", check, checked, self._failed))
+
+    def action_fetch(self) -> None:
+        edited, listener, app = self.recipe, self._listener(), self.app
+
+        def fetch(cancel: threading.Event) -> on_request.Equipped:
+            consent = consent_in(app, cancel)
+            return on_request.install(edited.machine, edited.choices, consent, listener, cancel)
+
+        def fetched(done: on_request.Equipped) -> None:
+            self._end()
+            self._take_check(edited, done.prepared)
+            self.tell(" ".join(line for _, line in outcome(done)))
+
+        self._begin(self.long_work("the download", fetch, fetched, self._failed))
 
     def action_cancel(self) -> None:
         if job := self._job:
@@ -274,8 +269,11 @@ class BuildTab(KilnTab):
         return commands_by_hand(plan.recipe, plan.cmake_args, jobs) if plan.recipe else ""
 
     def _next_step(self) -> tuple[str, str]:
-        if not self.recipe.plan.ok:
-            return "error", self.recipe.plan.headline
+        plan = self.recipe.plan
+        if not plan.ok and plan.downloads and not self.machine.from_file:
+            return "note", f"Press b to fetch {plan.downloads[0].label}, and build."
+        if not plan.ok:
+            return "error", plan.headline
         if self.machine.from_file:
             return "note", "This is a machine file, so nothing is compiled."
         return "ok", "Press b to build this, or Enter to edit a row."
@@ -312,6 +310,7 @@ class BuildTab(KilnTab):
     def _listener(self) -> Listener:
         log = self.query_one(LogView)
         log.clear()
+        log.border_title = "Log"
 
         def listen(event: Event) -> None:
             if isinstance(event, Output):
@@ -324,9 +323,18 @@ class BuildTab(KilnTab):
     def _start(self, choices: Choices, jobs: int | None = None) -> None:
         machine, name, listener = self.machine, self.recipe.name, self._listener()
 
+        app = self.app
+
         def build(cancel: threading.Event) -> Build:
+            consent = consent_in(app, cancel, for_helpers_alone=False)
             return build_and_advise(
-                machine, choices, name=name, jobs=jobs, listener=listener, cancel=cancel
+                machine,
+                choices,
+                name=name,
+                jobs=jobs,
+                listener=listener,
+                cancel=cancel,
+                consent=consent,
             )
 
         def built(build: Build) -> None:
@@ -336,7 +344,8 @@ class BuildTab(KilnTab):
             self.tell_app(StoreChanged(build.name))
             is_current = current_name() == build.name
             step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
-            message = f"Built {build.name} in {duration(build.manifest.seconds or 0)}. {step}"
+            took = duration(build.manifest.seconds or 0)
+            message = f"Built {build.name} in {took}{lacks_in_words(build)}. {step}"
             self.query_one(PhaseLine).show_outcome("ok", message)
             if not self.display:
                 self.tell(message)

@@ -9,8 +9,10 @@ from typing import TypeVar
 from textual.app import ComposeResult
 from textual.binding import Binding
 
+from llamakiln.builder.progress import Event
+from llamakiln.builder.runtimes import supply_runtime
 from llamakiln.diagnose.reader import excerpt
-from llamakiln.findings import BadInput, Finding, KilnError
+from llamakiln.findings import BadInput, Finding, Fix, KilnError
 from llamakiln.housekeeping import removing
 from llamakiln.housekeeping.changes import make_current
 from llamakiln.machine.model import Machine, read_machine
@@ -22,6 +24,7 @@ from llamakiln.store.adopt import adopt, adoption_message, find_server, name_for
 from llamakiln.store.inspection import Inspection, inspect_build, inspect_named
 from llamakiln.store.manifest import Build
 from llamakiln.store.results import Marked, Step, mark
+from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import counted, size
 from llamakiln.tui.background import Job
@@ -32,6 +35,7 @@ from llamakiln.tui.builds.panes import (
     LogScreen,
     wrapping_table,
 )
+from llamakiln.tui.consent import consent_in
 from llamakiln.tui.dialogs import Find, ShowText
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
@@ -50,7 +54,8 @@ _FIRST_STEPS = (
     ("i", "Import one from another machine"),
 )
 _NEED_A_BUILD = {"use", "verify", "inspect", "rebuild", "differences", "log", "export", "mark"}
-_LONG = {"verify", "export", "import"}
+_NEED_A_BUILD |= {"fetch_runtime"}
+_LONG = {"verify", "export", "import", "fetch_runtime"}
 _MARKS: list[tuple[str, Marked]] = [
     ("Planned: meant for it", "planned"),
     ("Excluded: not for it", "excluded"),
@@ -80,6 +85,7 @@ class BuildsTab(KilnTab):
         spare_key("C", "compare", "Compare", "Compare builds on your profiles"),
         spare_key("R", "results", "", "Show past upgrades, bisects and comparisons"),
         spare_key("i", "import", "Import", "Import an exported build"),
+        spare_key("f", "fetch_runtime", "", "Fetch the CUDA runtime that it lacks"),
         spare_key("e", "export", "Export", "Export it to an archive"),
         spare_key("m", "mark", "", "Mark it planned or excluded for a machine"),
         spare_key("delete", "remove", "Remove", "Remove it"),
@@ -89,6 +95,8 @@ class BuildsTab(KilnTab):
     _job: Job | None = None
     _wanted: str | None = None
     """Where the cursor goes once the list has been read."""
+    _for_upgrade: dict[str, str] = {}
+    """What a fix puts into the upgrade's form."""
     _verifying: tuple[str, list[Step]] | None = None
     """The build that is being verified, and its checks so far."""
 
@@ -110,6 +118,9 @@ class BuildsTab(KilnTab):
         self._wanted = name
         self.table.show(self.table.entries, name)
         return any(entry.name == name for entry in self.table.entries)
+
+    def take(self, fix: Fix) -> None:
+        self._for_upgrade = fix.known_details if fix.action == "upgrade" else {}
 
     def machine_changed(self) -> None:
         self.reload()
@@ -323,7 +334,8 @@ class BuildsTab(KilnTab):
             self.tell(f"{build.name} has no log: llamakiln did not build it.")
 
     def action_upgrade(self) -> None:
-        starting.upgrade(self)
+        typed, self._for_upgrade = self._for_upgrade, {}
+        starting.upgrade(self, typed)
 
     def action_bisect(self) -> None:
         starting.bisect(self, self.build.name if self.build else None)
@@ -388,12 +400,28 @@ class BuildsTab(KilnTab):
         def imported(build: Build) -> None:
             self.changed(f"Imported {build.name}.", select=build.name)
             if here:
-                self.verify(build)
+                self._verify_with_runtime(build)
 
         hint = (
             "An archive made by Export. It is checked, then verified here, which runs its programs."
         )
         self.ask("Import a build", name_it, hint=hint, check=_must_be_a_file, path=True)
+
+    def action_fetch_runtime(self) -> None:
+        if self.build:
+            self._verify_with_runtime(self.build)
+
+    def _verify_with_runtime(self, build: Build) -> None:
+        app = self.app
+
+        def show(event: Event) -> None:
+            if isinstance(event, Transfer):
+                app.post_message(SetStatus("builds", f"fetch: {event.summary}"))
+
+        def supply(cancel: threading.Event) -> Build:
+            return supply_runtime(build, self.machine, consent_in(app, cancel), show, cancel)
+
+        self.start(f"Finding the libraries of {build.name}", supply, self.verify)
 
     def action_remove(self) -> None:
         if not (entry := self.table.chosen):

@@ -114,11 +114,12 @@ def _some(picks: Picks, what: str) -> tuple[str, ...]:
     return tuple(picks.ticked)
 
 
-def upgrade_form(choosable: Choosable) -> Form[UpgradeOrders]:
+def upgrade_form(choosable: Choosable, typed: dict[str, str]) -> Form[UpgradeOrders]:
     following = [name for name, one in choosable.profiles.items() if one.build == builds.CURRENT]
     profiles, trial = Picks(list(choosable.profiles), following), TrialFields()
-    ref, source = Line(usual="the newest"), Line(usual="the current build's", path=True)
-    model = Line(usual="none; or a file, to see if the newer source knows it", path=True)
+    ref = Line(typed.get("ref", ""), "the newest on your line; or stable, nightly or any ref")
+    source = Line(usual="the current build's", path=True)
+    model = Line(typed.get("model", ""), "none; or a file, to see which tag knows it", path=True)
 
     def read() -> UpgradeOrders:
         named = source_from(source.typed) if source.typed else None

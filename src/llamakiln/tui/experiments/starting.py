@@ -37,8 +37,10 @@ AnyOrders = TypeVar("AnyOrders", bound=Orders)
 _COMMITS_SHOWN = 500
 
 
-def upgrade(tab: KilnTab) -> None:
-    _open(tab, UpgradeOrders, forms.upgrade_form, partial(_look_for_news, tab))
+def upgrade(tab: KilnTab, typed: dict[str, str]) -> None:
+    _open(
+        tab, UpgradeOrders, partial(forms.upgrade_form, typed=typed), partial(_look_for_news, tab)
+    )
 
 
 def bisect(tab: KilnTab, chosen: str | None) -> None:
@@ -162,10 +164,11 @@ def _look_for_news(tab: KilnTab, orders: UpgradeOrders) -> None:
         procedure = partial(upgrading.upgrade, checked=checked)
         label = f"Build {checked.news.label}, try it, and switch if it passes"
         step = NextStep(label, lambda: _start(tab, orders, procedure, partial(_upgraded, tab)))
-        return Shown(
-            experiments.upgrade_page(checked, most_commits=_COMMITS_SHOWN),
-            step if checked.verdict == "available" else None,
-        )
+        page = experiments.upgrade_page(checked, most_commits=_COMMITS_SHOWN)
+        if tag := checked.news.nightly:
+            instead = partial(_look_for_news, tab, orders.replace(ref=tag))
+            return Shown(page, NextStep(f"Go on with {tag}, which knows the model", instead))
+        return Shown(page, step if checked.verdict == "available" else None)
 
     _run(tab, "upgrade", partial(upgrading.check_for_upgrade, orders, tab.machine), show)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 from rich.cells import cell_len
 from textual.app import ComposeResult
@@ -14,16 +15,19 @@ from textual.widgets import Static
 
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
-from llamakiln.findings import worst_first
+from llamakiln.findings import Fix, worst_first
+from llamakiln.housekeeping import toolchains as removing
 from llamakiln.machine.detect import detect, remember_folder
+from llamakiln.machine.fetched import Toolchain, toolchains
 from llamakiln.machine.model import Machine
 from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import ShowText
-from llamakiln.tui.messages import Detected, SetStatus
+from llamakiln.tui.messages import Detected, SetStatus, TakeFix
 from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import MUTED, lines, literal, shortened, with_tilde
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.views import machine as describe
+from llamakiln.views.toolchains import row as toolchain_row
 
 _GAP = 2
 _NARROWEST_ELASTIC, _NARROWEST_LAST = 28, 12
@@ -93,7 +97,8 @@ def _fitted(cells: Sequence[str], widths: dict[int, int], room: int) -> list[Con
 class MachineTab(KilnTab):
     HELP = """
     The cards, driver, CUDA toolkits and host compilers that were found, and the recipe
-    that llamakiln proposes for them. Nothing here changes the machine.
+    that llamakiln proposes for them. What is missing can be fetched, with no sudo, into
+    llamakiln's own folder.
 
     Three numbers are easily confused. A card's capability is its hardware generation.
     A toolkit's version says which capabilities it can compile for. The driver's CUDA
@@ -102,10 +107,14 @@ class MachineTab(KilnTab):
     FOCUS = "VerticalScroll"
     BINDINGS = [
         Binding("enter", "app.tab('build')", "Go on", tooltip="Go on to the proposed recipe"),
+        Binding("f", "fetch", "Fetch", tooltip="Fetch the toolchain that is on offer"),
+        Binding("t", "toolchains", "Toolchains", tooltip="List and remove fetched toolchains"),
         Binding("r", "detect", "Detect", tooltip="Detect again"),
         Binding("a", "add_folder", "Add", tooltip="Add a folder of toolkits"),
         Binding("m", "machine_file", "Machine file", tooltip="Show, copy or save the machine file"),
     ]
+
+    _has_offer = False
 
     def compose(self) -> ComposeResult:
         with VerticalScroll():
@@ -146,6 +155,8 @@ class MachineTab(KilnTab):
 
     def _proposal(self) -> list[Entry]:
         proposed = plan(self.machine, Choices())
+        self._has_offer = bool(proposed.downloads)
+        self.refresh_bindings()
         remarks = {
             one.message: one for one in (*describe.remarks(self.machine), *proposed.findings)
         }
@@ -155,7 +166,37 @@ class MachineTab(KilnTab):
         return [("ok", headline), *worst_first(remarks.values())]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return not (self.machine.from_file and action in ("detect", "add_folder"))
+        if self.machine.from_file:
+            return action not in ("detect", "add_folder", "fetch", "toolchains")
+        return self._has_offer or action != "fetch"
+
+    def action_fetch(self) -> None:
+        self.tell_app(TakeFix(Fix(action="fetch")))
+
+    def action_toolchains(self) -> None:
+        def listing() -> list[tuple[str, Toolchain]]:
+            return [("  ".join(toolchain_row(one)[:3]), one) for one in toolchains()]
+
+        def offer(rows: list[tuple[str, Toolchain]]) -> None:
+            if rows:
+                self.choose("Fetched toolchains", rows, self._remove, "Enter removes one.")
+            else:
+                self.tell("Nothing has been fetched.")
+
+        self.work(listing, offer, latest="toolchains")
+
+    def _remove(self, toolchain: Toolchain) -> None:
+        def remove() -> None:
+            self.work(partial(removing.remove, toolchain.name, force=True), removed)
+
+        def removed(_: None) -> None:
+            self.tell(f"Removed {toolchain.name}.")
+            self.work(detect, lambda machine: self.tell_app(Detected(machine)), latest="detect")
+
+        def ask(consequences: list[str]) -> None:
+            self.confirm("\n".join([f"Remove {toolchain.name}?", *consequences]), "Remove", remove)
+
+        self.work(partial(removing.consequences_of_removing, toolchain.name), ask)
 
     def action_detect(self) -> None:
         def show(machine: Machine) -> None:
