@@ -64,11 +64,11 @@ def test_a_download_is_kept_only_with_the_pinned_checksum(tmp_path):
 
 
 def test_a_missing_component_skips_by_name_but_fails_in_ci(monkeypatch):
-    monkeypatch.setenv("PATH", "")
+    prefer(conda_mirror=f"http://127.0.0.1:{free_port()}")
     monkeypatch.delenv("LLAMAKILN_LAB_ON_DEMAND", raising=False)
     monkeypatch.delenv("CI", raising=False)
     with pytest.raises(pytest.skip.Exception, match="run scripts/lab cuobjdump"):
         lab_support.component("cuobjdump")
     monkeypatch.setenv("CI", "true")
-    with pytest.raises(pytest.fail.Exception, match="micromamba"):
+    with pytest.raises(pytest.fail.Exception, match="Cannot download from"):
         lab_support.component("cuobjdump")

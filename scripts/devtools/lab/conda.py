@@ -1,31 +1,27 @@
-"""Components from conda-forge."""
+"""Components from conda-forge, fetched as the product fetches toolchains."""
 
-import contextlib
-import shutil
+import platform
+import tempfile
 from pathlib import Path
 
-from devtools.lab.cache import Unavailable, lab_folder, locked, run
+from devtools.lab.cache import Unavailable, lab_folder
+from llamakiln.builder.conda import Channel
+from llamakiln.findings import Refused
+from llamakiln.values import Version
 
 
-def _create(folder: Path, *arguments: str, **env: str) -> None:
-    client = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if client is None:
-        raise Unavailable("it comes from conda-forge: put micromamba, mamba or conda on PATH")
-    # A package cache beside the prefixes lets them be hard links into it.
-    env["CONDA_PKGS_DIRS"] = str(lab_folder() / "mamba" / "pkgs")
-    env["MAMBA_ROOT_PREFIX"] = str(lab_folder() / "mamba")
-    options = ("--quiet", "--yes", "--override-channels", "--channel", "conda-forge")
-    with locked("conda"):
-        run(client, "create", *options, "--prefix", folder, *arguments, env=env)
-        _unlist(folder)
-
-
-def _unlist(folder: Path) -> None:
-    """micromamba always lists a prefix among the user's own, where llamakiln would find it."""
-    listing = Path.home() / ".conda/environments.txt"
-    with contextlib.suppress(OSError):
-        lines = listing.read_text().splitlines(keepends=True)
-        listing.write_text("".join(line for line in lines if line.strip() != str(folder)))
+def _create(folder: Path, *specs: str, cuda: str | None = None, only: str | None = None) -> None:
+    channel = Channel(
+        Version.parse(platform.libc_ver()[1]),
+        index=lab_folder() / "conda-index",
+        driver_cuda=Version.parse(cuda) if cuda else None,
+    )
+    try:
+        packages = [one for one in channel.solve(specs) if only in (None, one.name)]
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+            channel.install(packages, Path(scratch), folder).rename(folder)
+    except Refused as failure:
+        raise Unavailable(f"{failure.finding.message}\n{failure.finding.evidence}") from None
 
 
 def environment(folder: Path, *packages: str) -> None:
@@ -34,7 +30,7 @@ def environment(folder: Path, *packages: str) -> None:
 
 def cuda_build(folder: Path, package: str, cuda: str) -> None:
     """One package without its gigabytes of CUDA libraries: it is read, never run."""
-    _create(folder, "--no-deps", package, CONDA_OVERRIDE_CUDA=cuda)
+    _create(folder, package, cuda=cuda, only=package.partition("=")[0])
 
 
 def gcc(folder: Path, major: str) -> None:

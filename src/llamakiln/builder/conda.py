@@ -52,6 +52,7 @@ class Channel:
     cancel: threading.Event | None = None
     arch: str = field(default_factory=platform.machine)
     address: str = field(default_factory=lambda: load_preferences().conda_mirror or CONDA_FORGE)
+    index: Path = field(default_factory=lambda: paths.cache_dir() / "conda-index")
     driver_cuda: Version | None = None
 
     @property
@@ -97,7 +98,7 @@ class Channel:
     ) -> Outcome:
         system = {"__unix": "0", "__linux": "4.18", "__glibc": str(self.glibc)}
         system |= {"__cuda": str(self.driver_cuda)} if self.driver_cuda else {}
-        where = {"channel": self.address, "index": str(paths.cache_dir() / "conda-index")}
+        where = {"channel": self.address, "index": str(self.index)}
         whole = request | where | {"subdir": subdir_of(self.arch), "system": system}
         return run(
             [sys.executable, "-Pm", "llamakiln.builder.conda_worker"],
