@@ -9,8 +9,10 @@ import pytest
 from hypothesis import settings
 
 from devtools.lab import lab_folder
+from llamakiln.toolbox.preferences import save_preferences
 from support import lab as lab_support
 from support.cli import fail_on_a_bug
+from support.hosts import hosting
 from support.nvml import LIBRARY, Driver
 
 # Seeded, and never timed: speed belongs to scripts/bench.
@@ -88,6 +90,20 @@ def kiln():
         return result
 
     return run
+
+
+@pytest.fixture
+def host(tmp_path_factory):
+    """A loopback web server for the files and the git repositories in `host.folder`."""
+    with hosting(tmp_path_factory.mktemp("host")) as server:
+        yield server
+
+
+@pytest.fixture
+def channel(host):
+    """The folder of an empty conda channel on `host`, which the settings name as the mirror."""
+    save_preferences(conda_mirror=f"{host.url}/channel")
+    return host.folder / "channel"
 
 
 @pytest.fixture(scope="session")

@@ -63,8 +63,7 @@ def test_a_download_is_kept_only_with_the_pinned_checksum(tmp_path):
     assert not copy.exists()
 
 
-def test_a_missing_component_skips_by_name_but_fails_in_ci(monkeypatch):
-    prefer(conda_mirror=f"http://127.0.0.1:{free_port()}")
+def test_a_missing_component_skips_by_name_but_fails_in_ci(channel, monkeypatch):
     monkeypatch.delenv("LLAMAKILN_LAB_ON_DEMAND", raising=False)
     monkeypatch.delenv("CI", raising=False)
     with pytest.raises(pytest.skip.Exception, match="run scripts/lab cuobjdump"):
