@@ -113,6 +113,7 @@ def test_git_and_ccache_come_along_and_are_used(with_gcc, tmp_path, monkeypatch)
     for name in ("sh", "as", "ld", "ar", "ranlib", "uname"):
         (tools / name).symlink_to(shutil.which(name))
     monkeypatch.setenv("PATH", str(tools))
+    monkeypatch.delenv("CCACHE_DIR")
     assert (find_program("git"), find_program("ccache")) == (None, None)
     made = ask("build", "--source", tmp_path / "tree", "--fetch")
     (fetched,) = toolchains()
@@ -122,7 +123,8 @@ def test_git_and_ccache_come_along_and_are_used(with_gcc, tmp_path, monkeypatch)
         "b1",
     )
     log = paths.data_dir() / "builds" / made["name"] / "build.log"
-    assert str(fetched.path / "bin/ccache") in log.read_text()
+    assert "ccache found" in log.read_text()
+    assert list((paths.cache_dir() / "ccache").iterdir())
 
 
 @pytest.mark.parametrize(

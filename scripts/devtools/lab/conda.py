@@ -30,7 +30,7 @@ def environment(folder: Path, *packages: str) -> None:
 
 def cuda_build(folder: Path, package: str, cuda: str) -> None:
     """One package without its gigabytes of CUDA libraries: it is read, never run."""
-    _create(folder, package, cuda=cuda, only=package.partition("=")[0])
+    _create(folder, package, cuda=cuda, only=package.split()[0])
 
 
 def gcc(folder: Path, major: str) -> None:

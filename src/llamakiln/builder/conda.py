@@ -122,7 +122,7 @@ class Channel:
         if re.search(r"No space left|quota exceeded|File too large", said):
             fix = Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space.")
             return Refused("disk-full", "The disk filled up, so nothing was installed.", fix, said)
-        if re.search(r"(?i)hash mismatch|checksum", said):
+        if re.search(r"hash mismatch|corruption|invalid (data|zip)|checksum", said):
             message = f"A package from {self.label} is damaged, so nothing was installed."
             return Refused("download-damaged", message, "Try again, or use another mirror.", said)
         advice = f"Check the network and HTTPS_PROXY, or set conda_mirror in {preferences_path()}"

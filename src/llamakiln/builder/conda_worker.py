@@ -5,6 +5,7 @@ one that is a number says how many bytes have come.
 """
 
 import asyncio
+import base64
 import contextlib
 import ctypes
 import json
@@ -15,11 +16,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import rattler
 from rattler import BuildString, GenericVirtualPackage, PackageName, Version
 from rattler.exceptions import SolverError
-from rattler.networking import Client
+from rattler.networking import (
+    AddHeadersMiddleware,
+    AuthenticationMiddleware,
+    Client,
+    RetryMiddleware,
+)
 
 _PR_SET_PDEATHSIG = 1
 
@@ -63,12 +70,24 @@ def _show_life_while_growing(folder: Path) -> None:
             before = now
 
 
+def _client_for(address: str) -> tuple[str, Client]:
+    """A login travels as a header, since rattler writes every address to its cache."""
+    parts = urlsplit(address)
+    login, _, host = parts.netloc.rpartition("@")
+    header = {"Authorization": f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"}
+    logging_in = AddHeadersMiddleware(
+        lambda to, _: header if login and to == parts.hostname else None
+    )
+    client = Client([RetryMiddleware(), AuthenticationMiddleware(), logging_in])
+    return parts._replace(netloc=host).geturl(), client
+
+
 async def _answer(request: dict[str, Any]) -> list[dict[str, Any]]:
     index = Path(request["index"])
     threading.Thread(target=_show_life_while_growing, args=[index], daemon=True).start()
-    client = Client.default_client()
+    channel, client = _client_for(request["channel"])
     records = await rattler.solve(
-        [request["channel"]],
+        [channel],
         request["specs"],
         gateway=rattler.Gateway(cache_dir=index, client=client),
         platforms=[request["subdir"], "noarch"],

@@ -6,7 +6,12 @@
 #include <sys/prctl.h>
 #include <time.h>
 
+#ifdef WITH_OPENSSL
+#include <openssl/ssl.h>
+#endif
+
 #include "ggml.h"
+#include "ui.h"
 
 #define TRAINED_CONTEXT 8192
 
@@ -137,6 +142,10 @@ static void route(struct request *request) {
         complete(request, 1);
     } else if (IS("/completion") || IS("/completions")) {
         complete(request, 0);
+#ifdef WITH_UI
+    } else if (IS("/")) {
+        begin_reply(request, 200, "text/html\r\nCross-Origin-Embedder-Policy: require-corp");
+#endif
     } else {
         reply_error(request, 404, "File Not Found");
     }
@@ -170,6 +179,11 @@ int main(int count, char **arguments) {
     started = now_ms();
     parse_arguments(count, arguments);
     read_settings();
+#ifdef WITH_OPENSSL
+    if (argument("--ssl-key-file", NULL)) OPENSSL_init_ssl(0, NULL);
+#else
+    if (argument("--ssl-key-file", NULL)) log_line('W', "HTTPS is not supported");
+#endif
     signal(SIGPIPE, SIG_IGN);
     signal(SIGINT, fault_is("ignore-stop") ? SIG_IGN : stop);
     signal(SIGTERM, fault_is("ignore-stop") ? SIG_IGN : stop);
