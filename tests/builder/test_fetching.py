@@ -138,6 +138,11 @@ def test_a_bad_download_says_so_and_leaves_nothing(with_gcc, host, fault, cause,
     assert left_behind() == []
 
 
+def test_a_package_that_the_mirror_lists_and_lacks(with_gcc):
+    next(with_gcc.glob("*/gxx_impl*")).unlink()
+    assert cause_of(*INSTALL) == "download-failed"
+
+
 def test_offline(with_gcc, host):
     host.go_offline()
     said = call(*INSTALL, status=1).stderr

@@ -50,7 +50,7 @@ _ALL = [
             f"llama-server of {_GENERATIONS[key]}",
             1200,
             conda.environment,
-            (f"llama.cpp {number} cpu*",),
+            (f"llama.cpp =={number} cpu*",),
         )
         for key, number in (("aug", 6191), ("apr", 8646))
     ),
@@ -66,14 +66,14 @@ _ALL = [
         "lib/libggml-cuda.so for four architectures",
         400,
         conda.cuda_build,
-        ("llama.cpp 7700 cuda129*", "12.9"),
+        ("llama.cpp ==7700 cuda129*", "12.9"),
     ),
     Component(
         "ggml-cuda-large",
         "lib/libggml-cuda.so of 1.1 GB",
         1800,
         conda.cuda_build,
-        ("llama.cpp 6800 cuda126*", "12.6"),
+        ("llama.cpp ==6800 cuda126*", "12.6"),
     ),
     Component(
         "cuobjdump", "NVIDIA's fatbin reader", 100, conda.environment, ("cuda-cuobjdump=13.2",)

@@ -23,6 +23,7 @@ CONDA_FORGE = "conda-forge"
 
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _ATTEMPTS = 4
+_OF_THE_NETWORK = re.compile(r"response body|sending request|HTTP status|redirect|os error")
 
 
 class Package(Value):
@@ -122,7 +123,8 @@ class Channel:
         if re.search(r"No space left|quota exceeded|File too large", said):
             fix = Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space.")
             return Refused("disk-full", "The disk filled up, so nothing was installed.", fix, said)
-        if re.search(r"hash mismatch|corruption|invalid (data|zip)|checksum", said):
+        # A package is unpacked as it comes, so damage shows in many ways before its checksum does.
+        if "package cache" in said and not _OF_THE_NETWORK.search(said):
             message = f"A package from {self.label} is damaged, so nothing was installed."
             return Refused("download-damaged", message, "Try again, or use another mirror.", said)
         advice = f"Check the network and HTTPS_PROXY, or set conda_mirror in {preferences_path()}"

@@ -75,9 +75,8 @@ def _client_for(address: str) -> tuple[str, Client]:
     parts = urlsplit(address)
     login, _, host = parts.netloc.rpartition("@")
     header = {"Authorization": f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"}
-    logging_in = AddHeadersMiddleware(
-        lambda to, _: header if login and to == parts.hostname else None
-    )
+    by_host = {parts.hostname: header} if login else {}
+    logging_in = AddHeadersMiddleware(lambda to, _path: by_host.get(to))
     client = Client([RetryMiddleware(), AuthenticationMiddleware(), logging_in])
     return parts._replace(netloc=host).geturl(), client
 
