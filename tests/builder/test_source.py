@@ -32,7 +32,6 @@ def everything_in(folder):
 
 def test_a_url_means_its_latest_release_by_number(repository, laid_out):
     release = miniature.commit(repository, "Tenth", tag="b10")
-    miniature.commit(repository, "Unreleased")
     revision = laid_out(repository.as_uri()).revision
     assert (revision.commit, revision.tag, revision.number) == (release, "b10", 10)
     miniature.git(repository, "tag", "v1.0.0", "b2")

@@ -53,3 +53,16 @@ def quick_request(folder):
     path = folder / "requests.json"
     path.write_text(json.dumps([{"prompt": "A private question", "max_tokens": 4}] * 2))
     return path
+
+
+def with_both_lines(folder):
+    """v1.0.0, then b11800, then b11801, which knows kiln9, and last a commit with no tag."""
+    miniature.history(folder)
+    miniature.commit(folder, "Get ready (#2)", tag="b11700")
+    miniature.git(folder, "tag", "--annotate", "--message", "Release", "v1.0.0")
+    miniature.commit(folder, "A fix (#3)", tag="b11800")
+    name = "src/llama-arch.cpp"
+    text = (folder / name).read_text().replace('"qwen2" ', '"kiln9" ')
+    miniature.commit(folder, "Add kiln9 (#4)", files={name: text}, tag="b11801")
+    miniature.commit(folder, "Mend a link (#5)", files={DOCS: "A link\n"})
+    return folder
