@@ -21,6 +21,9 @@ TOOLKITS = {
     (13, 2, 86): (NEW, 15),
     (13, 4, 92): (NEW, 16),
 }
+RELEASES = {version[:2]: facts for version, facts in TOOLKITS.items()}
+RELEASES |= {(12, 1): (OLD, 12), (12, 2): (OLD, 12), (12, 3): (OLD, 12), (12, 5): (OLD, 13)}
+RELEASES |= {(13, 3): (NEW, 15), (13, 5): (NEW, 16)}
 DRIVERS = [(12, 0), (12, 2), (12, 4), (12, 8), (12, 9), (13, 0), (13, 2), (13, 4)]
 
 worlds = st.fixed_dictionaries(
@@ -119,3 +122,53 @@ def test_it_finds_the_best_working_recipe_and_refuses_when_there_is_none(world):
     assert all(any(serves(number, card) for number in built) for card in world["cards"])
     assert bool(recipe.patches) == needs_patch(world, toolkit)
     assert recipe.compress != must_not_compress(world, toolkit)
+
+
+def with_what_is_fetched(world, download):
+    toolkit = download.toolkit and (*download.toolkit.parts, 999)[:3]
+    gccs = [*world["gccs"], *filter(None, [download.gcc])]
+    return world | {
+        "gccs": gccs,
+        "complete": world["complete"] | ({toolkit: True} if toolkit else {}),
+    }
+
+
+def release_works(world, release, gcc):
+    numbers, ceiling = RELEASES[release]
+    return (
+        gcc <= ceiling
+        and release[0] <= world["driver"][0]
+        and all(any(serves(built, card) for built in numbers) for card in world["cards"])
+    )
+
+
+@settings(max_examples=300)
+@given(worlds)
+def test_every_machine_whose_driver_can_run_its_cards_gets_a_working_plan(world):
+    answer = plan(machine_of(world), Choices())
+    possible = any(release_works(world, release, 11) for release in RELEASES)
+    assert (answer.ok or answer.needs_download) == possible
+    if not answer.needs_download:
+        assert answer.as_json()["fetch"] is None
+        assert "toolkit-miscompiles" not in [one.cause for one in answer.findings]
+        return
+    assert "with no sudo" in in_words(answer.findings[0].fix) or answer.ok
+    for download in answer.downloads[:3]:
+        equipped = with_what_is_fetched(world, download)
+        after = plan(machine_of(equipped), Choices())
+        assert (after.ok, after.needs_download) == (True, False)
+        release, gcc = after.recipe.toolkit.version.release, after.recipe.host_compiler.version
+        assert release_works(world, release.parts, gcc.major)
+
+
+@settings(max_examples=300)
+@given(worlds)
+def test_nothing_is_fetched_that_the_machine_could_do_without(world):
+    answer = plan(machine_of(world), Choices())
+    if not answer.needs_download:
+        return
+    first = answer.downloads[0]
+    sound = [one for one in world["complete"] if one != (13, 2, 51) or max(world["cards"]) < 120]
+    assert bool(first.toolkit) != any(works(world, toolkit, 11) for toolkit in sound)
+    if first.toolkit and first.gcc:
+        assert not any(release_works(world, one, n) for one in RELEASES for n in world["gccs"])

@@ -62,7 +62,7 @@ def with_both_lines(folder):
     miniature.git(folder, "tag", "--annotate", "--message", "Release", "v1.0.0")
     miniature.commit(folder, "A fix (#3)", tag="b11800")
     name = "src/llama-arch.cpp"
-    text = (folder / name).read_text().replace('"qwen2" ', '"kiln9" ')
+    text = (folder / name).read_text().replace('"gemma3" ', '"kiln9" ')
     miniature.commit(folder, "Add kiln9 (#4)", files={name: text}, tag="b11801")
     miniature.commit(folder, "Mend a link (#5)", files={DOCS: "A link\n"})
     return folder

@@ -50,12 +50,13 @@ def plan(
     from llamakiln.builder.choices import choices_from
     from llamakiln.builder.preparation import dry_run
     from llamakiln.cli import output
-    from llamakiln.cli.progress_view import say_what_is_slow, show_prepared
+    from llamakiln.cli.progress_view import planning, show_prepared
     from llamakiln.machine.detect import machine_from
 
     choices = choices_from(context.params)
     machine = machine_from(machine_file)
-    prepared = dry_run(machine, choices, test_compile=test_compile, listener=say_what_is_slow)
+    with planning() as listener:
+        prepared = dry_run(machine, choices, test_compile=test_compile, listener=listener)
     if as_json:
         checks = {"patch_checks": prepared.patches, "trial_passed": prepared.test_compile_passed}
         output.print_json(prepared.plan.as_json() | checks)

@@ -11,7 +11,7 @@ from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.cost import job_count
 from llamakiln.builder.fetching import Consent, Quote
 from llamakiln.builder.preparation import PreparedBuild
-from llamakiln.builder.progress import Event, Output, Phase, Planned, Progress
+from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress
 from llamakiln.cli import output
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import Finding
@@ -116,9 +116,19 @@ def show_finished(build: Build) -> None:
         output.show(f"  Make it current with: llamakiln builds use {build.name}")
 
 
-def say_what_is_slow(event: Event) -> None:
-    if isinstance(event, Output) and event.lines and event.lines[0].startswith(("Fetch", "Trying")):
-        output.say(f"{event.lines[0]}…", "dim")
+@contextlib.contextmanager
+def planning() -> Iterator[Listener]:
+    """Says only what is slow, since the plan itself follows."""
+    with building(verbose=False) as view:
+
+        def listen(event: Event) -> None:
+            match event:
+                case Transfer():
+                    view(event)
+                case Output((line, *_)) if line.startswith(("Fetch", "Trying")):
+                    output.say(f"{line}…", "dim")
+
+        yield listen
 
 
 def show_prepared(prepared: PreparedBuild, machine: Machine, *, diffs: bool) -> None:

@@ -10,6 +10,7 @@ from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import Finding, KilnError
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
+from llamakiln.store.features import NAMES
 from llamakiln.store.manifest import Build, Manifest
 from llamakiln.store.results import MachineResult, Status, results_of
 from llamakiln.store.verdicts import judge_build, lost_libraries, missing_instructions
@@ -92,9 +93,17 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
         "Asked for": cmake_list(code.asked),
         "Emitted": " ".join(code.sass + code.ptx) or "no CUDA code",
         "CPU": _cpu(manifest),
+        "Has": _features(manifest),
         "Programs": " ".join(recipe.programs) if recipe else "",
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def _features(manifest: Manifest) -> str:
+    known = {name: getattr(manifest, feature) for feature, name in NAMES.items()}
+    return ", ".join(
+        name if has else f"no {name}" for name, has in known.items() if has is not None
+    )
 
 
 def _cpu(manifest: Manifest) -> str:
