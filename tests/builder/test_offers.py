@@ -31,7 +31,7 @@ def commands(machine, **choices):
 
 @pytest.mark.parametrize(
     ("name", "toolkit", "gcc"),
-    [("driver-only", "13.1", None), ("ubuntu-22.04-stock", "12.4", None), ("no-way", None, 14)],
+    [("driver-only", "13.1", None), ("ubuntu-22.04-stock", "12.4", None), ("no-way", "12.9", None)],
 )
 def test_the_smallest_download_that_works(name, toolkit, gcc):
     answer = ask("plan", "--machine", machine_file(name), status=1)
@@ -84,10 +84,10 @@ def test_other_processors(arch, is_offered):
 @pytest.mark.parametrize(
     ("distribution", "glibc", "has_gcc", "command"),
     [
-        ("ubuntu", "2.39", True, "sudo apt install cuda-toolkit-13-2"),
-        ("ubuntu", "2.39", False, "sudo apt install cuda-toolkit-13-2 g++"),
+        ("ubuntu", "2.39", True, "sudo apt install cuda-toolkit-13-1"),
+        ("ubuntu", "2.39", False, "sudo apt install cuda-toolkit-13-1 g++"),
         ("debian", "2.36", True, "sudo apt install cuda-toolkit-13-1"),
-        ("rhel", "2.34", False, "sudo dnf install cuda-toolkit-13-2 gcc-c++"),
+        ("rhel", "2.34", False, "sudo dnf install cuda-toolkit-13-1 gcc-c++"),
         ("arch", "2.42", False, "sudo pacman -S cuda"),
     ],
 )

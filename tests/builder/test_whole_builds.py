@@ -7,11 +7,13 @@ import pytest
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.machine.detect import detect
+from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import get_build
 from llamakiln.store.features import features_in, has_feature
 from support import miniature
 from support.cli import ask, call
 from support.failing import saved_profile
+from support.launches import save_profile
 from support.machines import described_machine
 
 
@@ -42,7 +44,7 @@ def test_a_build_that_lacks_them_says_so_and_so_does_a_launch_that_needs_them(
 
     saved_profile(tmp_path, "local")
     call("run", "local", "--dry-run")
-    saved_profile(tmp_path, "hub", model="hf:ggml-org/tiny")
+    save_profile("hub", Profile(hf="someone/tiny"))
     assert "has no HTTPS, so it cannot download" in call("run", "hub", status=1).stderr
 
 

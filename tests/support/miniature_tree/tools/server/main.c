@@ -180,9 +180,9 @@ int main(int count, char **arguments) {
     parse_arguments(count, arguments);
     read_settings();
 #ifdef WITH_OPENSSL
-    if (argument("--ssl-key-file", NULL)) OPENSSL_init_ssl(0, NULL);
+    if (getenv("LLAMA_ARG_SSL_KEY_FILE")) OPENSSL_init_ssl(0, NULL);
 #else
-    if (argument("--ssl-key-file", NULL)) log_line('W', "HTTPS is not supported");
+    if (getenv("LLAMA_ARG_SSL_KEY_FILE")) log_line('W', "HTTPS is not supported");
 #endif
     signal(SIGPIPE, SIG_IGN);
     signal(SIGINT, fault_is("ignore-stop") ? SIG_IGN : stop);
