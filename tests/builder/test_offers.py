@@ -9,6 +9,7 @@ from llamakiln.builder.cost import in_round_words
 from llamakiln.builder.planner import plan
 from llamakiln.builder.tree import read_tree
 from llamakiln.cli.fixes import in_words
+from llamakiln.findings import error
 from support import miniature
 from support.cli import ask, call
 from support.machines import described_machine, machine_file
@@ -116,3 +117,17 @@ def test_only_the_missing_part_is_named(version, part, package):
     assert commands(on("driver-only", "ubuntu", toolkits=[toolkit])) == [
         f"sudo apt install {package}"
     ]
+
+
+def test_no_compiler_is_offered_for_a_toolkit_that_failed_by_its_own_fault():
+    machine = on("rtx5090")
+
+    def offered(cause):
+        pairs = [(one.nvcc, gcc.cxx) for one in machine.toolkits for gcc in machine.compilers]
+        first = plan(
+            machine, Choices(), failed=dict.fromkeys(pairs, error(cause, "No."))
+        ).downloads[0]
+        return bool(first.toolkit), bool(first.gcc)
+
+    assert offered("toolkit-incomplete") == (True, False)
+    assert offered("host-compiler-incompatible") == (False, True)

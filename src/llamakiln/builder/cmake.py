@@ -99,6 +99,8 @@ def _cuda_values(recipe: Recipe) -> dict[str, str]:
         "CMAKE_CUDA_HOST_COMPILER": str(recipe.host_compiler.cxx),
         "CMAKE_CUDA_ARCHITECTURES": cmake_list(recipe.architectures),
     }
+    if recipe.toolkit.layout == "conda":  # CMake asks nvcc, which answers only with a gcc on PATH
+        values["CUDAToolkit_TARGET_DIR"] = str(view.root)
     if view.stands_in_for_driver:
         values["CUDA_cuda_driver_LIBRARY"] = str(view.driver_link_dir / "libcuda.so")
     if GLIBC_PATCH in recipe.patches:

@@ -14,9 +14,17 @@ from llamakiln.store.manifest import GLIBC_PATCH
 from llamakiln.values import Version
 
 _OLDEST = {"gcc": 8, "clang": 7}  # the first with C++17's <filesystem>
+_FAULTS_OF_THE_TOOLKIT = ("toolkit-incomplete", "toolkit-mixed", "toolkit-not-found")
 
 FailedPairs = Mapping[tuple[Path, Path], Finding]
 """Why a test compile failed, by the pair's nvcc and C++ compiler."""
+
+
+def failure_of(toolkit: Toolkit, compiler: Compiler, failed: FailedPairs) -> Finding | None:
+    """Where the toolkit was at fault, no other compiler would help."""
+    with_any = (one for (nvcc, _), one in failed.items() if nvcc == toolkit.nvcc)
+    its_own = (one for one in with_any if one.cause in _FAULTS_OF_THE_TOOLKIT)
+    return failed.get((toolkit.nvcc, compiler.cxx)) or next(its_own, None)
 
 
 def compiler_obstacle(
@@ -132,7 +140,7 @@ def _pair(
     return Pair(
         fitness=fitness,
         compiler=compiler,
-        clash=clash or failed.get((toolkit.nvcc, compiler.cxx)),
+        clash=clash or failure_of(toolkit, compiler, failed),
         glibc_patched=patched,
         newer_than_driver=bool(driver and toolkit.version.release > driver.release),
     )

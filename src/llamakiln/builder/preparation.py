@@ -9,7 +9,7 @@ from llamakiln.builder.choices import Choices, with_named_tools
 from llamakiln.builder.equipping import Outfitter
 from llamakiln.builder.lines import LATEST
 from llamakiln.builder.linking import make_views
-from llamakiln.builder.pairs import FailedPairs
+from llamakiln.builder.pairs import FailedPairs, failure_of
 from llamakiln.builder.patches import PatchReport, apply_patches, conflicts_in, ref_for_requests
 from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.progress import Listener, Output, Phase, ignore
@@ -21,8 +21,6 @@ from llamakiln.findings import Finding, warning, worst_first
 from llamakiln.machine.model import Machine
 from llamakiln.store.manifest import GLIBC_PATCH, Recipe, Source
 from llamakiln.toolbox.downloading import Transfer
-
-_FAULTS_OF_THE_TOOLKIT = ("toolkit-incomplete", "toolkit-mixed", "toolkit-not-found")
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ def prepare_build(
         if outfitter and (equipped := outfitter.equipped(machine, proposed)):
             machine = equipped
         elif test_compile and proposed.ok and (recipe := _untried(proposed.recipe, failed)):
-            failures = _failures_of(recipe, machine, tree, folder, listener, cancel)
+            failures = _failures_of(recipe, tree, folder, listener, cancel)
             if passed := not failures:
                 break
             failed |= failures
@@ -114,12 +112,11 @@ def _untried(recipe: Recipe | None, failed: FailedPairs) -> Recipe | None:
     """None for a CPU build, and for a pair that is forced in spite of its failure."""
     if not recipe or not recipe.toolkit or not recipe.host_compiler:
         return None
-    return None if (recipe.toolkit.nvcc, recipe.host_compiler.cxx) in failed else recipe
+    return None if failure_of(recipe.toolkit, recipe.host_compiler, failed) else recipe
 
 
 def _failures_of(
     recipe: Recipe,
-    machine: Machine,
     tree: Tree,
     folder: Path,
     listener: Listener,
@@ -131,11 +128,7 @@ def _failures_of(
     listener(Output((f"Trying {toolkit.label} with {compiler.label}",)))
     failure, printed = try_toolchain(recipe, tree, folder, cancel)
     listener(Output(tuple(printed)))
-    if failure is None:
-        return {}
-    no_other_would_help = failure.cause in _FAULTS_OF_THE_TOOLKIT
-    blamed = (compiler, *(machine.compilers if no_other_would_help else ()))
-    return {(toolkit.nvcc, one.cxx): failure for one in blamed}
+    return {(toolkit.nvcc, compiler.cxx): failure} if failure else {}
 
 
 def _fetch(
