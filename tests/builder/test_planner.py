@@ -116,7 +116,7 @@ def test_no_gpu_means_a_cpu_build_with_the_default_compiler():
 def test_a_dead_end_offers_the_smallest_fix_and_never_the_cpu():
     answer = planned("no-way")
     assert (answer.backend, answer.recipe) == ("cuda", None)
-    assert "sudo apt install libcublas-dev-12-9" in in_words(answer.findings[0].fix)
+    assert "install cuBLAS for CUDA 12.9" in in_words(answer.findings[0].fix)
 
 
 def test_the_fix_speaks_the_distributions_language():
@@ -133,8 +133,8 @@ def test_the_fix_speaks_the_distributions_language():
         (with_toolkits("rtx5090", "12.4"), "cuda-toolkit-13-0"),
         (with_toolkits("rtx5090"), "cuda-toolkit-13-0"),
         (with_toolkits("pascal-and-blackwell", "13.0"), "cuda-toolkit-12-9"),
-        (with_toolkits("old-driver", "13.0"), "cuda-toolkit-12-2"),
-        (with_toolkits("rtx5090", "13.0", compilers=[]), "g++-15"),
+        (with_toolkits("old-driver", "13.0"), "cuda-toolkit-12-3"),
+        (with_toolkits("rtx5090", "13.0", compilers=[]), "g++"),
         (
             with_toolkits("new-glibc", "12.4", compilers=described_machine("new-glibc").compilers),
             "g++-13",
@@ -142,9 +142,11 @@ def test_the_fix_speaks_the_distributions_language():
     ],
 )
 def test_what_to_install(machine, fix):
-    answer = plan(machine, Choices())
+    distribution = "debian" if machine.system.glibc.minor == 36 else "ubuntu"
+    system = machine.system.replace(distributions=[distribution])
+    answer = plan(machine.replace(system=system), Choices())
     assert not answer.ok
-    assert fix in in_words(answer.findings[0].fix)
+    assert in_words(answer.findings[0].fix).endswith(f"sudo apt install {fix}")
 
 
 def test_a_toolkit_newer_than_the_tables_is_unknown_not_broken():

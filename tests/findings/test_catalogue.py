@@ -27,6 +27,8 @@ AT_A_BOUNDARY = (
     *("server/launch", "llamacpp/help", "launch/gpu_checks", "verify/verification", "verify/trial"),
 )
 OUR_OWN_AFFAIRS = {"judge-failed", "server-failed", "source-unreachable", "result-not-kept"}
+OUR_OWN_AFFAIRS |= {"download-failed", "download-damaged", "toolchain-unavailable", "source-stale"}
+OUR_OWN_AFFAIRS |= {"web-ui-missing"}
 READ_FROM_LOGS = [
     cause for cause in causes().values() if cause.signs or cause.unless_retried or cause.symptoms
 ]

@@ -43,5 +43,5 @@ def files_in(folder):
     return {
         str(path.relative_to(folder)): path.readlink() if path.is_symlink() else path.read_bytes()
         for path in folder.rglob("*")
-        if path.name != ".lock" and (path.is_symlink() or path.is_file())
+        if path.name not in (".lock", ".sweep.lock") and (path.is_symlink() or path.is_file())
     }

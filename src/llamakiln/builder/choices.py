@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from llamakiln.builder.patches import patch_id
-from llamakiln.builder.source import source_from
+from llamakiln.builder.source import default_source, source_from
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, Finding, Fix, error, warning
@@ -19,7 +19,7 @@ from llamakiln.machine.places import is_program, nvccs_in
 from llamakiln.machine.toolkits import probe_toolkit
 from llamakiln.store.builds import get_build
 from llamakiln.store.cmake_cache import is_on
-from llamakiln.store.manifest import SERVER, UPSTREAM, Build, Recipe, Source
+from llamakiln.store.manifest import SERVER, Build, Recipe, Source
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import is_secret_name, listed, suggestion
 from llamakiln.values import Value, Version
@@ -104,8 +104,9 @@ class Choices(Value):
     def as_details(self) -> tuple[tuple[str, str], ...]:
         """As a fix names them, which is as they are typed."""
         source = self.source.public if self.source else None
+        usual = default_source().public.location
         named: list[tuple[str, object]] = [
-            ("source", source and source.location != UPSTREAM and source.location),
+            ("source", source and source.location != usual and source.location),
             ("ref", source and source.ref),
             ("toolkit", self.toolkit),
             ("host_compiler", self.host_compiler),

@@ -8,6 +8,8 @@ add_custom_target(llama-ui
     COMMAND ${CMAKE_COMMAND} -DWANTED=${LLAMA_USE_PREBUILT_UI} -DVERSION=${LLAMA_BUILD_NUMBER}
             -P ${CMAKE_CURRENT_SOURCE_DIR}/ui.cmake
     BYPRODUCTS ui.h
+    COMMENT "Providing the web UI"
+    VERBATIM
 )
 add_dependencies(${TARGET} llama-ui)
 target_include_directories(${TARGET} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
