@@ -32,7 +32,8 @@ def changed(*replacements):
 
 def test_format_1_reads_whole_and_a_newer_one_is_refused(tmp_path):
     sample = FORMATS / "machine-1.json"
-    read_back = read_machine(sample).model_dump(mode="json", exclude_unset=True)
+    added_since = {"has_git": True, "libraries": True, "compilers": {"__all__": {"runtime_dir"}}}
+    read_back = read_machine(sample).model_dump(mode="json", exclude=added_since)
     assert read_back == json.loads(sample.read_text())
     with pytest.raises(BadInput, match="in format 2"):
         read(tmp_path, '{"format": 2, "system": "laid out anew"}')
