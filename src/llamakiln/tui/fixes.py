@@ -73,7 +73,7 @@ def keys_for(place: Place) -> str:
     return ", then ".join(filter(None, [number, key if len(key) == 1 else key.title()]))
 
 
-def with_keys(fix: Fix) -> str:
+def with_keys(fix: Fix, between: str = " ") -> str:
     """Its choices, each with its keys. A second choice that the app cannot take is left out."""
     sentences = []
     for choice in fix.choices:
@@ -81,4 +81,4 @@ def with_keys(fix: Fix) -> str:
             sentences.append(f"{choice.text.removesuffix('.')}: press {keys_for(place)}.")
         elif choice is fix or not choice.action:
             sentences.append(choice.text)
-    return " ".join(sentences)
+    return between.join(sentences)

@@ -49,7 +49,7 @@ def finding_body(finding: Finding) -> Content:
     parts = (
         literal(finding.message, "bold" if finding.severity == "error" else ""),
         literal(where + finding.evidence, MUTED),
-        literal(with_keys(finding.fix)),
+        literal(with_keys(finding.fix, between="\n")),
     )
     return lines(part for part in parts if part)
 
