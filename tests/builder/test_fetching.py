@@ -58,6 +58,18 @@ def test_a_toolchain_is_fetched_listed_found_and_removed(with_gcc):
     assert (ask("toolchain", "list"), left_behind()) == ([], [])
 
 
+@pytest.mark.parametrize("name", ["New Volume", "100% (ssd)", "données"])
+def test_a_fetched_gcc_links_in_a_folder_of_any_name(channel, home, monkeypatch, name):
+    shutil.copytree(home / "config", home / name / "config")
+    monkeypatch.setenv("LLAMAKILN_HOME", str(home / name))
+    folder, specs = paths.toolchains_dir() / "gcc14", "lib/gcc/linux/14/specs"
+    add_gcc(channel, 14, **{specs: f"*link:\n+ %{{!static:-rpath {folder}/lib}}\n".encode()})
+    call(*INSTALL)
+    linking = [folder / "bin/gcc", f"-specs={folder / specs}", "-xc", "-", "-o", home / "program"]
+    subprocess.run(linking, input=b"int main(void) { return 0; }", check=True)
+    assert f"{folder}/lib\0".encode() in (home / "program").read_bytes()
+
+
 def test_the_terms_give_the_size_the_disk_and_the_licence_before_any_download(with_gcc, host):
     add_toolkit(with_gcc, "12.9")
     offered = quote_for(Download(toolkit="12.9", gcc=14))

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from llamakiln.findings import Refused
 from llamakiln.machine.fetched import OPENSSL_ALONE, Toolchain, read_toolchain, toolchain_folders
 from llamakiln.machine.model import Machine
 from llamakiln.toolbox.downloading import Transfer
-from llamakiln.toolbox.files import link_atomically, unused_name
+from llamakiln.toolbox.files import link_atomically, unused_name, write_atomically
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.staging import check_room, staging
 from llamakiln.toolbox.text import size
@@ -123,7 +125,7 @@ def fetch(agreed: Quote, listener: Listener) -> Toolchain:
     with staging(home) as scratch:
         check_room(home, agreed.disk_bytes, f"Fetching {label}")
         prefix = agreed.channel.install(agreed.packages, scratch, final, on_bytes)
-        _fit_to_this_system(prefix)
+        _fit_to_this_system(prefix, final)
         raise_if_cancelled(agreed.channel.cancel)
         if not final.exists():  # or another llamakiln has fetched the same meanwhile
             prefix.rename(final)
@@ -131,7 +133,11 @@ def fetch(agreed: Quote, listener: Listener) -> Toolchain:
     return read_toolchain(final)
 
 
-def _fit_to_this_system(prefix: Path) -> None:
+def _fit_to_this_system(prefix: Path, final: Path) -> None:
+    # conda writes the folder's name into GCC's specs, where a space or a % has a meaning.
+    escaped = re.sub(r"[^\w/.-]", r"\\\g<0>", str(final))
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        write_atomically(specs, specs.read_bytes().replace(bytes(final), os.fsencode(escaped)))
     # Its git, and servers linked to its OpenSSL, then trust what the system trusts.
     bundle = next((path for path in _SYSTEM_CERTIFICATES if path.exists()), None)
     if bundle and (prefix / "ssl/cacert.pem").exists():
