@@ -10,6 +10,7 @@ from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.builder.tree import CUDA_SOURCES
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.toolkits import probe_toolkit
+from llamakiln.store.builds import build_names
 from support import miniature
 from support.building import build
 
@@ -62,7 +63,10 @@ def test_a_new_glibc_gets_its_patch_unasked(lab, toolkit, tmp_path, monkeypatch)
         "toolkit": str(toolkit.nvcc),
         "host_compiler": str(lab("glibc-2.41") / "bin/gcc"),
         # The lab has that glibc's headers, and not its library.
-        "options": {"CMAKE_EXE_LINKER_FLAGS": "-Wl,--warn-unresolved-symbols"},
+        "options": {
+            "CMAKE_EXE_LINKER_FLAGS": "-Wl,--warn-unresolved-symbols",
+            "LLAMA_OPENSSL": "OFF",
+        },
     }
     (patch,) = build(tree, **choices).manifest.patches
     assert (patch.id, patch.state) == ("glibc-math-headers", "applied")
@@ -78,6 +82,22 @@ def test_condas_compiler_links_with_no_driver_and_keeps_the_stub_out(lab, toolki
     dynamic = subprocess.check_output(["readelf", "-d", built.bin / "libggml-cuda.so"], text=True)
     assert "libcuda.so.1" in dynamic
     assert not [word for word in ("stubs", "link-only") if word in dynamic + built.library_path()]
+
+
+def test_condas_openmp_library_travels_with_the_build(lab, tmp_path):
+    tree = miniature.source_tree(tmp_path / "tree", "needs-openmp")
+    built = build(tree, backend="cpu", host_compiler=str(lab("gcc-14") / "bin/g++"))
+    loaded = subprocess.check_output(["ldd", built.server], env={}, text=True)
+    assert f"libgomp.so.1 => {built.bin}/" in loaded
+
+
+def test_a_symbol_that_no_library_defines_fails_the_build(lab, tmp_path):
+    tree = miniature.source_tree(tmp_path / "tree", "needs-openmp")
+    unlinked = {"OpenMP_C_FLAGS": "-fopenmp", "OpenMP_C_LIB_NAMES": "m", "OpenMP_m_LIBRARY": "m"}
+    with pytest.raises(Refused) as failure:
+        build(tree, backend="cpu", host_compiler=str(lab("gcc-14") / "bin/g++"), options=unlinked)
+    assert "GOMP_parallel" in failure.value.finding.message + failure.value.log.read_text()
+    assert build_names() == []
 
 
 def test_nvidias_wheels_build_as_pip_left_them(lab, tmp_path):

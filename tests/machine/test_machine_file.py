@@ -32,7 +32,11 @@ def changed(*replacements):
 
 def test_format_1_reads_whole_and_a_newer_one_is_refused(tmp_path):
     sample = FORMATS / "machine-1.json"
-    added_since = {"has_git": True, "libraries": True, "compilers": {"__all__": {"runtime_dir"}}}
+    added_since = {
+        "has_git": True,
+        "libraries": True,
+        "compilers": {"__all__": {"runtime_dir", "has_sysroot"}},
+    }
     read_back = read_machine(sample).model_dump(mode="json", exclude=added_since)
     assert read_back == json.loads(sample.read_text())
     with pytest.raises(BadInput, match="in format 2"):

@@ -1,5 +1,6 @@
 """A driver and nothing else."""
 
+import shutil
 import subprocess
 from unittest import mock
 
@@ -94,8 +95,12 @@ def test_a_script_is_offered_the_same(offering):
     ("machine", "major", "sass"),
     [("pascal-and-blackwell", 12, {"sm_61", "sm_120a"}), ("driver-only", 13, {"sm_86", "sm_120a"})],
 )
-def test_with_real_downloads(bare, lab, tmp_path, machine, major, sass):
+def test_with_real_downloads(bare, lab, home, tmp_path, monkeypatch, machine, major, sass):
     bare(machine)
+    if major == 12:
+        shutil.copytree(home / "config", home / "New Volume/config")
+        monkeypatch.setenv("LLAMAKILN_HOME", str(home / "New Volume"))
+    save_preferences(source=str(miniature.source_tree(tmp_path / "threaded", "needs-openmp")))
     with mock.patch.dict("os.environ", USERS_SETTINGS):
         made = ask("build", "--fetch")
     (fetched,) = toolchains()

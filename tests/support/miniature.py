@@ -33,6 +33,7 @@ BUILD_FAULTS = {
     "slow-compile": "has a build step that takes minutes, for cancelling",
     "wrong-arch": "reports the architectures that it was given, and builds sm_75",
     "needs-driver": "links against libcuda.so.1, as the real one does",
+    "needs-openmp": "uses OpenMP, as the real one does",
 }
 _MARK = b"planted-fault="
 

@@ -12,6 +12,7 @@ from llamakiln.builder.toolkit_fitness import COMPRESSION
 from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
+from llamakiln.machine.model import Compiler
 from llamakiln.store.manifest import GLIBC_PATCH, Recipe
 
 _X86_OPTIONS = {
@@ -40,6 +41,7 @@ def cmake_arguments(recipe: Recipe, tree: Tree) -> tuple[str, ...]:
     if recipe.host_compiler:
         values["CMAKE_C_COMPILER"] = str(recipe.host_compiler.cc)
         values["CMAKE_CXX_COMPILER"] = str(recipe.host_compiler.cxx)
+        values |= _openmp_values(recipe.host_compiler)
     values |= _linker_values(recipe) | _cuda_values(recipe) | library_values(recipe, tree)
     wanted = {"LLAMA_BUILD_TESTS": "OFF", "LLAMA_BUILD_EXAMPLES": "OFF"}
     wanted |= _cpu_values(recipe.cpu_flags)
@@ -71,6 +73,16 @@ def commands_by_hand(recipe: Recipe, arguments: Sequence[str], jobs: int | None 
 
 def _switch(on: bool) -> str:
     return "ON" if on else "OFF"
+
+
+def _openmp_values(compiler: Compiler) -> dict[str, str]:
+    """CMake misreads what a compiler links if its path has a blank, and leaves OpenMP out."""
+    if compiler.family != "gcc" or " " not in str(compiler.runtime_dir):
+        return {}
+    values = {"OpenMP_gomp_LIBRARY": "gomp"}
+    for language in ("C", "CXX"):
+        values |= {f"OpenMP_{language}_FLAGS": "-fopenmp", f"OpenMP_{language}_LIB_NAMES": "gomp"}
+    return values
 
 
 def _linker_values(recipe: Recipe) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The optional libraries that a build links, and what it will lack without them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,7 +8,8 @@ from llamakiln import paths
 from llamakiln.builder import web_ui
 from llamakiln.builder.installing import from_nvidia, install, with_command
 from llamakiln.builder.tree import Tree
-from llamakiln.findings import Finding, Fix, note, warning
+from llamakiln.findings import Finding, Fix, Refused, error, note, warning
+from llamakiln.llamacpp.options import VERSION
 from llamakiln.machine.fetched import OPENSSL_ALONE
 from llamakiln.machine.libraries import CONTENTS
 from llamakiln.machine.model import Library, LibraryName, Machine
@@ -15,6 +17,7 @@ from llamakiln.store.cmake_cache import is_on
 from llamakiln.store.features import WITHOUT
 from llamakiln.store.manifest import Build, Recipe
 from llamakiln.toolbox.files import link_atomically, short_hash
+from llamakiln.toolbox.processes import run
 
 _SWITCHES = {"openssl": "LLAMA_OPENSSL", "curl": "LLAMA_CURL", "nccl": "GGML_CUDA_NCCL"}
 _ROOTS = {"openssl": "OPENSSL_ROOT_DIR", "curl": "CURL_ROOT", "nccl": "NCCL_ROOT"}
@@ -117,6 +120,17 @@ def links_across(recipe: Recipe) -> bool:
     return any(_is_hidden(library, recipe) for library in recipe.libraries)
 
 
+def check_symbols(server: Path, log: Path) -> None:
+    """For a build that links across, whose linker had to let undefined symbols pass."""
+    only_load = dict.fromkeys(("LD_TRACE_LOADED_OBJECTS", "LD_BIND_NOW", "LD_WARN"), "1")
+    said = run([server, VERSION.flag], timeout=60, env=only_load).output
+    undefined = re.findall(r"^undefined symbol: (\S+)", said, re.MULTILINE)
+    if undefined and "not found" not in said:  # without a driver, its symbols are missing too
+        message = f"The server would not run: no library of this build defines {undefined[0]}."
+        fix = "Check the recipe's options and patches, or choose another compiler."
+        raise Refused.of([error("library-missing", message, fix)], log)
+
+
 def runtime_dirs(recipe: Recipe) -> list[Path]:
     """Where its compiler's and these libraries are, unless the loader looks there anyway."""
     own = recipe.host_compiler.runtime_dir if recipe.host_compiler else None
@@ -140,7 +154,9 @@ def make_views(recipe: Recipe) -> None:
 def _is_hidden(library: Library, recipe: Recipe) -> bool:
     """A compiler that brings its own system headers, as conda's do, does not see the system's."""
     compiler = recipe.host_compiler
-    return library.prefix is None and bool(compiler and compiler.runtime_dir)
+    return library.prefix is None and bool(
+        compiler and (compiler.has_sysroot or compiler.runtime_dir)
+    )
 
 
 def _view(library: Library) -> Path:

@@ -16,7 +16,7 @@ from llamakiln.builder.cost import job_count, seconds_to_compile
 from llamakiln.builder.equipping import Outfitter
 from llamakiln.builder.fetching import Consent
 from llamakiln.builder.harvest import harvest
-from llamakiln.builder.linking import shortcomings
+from llamakiln.builder.linking import check_symbols, links_across, shortcomings
 from llamakiln.builder.logs import BuildLog, build_log
 from llamakiln.builder.planner import plan
 from llamakiln.builder.preparation import PreparedBuild, cannot_start, prepare_build
@@ -37,7 +37,15 @@ from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.evidence import with_evidence
-from llamakiln.store.manifest import AppliedPatch, Architectures, Build, Manifest, Recipe, Revision
+from llamakiln.store.manifest import (
+    SERVER,
+    AppliedPatch,
+    Architectures,
+    Build,
+    Manifest,
+    Recipe,
+    Revision,
+)
 from llamakiln.store.results import mark
 from llamakiln.toolbox.documents import write_document
 from llamakiln.toolbox.processes import raise_if_cancelled, run
@@ -148,6 +156,8 @@ class _Work:
     ) -> Build:
         with staging(builds.builds_dir()) as staged:
             harvest(self.build_dir, self.recipe, staged / "bin")
+            if links_across(self.recipe):
+                check_symbols(staged / "bin" / SERVER, self.log.path)
             shutil.copyfile(self.build_dir / "CMakeCache.txt", staged / "CMakeCache.txt")
             for report in prepared.patches:
                 (staged / "patches").mkdir(exist_ok=True)

@@ -68,15 +68,22 @@ def probe_compiler(cxx: Path) -> Compiler | Finding:
         glibc=version("__GLIBC__", "__GLIBC_MINOR__"),
         libstdcxx=int(macros.get("_GLIBCXX_RELEASE", 0)) or None if clang else None,
         runtime_dir=_runtime_dir(cxx),
+        has_sysroot=bool(_printed(cxx, "sysroot").name),
     )
 
 
+def _printed(cxx: Path, what: str) -> Path:
+    return Path(run([cxx, f"-print-{what}"], timeout=PROBE_SECONDS).stdout.strip())
+
+
 def _runtime_dir(cxx: Path) -> Path | None:
-    said = run([cxx, "-print-file-name=libstdc++.so.6"], timeout=PROBE_SECONDS).stdout.strip()
-    if not said.startswith("/"):
-        return None
-    folder = Path(said).resolve().parent
-    return None if folder in [one.resolve() for one in system_library_dirs()] else folder
+    systems = [one.resolve() for one in system_library_dirs()]
+    # OpenMP's first: conda's GCC has a second C++ library, in a folder without the others.
+    for name in ("libgomp.so.1", "libstdc++.so.6"):
+        file = _printed(cxx, f"file-name={name}")
+        if file.is_absolute() and file.resolve().parent not in systems:
+            return file.resolve().parent
+    return None
 
 
 def _by_preference(name: re.Match[str]) -> tuple[bool, bool, str]:

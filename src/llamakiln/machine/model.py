@@ -143,7 +143,9 @@ class Compiler(Value):
     libstdcxx: int | None = None
     """For Clang, the GCC major whose standard library it borrows."""
     runtime_dir: Path | None = None
-    """Where its C++ library is, unless it is the system's."""
+    """Where its C++ and OpenMP libraries are, unless they are the system's."""
+    has_sysroot: bool = False
+    """Whether it takes system headers from a folder of its own. Only GCC says."""
 
     @property
     def label(self) -> str:
