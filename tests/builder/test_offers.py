@@ -40,6 +40,16 @@ def test_the_smallest_download_that_works(name, toolkit, gcc):
     assert 100e6 < answer["fetch"]["bytes"] < 700e6
 
 
+def test_a_second_thing_that_is_missing_points_to_the_same_download():
+    machine = on("driver-only", "debian", from_file=False, ccache=None)
+    toolkit, *_, ccache = plan(machine, Choices()).findings
+    assert "and ccache" in toolkit.fix.text
+    assert [choice.text for choice in ccache.fix.choices] == [
+        "The same download mends this.",
+        "Or install it: sudo apt install ccache",
+    ]
+
+
 def test_a_plan_that_needs_nothing_offers_nothing_and_says_how_long_it_takes():
     arguments = ("plan", "--machine", machine_file("two-cards"))
     answer = ask(*arguments)
@@ -72,6 +82,15 @@ def test_only_a_toolkit_that_miscompiles_is_usable_but_a_sound_one_is_offered():
     only = [one for one in machine.toolkits if str(one.version.release) == "13.2"]
     answer = plan(machine.replace(toolkits=only), Choices())
     assert (answer.ok, answer.as_json()["fetch"]["toolkit"]) == (True, "13.1")
+
+
+def test_a_download_is_no_fix_for_a_mistyped_program(tmp_path):
+    machine = on("miscompiling-toolkit")
+    only = [one for one in machine.toolkits if str(one.version.release) == "13.2"]
+    tree = read_tree(miniature.source_tree(tmp_path / "tree"))
+    answer = plan(machine.replace(toolkits=only), Choices(programs=["llama-typo"]), tree)
+    actions = {one.cause: one.fix.action for one in answer.findings}
+    assert (actions["program-unknown"], actions["toolkit-miscompiles"]) == (None, "fetch")
 
 
 @pytest.mark.parametrize(("arch", "is_offered"), [("aarch64", True), ("ppc64le", False)])

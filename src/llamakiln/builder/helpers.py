@@ -42,22 +42,22 @@ def with_helpers(
 
 
 def with_offer(
-    findings: Sequence[Finding], downloads: Sequence[Download], choices: Choices
+    findings: Sequence[Finding],
+    about_tools: Sequence[Finding],
+    downloads: Sequence[Download],
+    choices: Choices,
 ) -> Iterator[Finding]:
     """The first finding that the download would mend offers it. Each keeps its own way too."""
     offer = downloads[0] if downloads else Download()
-    offered = False
+    first = Fix(text=offer.offer, action="fetch", details=choices.as_details())
     for finding in findings:
-        is_about_tools = finding.severity == "error" or finding.cause == "toolkit-miscompiles"
-        mended = _MENDED_BY.get(finding.cause) in offer.helpers
-        if not mended and not (offer.has_compilers and is_about_tools):
-            yield finding
-        elif offered:
-            yield finding.replace(fix=_otherwise(finding.fix))
+        is_grave = finding.severity == "error" or finding.cause == "toolkit-miscompiles"
+        by_compilers = offer.has_compilers and is_grave and finding in about_tools
+        if by_compilers or _MENDED_BY.get(finding.cause) in offer.helpers:
+            yield finding.replace(fix=first.replace(otherwise=_otherwise(finding.fix) or None))
+            first = Fix(text="The same download mends this.")
         else:
-            fetch = Fix(text=offer.offer, action="fetch", details=choices.as_details())
-            yield finding.replace(fix=fetch.replace(otherwise=_otherwise(finding.fix) or None))
-            offered = True
+            yield finding
 
 
 def _otherwise(fix: Fix) -> Fix:

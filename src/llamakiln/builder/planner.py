@@ -176,9 +176,10 @@ def plan(
             proposed = _plan_for_cuda(machine, choices, targets, tree, failed)
     except Refused as refusal:
         return Plan(backend="cpu" if choices.cpu else "cuda", findings=refusal.findings)
+    about_tools = proposed.findings
     if proposed.recipe:
         proposed = _completed(proposed, proposed.recipe, machine, choices, tree)
-    return _with_offer(proposed, machine, choices, tree)
+    return _with_offer(proposed, about_tools, machine, choices, tree)
 
 
 def _completed(
@@ -200,14 +201,17 @@ def _completed(
     )
 
 
-def _with_offer(proposed: Plan, machine: Machine, choices: Choices, tree: Tree) -> Plan:
+def _with_offer(
+    proposed: Plan, about_tools: Sequence[Finding], machine: Machine, choices: Choices, tree: Tree
+) -> Plan:
     if not proposed.ok and not proposed.downloads:  # nothing that can be fetched would help
         return proposed.replace(findings=worst_first(proposed.findings))
     recipe = proposed.recipe or _recipe(proposed.backend, choices, tree)
     recipe = recipe.replace(libraries=libraries_for(recipe, machine, tree))
     downloads = with_helpers(proposed.downloads, recipe, machine, tree)
     findings = worst_first((*proposed.findings, *about_helpers(recipe, machine)))
-    return proposed.replace(downloads=downloads, findings=with_offer(findings, downloads, choices))
+    offering = with_offer(findings, about_tools, downloads, choices)
+    return proposed.replace(downloads=downloads, findings=offering)
 
 
 def _recipe(backend: Backend, choices: Choices, tree: Tree) -> Recipe:
