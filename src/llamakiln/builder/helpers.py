@@ -49,13 +49,14 @@ def with_offer(
 ) -> Iterator[Finding]:
     """The first finding that the download would mend offers it. Each keeps its own way too."""
     offer = downloads[0] if downloads else Download()
-    first = Fix(text=offer.offer, action="fetch", details=choices.as_details())
+    by_download = Fix(text=offer.offer, action="fetch", details=choices.as_details())
     for finding in findings:
         is_grave = finding.severity == "error" or finding.cause == "toolkit-miscompiles"
         by_compilers = offer.has_compilers and is_grave and finding in about_tools
         if by_compilers or _MENDED_BY.get(finding.cause) in offer.helpers:
-            yield finding.replace(fix=first.replace(otherwise=_otherwise(finding.fix) or None))
-            first = Fix(text="The same download mends this.")
+            own = _otherwise(finding.fix) or None
+            yield finding.replace(fix=by_download.replace(otherwise=own))
+            by_download = Fix(text="The same download mends this.")
         else:
             yield finding
 

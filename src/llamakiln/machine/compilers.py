@@ -44,7 +44,7 @@ def cxx_of(compiler: Path) -> Path:
 
 
 def probe_compiler(cxx: Path) -> Compiler | Finding:
-    """One run of the preprocessor shows its version, its C library and its C++ library."""
+    """The preprocessor shows its version, its C library and its C++ library."""
     argv = [str(cxx), "-x", "c++", "-E", "-dM", "-include", "cstddef", "/dev/null"]
     answer = run(argv, timeout=PROBE_SECONDS)
     macros = dict(re.findall(r"^#define (\w+) ([0-9]{1,6})$", answer.stdout, re.MULTILINE))
@@ -68,7 +68,7 @@ def probe_compiler(cxx: Path) -> Compiler | Finding:
         glibc=version("__GLIBC__", "__GLIBC_MINOR__"),
         libstdcxx=int(macros.get("_GLIBCXX_RELEASE", 0)) or None if clang else None,
         runtime_dir=_runtime_dir(cxx),
-        has_sysroot=bool(_printed(cxx, "sysroot").name),
+        has_sysroot=not clang and bool(_printed(cxx, "sysroot").name),
     )
 
 
