@@ -19,6 +19,7 @@ _STAGES = {
     "host": "starting the program on this computer",
     "device": "the driver and the cards",
     "model": "the model's files and settings",
+    "serving": "requests, and llama.cpp's own checks",
 }
 _OPENING = """\
 <!-- Written by scripts/troubleshooting from src/llamakiln/findings/causes. Edit those files. -->
@@ -41,8 +42,10 @@ it does not know, the cause is `unknown` and the evidence is the first error. It
 an allocation that was retried, `ctx_other` during memory fitting, `mlock` warnings, Xid 45, or the
 prompts and answers in a verbose log. It exits with 0 whenever it could read the log.
 
-A failed `GGML_ASSERT` is `unknown` too, with the check and its place named, because the log does
-not say why it failed. An error line with no sign that the program stopped is only a warning.
+A line that llama.cpp marks as an error always counts: as an error if nothing succeeds after it, and
+otherwise as a warning. So does every request that the server logs as failed. A failed `GGML_ASSERT`
+is `assertion-failed`, with the check and its place named. An error line from any other program is
+only a warning while there is no sign that the program stopped.
 
 Logs may carry prefixes from journald, Docker or a wrapper, colours, CRLF or UTF-16, and may be
 packed with gzip, xz or bzip2. The limit is 8 GiB.
@@ -71,6 +74,9 @@ Add one entry, with its `sample`, to a file in `src/llamakiln/findings/causes/`;
 beside it describes the keys. A cause that no log shows is one line in `own.toml`. Add its id to
 `findings/ids.py`, where mypy checks every use, and run `scripts/troubleshooting`. The tests check
 that every sample is explained as its own cause and that this page is current.
+
+`scripts/error-sites TREE` counts the error messages of a llama.cpp tree that `explain` knows, and
+`--list unknown unseen` shows the rest.
 """
 # Flags, variables and commands in the catalogue's plain sentences.
 _ARGUMENTS = r"""(?: (?:--?[A-Za-z][\w=/*-]*|[A-Z][A-Z_=-]+(?:\.json)?\b|\d+|"[^"]+"))*"""

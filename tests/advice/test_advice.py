@@ -5,6 +5,7 @@ import pytest
 
 from llamakiln.advice.builds import advise_build
 from llamakiln.advice.servers import advise_server, latest_failure
+from llamakiln.builder import web_ui
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.cli.fixes import command_for
@@ -77,6 +78,44 @@ def test_other_build_failures_change_one_thing(cause, change, tmp_path):
     failed = recipe(options={"LLAMA_CUBLAS": "ON"})
     advised = advise_build(failure(tmp_path, cause), failed, TWO_CARDS, jobs=8)
     assert tuple(map(str, advised.fixes[0].changes)) == (change,)
+
+
+def test_a_web_ui_that_fails_can_be_left_out_once(tmp_path):
+    why = failure(tmp_path, "web-ui-failed")
+    (fix,) = advise_build(why, recipe(), TWO_CARDS).fixes
+    assert not web_ui.is_wanted(fix.recipe)
+    assert not advise_build(why, fix.recipe, TWO_CARDS).fixes
+
+
+@pytest.mark.parametrize("mode", ["row", "tensor"])
+@pytest.mark.parametrize("cause", ["assertion-failed", "split-mode-unsupported", "gpu-hang"])
+def test_a_crash_under_another_split_offers_the_one_by_layer(cause, mode, tmp_path):
+    build_for(tmp_path, "both", TWO_CARDS, "86;120")
+    saved_profile(tmp_path, args=["-sm", mode, "--no-warmup"])
+    advise_server("chat", TWO_CARDS, failure(tmp_path, cause)).fixes[0].apply()
+    assert load_profile("chat").args == ("--no-warmup", "--split-mode", "layer")
+    assert not advise_server("chat", TWO_CARDS, failure(tmp_path, cause)).fixes
+
+
+def test_tools_without_jinja_turn_it_on(tmp_path):
+    build_for(tmp_path, "both", TWO_CARDS, "86;120")
+    saved_profile(tmp_path, args=["--no-jinja"])
+    advise_server("chat", TWO_CARDS, failure(tmp_path, "jinja-needed")).fixes[0].apply()
+    assert load_profile("chat").args == ("--jinja",)
+
+
+@pytest.mark.parametrize(
+    ("cause", "offered"),
+    [
+        ("model-has-more-tensors", ["Build the latest llama.cpp"]),
+        ("model-layout-unexpected", ["Build the latest llama.cpp"]),
+        ("model-file-bad", []),
+    ],
+)
+def test_only_a_whole_model_is_offered_a_newer_build(cause, offered, tmp_path):
+    build_for(tmp_path, "both", TWO_CARDS, "86;120")
+    saved_profile(tmp_path)
+    assert titles(advise_server("chat", TWO_CARDS, failure(tmp_path, cause))) == offered
 
 
 def test_a_crash_in_the_pdl_check_looks_at_the_cards_code_first(tmp_path):

@@ -63,3 +63,25 @@ def test_the_form_of_a_log_changes_neither_cause_nor_line(form, tmp_path):
     for name in EXPECTED:
         (tmp_path / name).write_bytes(FORMS[form]((LOGS / name).read_text()))
         assert gist(tmp_path / name) == gist(LOGS / name), name
+
+
+# What really solved each report.
+SOLVED_BY = {
+    "chat-template-failed-1.log": ["another chat template", "one system message at the start"],
+    "compiler-not-found-1.log": ["Install a GCC", "fetch one"],
+    "conda-toolchain-1.log": ["outside the conda environment"],
+    "library-missing-2.log": ["Remove the older copies", "/usr/local/lib"],
+    "model-arch-unknown-2.log": ["Update llama.cpp"],
+    "model-file-missing-2.log": ["rename the preset's section"],
+    "split-mode-unsupported-1.log": ["--split-mode layer"],
+    "split-mode-unsupported-2.log": ["--split-mode layer"],
+    "toolkit-too-old-2.log": ["another revision of the source"],
+    "web-ui-failed-1.log": ["without the web UI", "again online"],
+}
+
+
+@pytest.mark.parametrize("name", SOLVED_BY)
+def test_the_fix_is_the_one_that_worked(name):
+    fix = str(explain_file(LOGS / name)[0].fix)
+    assert [words for words in SOLVED_BY[name] if words not in fix] == []
+    assert "download" not in fix

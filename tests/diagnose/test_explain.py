@@ -99,6 +99,28 @@ def test_what_the_server_survived_is_not_why_it_stopped():
     assert gist(no_card, refusal)[0][0] == "no-gpu-visible"
 
 
+MARKED = "0.02.100.200 E srv  new_feature: something that no catalogue knows"
+
+
+def test_what_llama_cpp_marks_as_an_error_is_never_a_clean_bill():
+    assert gist(MARKED) == [("unknown", "error", 1)]
+    assert gist(READY, MARKED) == [("unknown", "error", 2)]
+    assert gist(MARKED, READY) == [("unknown", "warning", 1)]
+    as_json = '{"type":"log","time":1,"level":"error","msg":"something new"}'
+    assert gist(as_json, READY) == [("unknown", "warning", 1)]
+    assert gist(f"0.02.100.200 E {NO_MEMORY}", "retrying without pipeline parallelism", READY) == []
+
+
+@pytest.mark.parametrize("cause", ["request-failed", "chat-template-refused", "context-exceeded"])
+def test_a_failed_request_counts_but_does_not_explain_a_crash_after_it(cause):
+    refusal, reported = causes()[cause].sample, causes()[cause].reported_as
+    assert gist(READY, refusal, "all slots are idle")[0] == (reported, "error", 2)
+    assert gist(READY, refusal, "Segmentation fault")[:2] == [
+        ("unknown", "error", 3),
+        (reported, "error", 2),
+    ]
+
+
 def test_a_kill_means_what_its_surroundings_say():
     assert gist(STARTED, "Killed")[0][0] == "host-out-of-memory"
     assert gist("[9/90] Building CUDA object mmq.cu.o", "Killed")[0][0] == "build-out-of-memory"
@@ -240,5 +262,19 @@ def test_the_command_reads_a_file_or_a_pipe(kiln, tmp_path):
     assert f"line 2: {NO_MEMORY} [/]" in shown
     piped = json.loads(kiln("explain", "-", "--json", input=FAULT).stdout)["findings"][0]
     assert (piped["cause"], piped["severity"], piped["line"]) == ("gpu-kernel-fault", "error", 1)
-    assert "2>&1" in kiln("explain", "-").stdout
     assert "There is no log" in kiln("explain", tmp_path / "absent", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b" \r\n\n", "".encode("utf-8-sig"), "\n".encode("utf-16"), gzip.compress(b"")]
+)
+def test_an_empty_log_gets_no_clean_bill(content, kiln, tmp_path):
+    (tmp_path / "empty.log").write_bytes(content)
+    shown = kiln("explain", tmp_path / "empty.log").stdout
+    assert "2>&1" in shown
+    assert "✓" not in shown
+
+
+def test_only_a_log_with_nothing_to_report_gets_a_tick(kiln):
+    assert "✓ No failure" in kiln("explain", "-", input=READY).stdout
+    assert "✓" not in kiln("explain", "-", input=f"{MARKED}\n{READY}").stdout

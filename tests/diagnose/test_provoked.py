@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,12 +13,14 @@ import time
 import psutil
 import pytest
 
+from llamakiln.builder.progress import Phase
 from llamakiln.diagnose import explain_file, explain_text
-from llamakiln.findings import errors_in
+from llamakiln.findings import Refused, errors_in
 from llamakiln.launch.run import launch
 from llamakiln.server import servers
 from llamakiln.store.adopt import adopt
 from support import miniature
+from support.building import build
 from support.failing import miniature_build, saved_profile
 from support.lab import model_file, program, ready_server
 
@@ -79,19 +82,45 @@ def test_a_killed_compiler(tree, tmp_path, kiln):
     with (tree / "ggml/src/ggml.c").open("a") as file:
         file.write(f'#include "{tmp_path}/never.h"\n')
     argv = [sys.executable, "-m", "llamakiln", "build", "--cpu", "--source", tree, "-j", "2"]
-    with psutil.Popen([*argv, "--json"], stdout=subprocess.PIPE, text=True) as build:
-        while build.poll() is None:
+    with psutil.Popen([*argv, "--json"], stdout=subprocess.PIPE, text=True) as command:
+        while command.poll() is None:
             with contextlib.suppress(psutil.Error):
-                for child in build.children(recursive=True):
+                for child in command.children(recursive=True):
                     if child.name() == "cc1" and "/ggml.c " in " ".join(child.cmdline()):
                         child.kill()
             time.sleep(0.2)
-        root = root_of(subprocess.CompletedProcess(argv, 1, build.stdout.read()))
+        root = root_of(subprocess.CompletedProcess(argv, 1, command.stdout.read()))
     assert root["cause"] == "build-out-of-memory"
     assert root["fixes"] == ["Build with 1 job instead of 2"]
     report = kiln("report").stdout
     assert "Killed signal terminated program" in report
     assert "-DGGML_CUDA=OFF" in report
+
+
+def test_a_build_that_fails_for_no_known_reason_checks_the_disk(tree, monkeypatch):
+    with (tree / "ggml/src/ggml.c").open("a") as file:
+        file.write("int unfinished(\n")
+    usage, compiling = shutil.disk_usage(tree), []
+
+    def failure():
+        with pytest.raises(Refused) as refusal:
+            build(tree, listener=lambda event: compiling.append(event == Phase("compile")))
+        return refusal.value.finding
+
+    assert failure().cause == "unknown"
+    compiling.clear()
+    full = usage._replace(free=1 << 20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full if any(compiling) else usage)
+    found = failure()
+    assert (found.cause, "ggml.c" in found.evidence) == ("disk-full", True)
+
+
+def test_a_conda_environments_linker_is_kept_out_of_a_build(tree, tmp_path, monkeypatch):
+    (tmp_path / "env/conda-meta").mkdir(parents=True)
+    (tmp_path / "env/bin").mkdir()
+    (tmp_path / "env/bin/ld").symlink_to(shutil.which("false"))
+    monkeypatch.setenv("PATH", f"{tmp_path}/env/bin:{os.environ['PATH']}")
+    assert build(tree).server.is_file()
 
 
 def test_a_truncated_model(forced_run, tmp_path):
@@ -127,10 +156,10 @@ def test_a_busy_port(kiln, tmp_path):
 
 
 def test_a_missing_library(forced_run, tmp_path):
-    build = miniature_build(tmp_path, "mine")
+    mine = miniature_build(tmp_path, "mine")
     saved_profile(tmp_path)
     servers.stop(launch("chat").server)
-    for library in build.bin.glob("libllama*"):
+    for library in mine.bin.glob("libllama*"):
         library.unlink()
     root = forced_run()
     assert root["cause"] == "library-missing"

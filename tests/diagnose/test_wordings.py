@@ -27,7 +27,7 @@ WORDINGS = {
         "-- The CUDA compiler identification is NVIDIA 12.9.86 with host compiler GNU 15.2.0\n"
         "CMake Error at CMakeTestCUDACompiler.cmake:59 (message):",
     ],
-    "dependency-missing": [
+    "compiler-not-found": [
         "Could not find the compiler specified in the variable\n  CMAKE_CUDA_HOST_COMPILER:",
     ],
     "build-out-of-memory": ["/usr/include/c++/12/tuple(9): catastrophic error: out of memory"],
@@ -40,7 +40,31 @@ WORDINGS = {
     "cpu-illegal-instruction": ["Server process\n    terminated unexpectedly with exit code: -4"],
     "flag-invalid": [
         "Unknown argument: --rpc-cache",
+        "error loading model: regex_error",
+    ],
+    "chat-template-failed": [
         "error: the supplied chat template is not supported: nonsense",
+        'got exception: {"code":500,"message":"Failed to parse input at pos 12: <tool_call>"}',
+        "terminate called after throwing an instance of 'std::runtime_error'\n  what():  \n"
+        "------------\nWhile executing CallExpression at line 85, column 32 in source:",
+    ],
+    "grammar-failed": [
+        "srv  send_error: task id = 4, error: Failed to parse grammar",
+        "terminate called after throwing an instance of 'std::runtime_error'\n"
+        "  what():  Unexpected empty grammar stack after accepting piece: <x>\nAborted",
+    ],
+    "driver-stub-missing": ["/usr/bin/ld: cannot find -lcuda: No such file or directory"],
+    "conda-toolchain": [
+        "/opt/miniforge3/envs/a/bin/ld: libggml.so: undefined reference to `dlopen@GLIBC_2.34'",
+    ],
+    "split-mode-unsupported": [
+        "ggml-cuda.cu:1499: GGML_ASSERT(!(split && ne02 > 1)) failed",
+        f"load_tensors:  CUDA0_Split model buffer size =  900.00 MiB\n{READY}\n{CHECK}",
+        f"$ llama-server -m m.gguf -sm tensor\n{READY}\n{CHECK}",
+    ],
+    "request-failed": [
+        'srv  operator(): got exception: {"error":{"code":400,"message":"x is required"}}',
+        "decode: failed to initialize batch\nllama_decode: failed to decode, ret = -1",
     ],
     "port-in-use": ["ERROR: error while attempting to bind on address ('127.0.0.1', 8000)"],
     "gpu-lost": ["nvidia 0000:01:00.0: AER: can't recover (no error_detected callback)"],
@@ -87,7 +111,10 @@ def test_another_wording_is_the_same_cause(cause, text):
         'level=DEBUG msg="truncating input messages which exceed context length"',
         'msg="model requires more system memory than is available, evicting a model to make space"',
         "NVRM: Xid (PCI:0000:01:00): 63, Row Remapper: New row marked for remapping",
-        "srv  send_error: task id = 4, error: Failed to parse grammar",
+        "0.09.100.200 E srv  operator(): http client error: Connection handling canceled",
+        "0.00.100.200 E llama_init_from_model: dflash requires ctx_other to be set",
+        "Failed to generate tool call example: Value is not callable: null at row 1, column 7",
+        f"$ llama-server -m m.gguf -sm tensor\n{READY}",
         "[error] Error in signal handler: Error: task not found",
     ],
 )
@@ -123,15 +150,37 @@ def test_a_last_resort_gives_way_to_any_other_cause(vague):
 )
 def test_an_assertion_is_named_with_its_place_and_no_guess(line):
     first = explain_text(f"{READY}\n{line}\nAborted (core dumped)")[0]
-    assert (first.cause, first.severity, first.line) == ("unknown", "error", 2)
-    assert "in ggml.c:3101 failed: ggml_can_mul_mat(a, b)." in first.message
+    assert (first.cause, first.severity, first.line) == ("assertion-failed", "error", 2)
+    assert "ggml.c:3101" in first.message
+    assert "ggml_can_mul_mat(a, b)" in first.message
     assert "bisect" in in_words(first.fix)
 
 
-def test_an_assertion_after_an_earlier_error_is_still_shown():
+def test_an_error_before_an_assertion_is_still_shown():
     first, second = explain_text(f"0.01.002.003 E init: invalid token[0] = -1\n{CHECK}")
-    assert (first.line, second.line, second.severity) == (1, 2, "note")
-    assert "ggml_can_mul_mat" in second.message
+    assert (first.cause, first.line) == ("assertion-failed", 2)
+    assert (second.line, second.severity) == (1, "note")
+
+
+def test_a_linkers_line_is_not_taken_for_an_abort():
+    log = "/usr/bin/ld: a.o: in function `f':\n/src/a.cpp:9: undefined reference to `g'\n"
+    assert gist(log + "collect2: error: ld returned 1 exit status") == [("unknown", "error")]
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "not_said"),
+    [
+        ("error loading model: missing tensor 'output_norm.weight'", "Update", "download it again"),
+        ("error loading model: key not found in model: a.b", "Update", "download it again"),
+        ("error loading model: mmap failed: Invalid argument", "local disk", "Update"),
+        ("fork: Cannot allocate memory", "seems to have run out", "killed from outside"),
+        ("make: *** [a.o] Error 1", "df -h", "bisect"),
+    ],
+)
+def test_causes_that_share_an_id_keep_their_own_words(text, said, not_said):
+    first = explain_text(text)[0]
+    assert said in f"{first.message} {first.fix}"
+    assert not_said not in f"{first.message} {first.fix}"
 
 
 @pytest.mark.parametrize(

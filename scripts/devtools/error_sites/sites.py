@@ -35,10 +35,10 @@ _FILES = (
     ("loader", "ggml/src/gguf.cpp", _MODEL),
     ("loader", "src/llama-context.cpp", _CONTEXT),
     ("loader", "src/llama-adapter.cpp", _ADAPTER),
-    ("loader", "tools/mtmd/mtmd.cpp tools/mtmd/mtmd-model.cpp tools/mtmd/clip.cpp", _PROJECTOR),
+    ("media", "tools/mtmd/mtmd.cpp tools/mtmd/mtmd-model.cpp tools/mtmd/clip.cpp", _PROJECTOR),
     ("CUDA", "ggml/src/ggml-cuda/*.cu ggml/src/ggml-cuda/*.cuh", _UNCAUGHT),
 )
-AREAS = ("server", "router", "loader", "downloader", "CUDA")
+AREAS = ("server", "router", "loader", "downloader", "CUDA", "media")
 
 
 @dataclass(frozen=True)

@@ -12,19 +12,27 @@ from llamakiln.builder.planner import plan
 from llamakiln.builder.progress import Event, Listener, Planned, ignore
 from llamakiln.builder.runner import run_build
 from llamakiln.builder.tree import UNDEMANDING, Tree
+from llamakiln.builder.web_ui import WITHOUT_WEB_UI
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.machine.model import Machine
 from llamakiln.store.manifest import GLIBC_PATCH, Build, Recipe
 from llamakiln.toolbox.text import counted, listed
 
-_BLAMES_THE_PAIR = ("host-compiler-too-new", "host-compiler-incompatible", "glibc-too-new")
+_BLAMES_THE_PAIR = (
+    "host-compiler-too-new",
+    "host-compiler-incompatible",
+    "glibc-too-new",
+    "compiler-not-found",
+    "conda-toolchain",
+)
 _BLAMES_THE_TOOLKIT = (
     "toolkit-not-found",
     "toolkit-incomplete",
     "toolkit-mixed",
     "toolkit-too-old",
     "arch-unsupported-by-toolkit",
+    "driver-stub-missing",
 )
 
 
@@ -100,6 +108,11 @@ class _Attempt:
             without = self.recipe.replace(options=options | {"LLAMA_CURL": "OFF"})
             yield self._rebuild("Build without libcurl", without).replace(
                 caveat="That build cannot download models from Hugging Face."
+            )
+        if root.cause == "web-ui-failed" and not WITHOUT_WEB_UI.items() <= options.items():
+            without = self.recipe.replace(options=options | WITHOUT_WEB_UI)
+            yield self._rebuild("Build without the web UI", without).replace(
+                caveat="That build serves the API, but no chat page."
             )
         if root.cause == "flag-invalid":
             kept = {name: value for name, value in options.items() if name not in root.evidence}

@@ -18,7 +18,7 @@ from llamakiln.fitting.fit import estimate_profile, fit_profile, given_settings
 from llamakiln.fitting.loads import model_path
 from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.settings import arguments_in, as_written
+from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import selected
@@ -57,6 +57,11 @@ class Case:
 
     def setting(self, text: str, caveat: str = "", **edits: Any) -> EditProfile:
         return EditProfile.of(text, self.name, self.saved, edits, caveat)
+
+    def with_argument(self, text: str, new: Argument) -> EditProfile:
+        """For an option that has no key of its own."""
+        others = [one for one in arguments_in(self.saved.args) if one.option is not new.option]
+        return self.setting(text, args=as_written([*others, new]))
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -120,6 +125,10 @@ def _knows_model(case: Case, build: Build) -> bool | None:
     return knows_architecture(build, model.architecture)
 
 
+def _knows_the_name(case: Case) -> bool:
+    return bool(case.build and _knows_model(case, case.build))
+
+
 def gpu_code(case: Case) -> Iterator[Finding | Fix]:
     """Many different crashes come down to a build that has no code for one card."""
     root, unserved = case.root, _unserved(case, case.build)
@@ -173,11 +182,31 @@ def last_good(case: Case) -> Iterator[Fix]:
 
 
 def newer_build(case: Case) -> Iterator[Fix]:
-    if case.root.cause == "model-arch-unknown":
+    # A build that knows the architecture's name may still be as old as this one.
+    if case.root.cause == "model-arch-unknown" and not _knows_the_name(case):
         yield from case.other_build(
             lambda other: _knows_model(case, other) and _serves(case, other)
         )
     yield from case.rebuild("Build the latest llama.cpp", latest=True)
+
+
+def other_layout(case: Case) -> Iterator[Fix]:
+    """A damaged file is as bad on every build, but a whole one may suit another."""
+    if case.root.fix.action == "upgrade":
+        yield from last_good(case)
+        yield from newer_build(case)
+
+
+def by_layer(case: Case) -> Iterator[Fix]:
+    mode = case.profile.settings.split_mode
+    if mode in ("row", "tensor") and not _unserved(case, case.build):
+        layer = Argument.of(options.SPLIT_MODE, "layer")
+        yield case.with_argument(f"Split by layer instead of by {mode}", layer)
+
+
+def with_jinja(case: Case) -> Iterator[Fix]:
+    if options.JINJA.flag in case.root.evidence and not case.profile.settings[options.JINJA]:
+        yield case.with_argument("Use the model's own template", Argument.of(options.JINJA))
 
 
 def instructions(case: Case) -> Iterator[Finding | Fix]:
@@ -306,7 +335,7 @@ def missing_gpus(case: Case) -> Iterator[Finding | Fix]:
 Adviser = Callable[[Case], Iterable[Finding | Fix]]
 """Gives fixes, best first. An error replaces the log's own finding; a note is added."""
 
-_CRASH = (gpu_code, pdl, last_good, without_rebuilding)
+_CRASH = (gpu_code, pdl, by_layer, last_good, without_rebuilding)
 _ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "no-kernel-image": _CRASH,
     "ptx-too-new": _CRASH,
@@ -314,11 +343,14 @@ _ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "gpu-kernel-fault": _CRASH,
     "unknown": _CRASH,
     "server-failed": _CRASH,
-    "gpu-hang": (last_good,),
-    "chat-template-failed": (last_good,),
+    "assertion-failed": _CRASH,
+    "split-mode-unsupported": (by_layer, last_good),
+    "gpu-hang": (by_layer, last_good),
+    "chat-template-failed": (with_jinja, last_good),
+    "model-file-bad": (other_layout,),
     "library-missing": (library, last_good),
     "cpu-illegal-instruction": (instructions, last_good),
-    "model-arch-unknown": (newer_build,),
+    "model-arch-unknown": (newer_build, last_good),
     "model-quant-unknown": (last_good, newer_build),
     "no-gpu-visible": (missing_gpus,),
     "gpu-out-of-memory": (less_memory,),

@@ -9,7 +9,13 @@ from llamakiln import paths
 from llamakiln.builder.cmake import cmake_arguments, configure_command, tool
 from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.builder.tree import Tree
-from llamakiln.builder.workspace import build_environment, check_usable, stream, unquotable
+from llamakiln.builder.workspace import (
+    blame_full_disk,
+    build_environment,
+    check_usable,
+    stream,
+    unquotable,
+)
 from llamakiln.diagnose import explain_text
 from llamakiln.findings import BadInput, Finding, error
 from llamakiln.store.manifest import GLIBC_PATCH, Recipe
@@ -91,7 +97,7 @@ def try_toolchain(
     for argv in (configure, [tool("ninja"), "-C", "build"]):
         if status := stream(argv, cwd=project, env=env, on_lines=lines.extend, cancel=cancel):
             pair = f"{recipe.toolkit.label} and {recipe.host_compiler.label}"
-            return _explained(pair, lines, status), lines
+            return _explained(pair, lines, status, folder), lines
     with contextlib.suppress(OSError):
         passed.parent.mkdir(exist_ok=True)
         passed.touch()
@@ -103,7 +109,7 @@ def _stamp(program: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _explained(pair: str, lines: list[str], status: int) -> Finding:
-    found = explain_text("\n".join(lines), status=status)[0]
+def _explained(pair: str, lines: list[str], status: int, folder: Path) -> Finding:
+    found = blame_full_disk(folder, explain_text("\n".join(lines), status=status)[0])
     message = f"{pair} failed the test compile. {found.message}"
     return error(found.cause, message, found.fix, found.evidence)

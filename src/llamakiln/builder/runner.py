@@ -32,7 +32,13 @@ from llamakiln.builder.progress import (
 from llamakiln.builder.source import Checkout, source_from
 from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.builder.tree import CUDA_SOURCES, Tree
-from llamakiln.builder.workspace import build_environment, check_usable, stream, workspace
+from llamakiln.builder.workspace import (
+    blame_full_disk,
+    build_environment,
+    check_usable,
+    stream,
+    workspace,
+)
 from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
@@ -183,7 +189,8 @@ class _Work:
         first_line = self.log.line_count
         cwd = self.build_dir.parent
         if status := stream(argv, cwd=cwd, env=self.env, on_lines=on_lines, cancel=self.cancel):
-            raise Refused.of(self.log.explained(first_line, status), self.log.path)
+            root, *rest = self.log.explained(first_line, status)
+            raise Refused.of([blame_full_disk(cwd, root), *rest], self.log.path)
 
 
 def _identity(revision: Revision, tree: Tree, recipe: Recipe) -> list[str]:

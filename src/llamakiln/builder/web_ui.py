@@ -12,6 +12,7 @@ from llamakiln.toolbox.staging import discard, staging
 
 _STAMP = ".ui-stamp"  # where this matches the build number, llama.cpp does not download
 _KEPT = 30
+WITHOUT_WEB_UI = {"LLAMA_USE_PREBUILT_UI": "OFF", "LLAMA_BUILD_UI": "OFF"}
 
 
 def is_wanted(recipe: Recipe) -> bool:

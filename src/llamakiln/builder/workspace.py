@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,12 +19,12 @@ from pexpect.fdpexpect import fdspawn
 
 from llamakiln import paths
 from llamakiln.builder.toolkit_view import ToolkitView
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, Finding, Fix, error
 from llamakiln.machine.fetched import find_program
 from llamakiln.store.manifest import Backend, Recipe
 from llamakiln.toolbox.files import remove_tree
 from llamakiln.toolbox.processes import raise_if_cancelled
-from llamakiln.toolbox.text import is_secret_name, listed, plain
+from llamakiln.toolbox.text import MIB, is_secret_name, listed, plain, size
 
 # CMake and Ninja cannot quote the first five; nvcc splits at commas and runs its steps in a shell.
 _UNQUOTABLE = {"cpu": ';"|\\\n', "cuda": ';"|\\\n,$`'}
@@ -37,6 +38,8 @@ _STEERS_A_BUILD = re.compile(
 )
 
 _COMPILER_CACHE = "20G"  # ccache's own 5 GB would be shared with all else that the user compiles
+
+_ROOM_FOR_A_STEP = 512 * MIB  # a failed compiler gives back what it had written
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3
@@ -89,6 +92,18 @@ def check_usable(folder: Path, backend: Backend) -> None:
         raise BadInput("name-invalid", reason, fix)
 
 
+def blame_full_disk(folder: Path, found: Finding) -> Finding:
+    """Tools word a full disk in many ways or not at all, and the folder is about to be emptied."""
+    free = shutil.disk_usage(folder).free
+    if found.cause not in ("unknown", "stale-build-dir") or free >= _ROOM_FOR_A_STEP:
+        return found
+    message = (
+        f"The build failed with only {size(free)} free on its disk, which is the likely reason."
+    )
+    fix = Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space.")
+    return error("disk-full", message, fix, found.evidence).replace(line=found.line)
+
+
 def build_environment(
     recipe: Recipe, folder: Path, inherited: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
@@ -98,10 +113,13 @@ def build_environment(
     libraries = filter(None, env.pop("LD_LIBRARY_PATH", "").split(":"))
     if harmless := [one for one in libraries if not any(Path(one).glob("libcudart.so*"))]:
         env["LD_LIBRARY_PATH"] = ":".join(harmless)
+    # The system's GCC takes the first ld on PATH, and conda's cannot find the system's libraries.
+    programs = sorted(env.get("PATH", os.defpath).split(":"), key=_has_conda_linker)
     if recipe.toolkit:
-        env["PATH"] = f"{ToolkitView(recipe.toolkit).nvcc.parent}:{env.get('PATH', os.defpath)}"
+        programs.insert(0, str(ToolkitView(recipe.toolkit).nvcc.parent))
     if ccache := find_program("ccache"):
-        env["PATH"] = f"{env.get('PATH', os.defpath)}:{ccache.parent}"
+        programs.append(str(ccache.parent))
+    env["PATH"] = ":".join(programs)
     if "CCACHE_DIR" not in env:
         env = {"CCACHE_MAXSIZE": _COMPILER_CACHE} | env
         env["CCACHE_DIR"] = str(paths.cache_dir() / "ccache")
@@ -114,6 +132,10 @@ def build_environment(
         "CCACHE_BASEDIR": str(folder),
         "GIT_CEILING_DIRECTORIES": str(folder),
     }
+
+
+def _has_conda_linker(folder: str) -> bool:
+    return all(os.access(Path(folder, name), os.F_OK) for name in ("ld", "../conda-meta"))
 
 
 def stream(

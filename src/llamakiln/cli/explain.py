@@ -65,12 +65,11 @@ def explain(
 
 def _show(findings: "tuple[Finding, ...]", as_json: bool) -> None:
     from llamakiln.cli import output
-    from llamakiln.findings import errors_in
     from llamakiln.findings.catalogue import cause_of
 
     if as_json:
         return output.print_json({"findings": findings})
-    if not errors_in(findings):
+    if not findings:
         output.show(output.marked("ok", "No failure is to be seen."))
     output.show_findings(findings[:1])
     if findings and (cause := cause_of(findings[0])):

@@ -5,10 +5,11 @@ import re
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 from llamakiln.diagnose.reader import Block, blocks, open_log
-from llamakiln.diagnose.scanner import Clue, Hit, Landmark, scan
+from llamakiln.diagnose.scanner import ALARMS, Clue, Hit, Landmark, scan
 from llamakiln.findings import CauseId, Finding, Fix, Severity, warning, worst_first
 from llamakiln.findings.catalogue import Cause, causes
 from llamakiln.toolbox.text import describe_exit
@@ -20,17 +21,13 @@ CPU_FALLBACK: tuple[CauseId, ...] = ("no-gpu-visible", "driver-too-old", "driver
 _ASK = Fix.by(
     "report", "Read the log around this line. A report gathers what a maintainer would ask for."
 )
+_CHECK_DISK = "See with df -h that the disk has room: compilers word a full one in many ways."
 # Healthy programs say "error" too. These are the kinds that nothing carries on after.
-_GRAVE = re.compile(r"(?i)fatal|\d\)?: error|^error:|load(ing)? (the )?model|undefined reference")
-_ASSERTION = re.compile(r"(?:(?P<place>[\w.-]+:\d+): )?GGML_ASSERT\((?P<check>.*)\) failed")
-_OLD_ASSERTION = re.compile(r"GGML_ASSERT: .*?(?P<place>[\w.-]+:\d+): (?P<check>.+)")
-_AFTER_ASSERTION = Fix.by(
-    "report",
-    "Search llama.cpp's issues for that check. If another build works, a bisect finds the commit; "
-    "if none does, take options away until it runs. A report gathers what a maintainer would "
-    "ask for.",
+_GRAVE = re.compile(
+    r"(?i)fatal|\d\)?: error|^error:|load(ing)? (the )?model|undefined reference"
+    r"|main: failed|initialize the context"
 )
-
+_ASSERTION_FAILED = "assertion-failed"
 _ASKED_TO_STOP = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP)
 
 
@@ -41,6 +38,7 @@ class Sighting:
     proved: bool
     attempt: int
     """Counts the times that the program started again after failing."""
+    serving: bool
 
 
 @dataclass(frozen=True)
@@ -72,23 +70,30 @@ class Triage:
     failure: Failure | None = None
     loose_error: Hit | None = None
     """An error of no known cause that no success has followed."""
+    marked_error: Hit | None = None
+    """The same, of those that llama.cpp itself marks as errors."""
+    survived_error: Hit | None = None
+    """One that llama.cpp marked, did not retry, and carried on after."""
     serving: bool = False
+    building: bool = False
 
     _unless_retried: Sightings = field(default_factory=Sightings)
     _if_fatal: Sightings = field(default_factory=Sightings)
+    _if_aborted: Sightings = field(default_factory=Sightings)
     _suspect: Hit | None = None
     _attempt: int = 0
     _failed: bool = False
-    _building: bool = False
     _served: bool = False
 
     def wants(self, meaning: Clue | Landmark) -> bool:
         if meaning is Landmark.SERVING:
             return not self.serving
         if isinstance(meaning, Landmark):
-            return not (self.failure and meaning in (Landmark.SUSPECT, Landmark.ERROR))
+            return not (self.failure and meaning in ALARMS)
         if meaning.strength == "warnings":
             return meaning.cause.id not in self.warnings
+        if meaning.strength == "if_aborted":
+            return meaning.cause.id not in self._if_aborted
         known = self.errors.get(meaning.cause.id)
         return not known or (meaning.proves and not known.proved)
 
@@ -101,43 +106,56 @@ class Triage:
             case Landmark.ERROR:
                 self._suspect = self._suspect or hit
                 self.loose_error = self.loose_error or hit
+            case Landmark.MARKED:
+                self._suspect = self._suspect or hit
+                self.marked_error = self.marked_error or hit
             case Landmark.FAILED:
                 self._fail(hit)
             case Landmark.RETRYING:
                 self._forgive()
             case Landmark.SUCCEEDED:
+                self.survived_error = self.survived_error or self.marked_error
                 self._forgive()
                 self._begin()
-                self.serving = not self._building
+                self.serving = not self.building
                 self._served |= self.serving
             case Landmark.SERVING:
                 self.serving = self._served = True
             case Landmark.STARTING:
                 self._begin()
-                self._building = False
+                self.building = False
             case Landmark.BUILDING:
                 # Not a new attempt: a parallel build goes on after one job has failed.
-                self._building, self.serving = True, False
+                self.building, self.serving = True, False
 
     def finish(self) -> None:
         """The log has ended, and no recovery came."""
         if self._failed:
             self._blame()
         self.errors.take_over(self._unless_retried)
+        fatal = {one.cause.reported_as for one in self.errors.values() if not one.cause.survivable}
+        if fatal == {_ASSERTION_FAILED}:
+            self.errors.take_over(self._if_aborted)
         if not (self.errors or self.failure or self._served):
             # Going without a card is only a warning where the log shows that the server ran.
             self.errors.update({n: one for n, one in self.warnings.items() if one.cause.survivable})
         for seen in list(self.errors.values()):
-            if self._building and seen.cause.during_build:
+            if self.building and seen.cause.during_build:
                 del self.errors[seen.cause.id]
                 self.errors.keep(replace(seen, cause=causes()[seen.cause.during_build]))
 
     def _weigh(self, clue: Clue, hit: Hit) -> None:
-        sighting = Sighting(clue.cause, hit, clue.proves, self._attempt)
+        if self.building and clue.cause.not_in_builds:
+            return
+        sighting = Sighting(clue.cause, hit, clue.proves, self._attempt, self.serving)
         if clue.strength == "warnings":
             self.warnings.keep(sighting)
+            self._know_line(hit.line)
         elif clue.strength == "if_fatal":
             self._if_fatal.keep(sighting)
+            self._know_line(hit.line)
+        elif clue.strength == "if_aborted":
+            self._if_aborted.keep(sighting)
         elif clue.strength == "signs" or self._failed:
             if not clue.cause.survivable:
                 self.errors.take_over(self._unless_retried)
@@ -145,9 +163,16 @@ class Triage:
         else:
             self._unless_retried.keep(sighting)
 
+    def _know_line(self, line: int) -> None:
+        """The catalogue says what it is worth, however much it looks like an error."""
+        if self.marked_error and self.marked_error.line == line:
+            self.marked_error = None
+        if self.loose_error and self.loose_error.line == line:
+            self.loose_error = None
+
     def _fail(self, hit: Hit) -> None:
         # Ninja names the job that failed before it shows the compiler's own words.
-        first_error = (self._building and self.loose_error) or self._suspect or hit
+        first_error = (self.building and self.loose_error) or self._suspect or hit
         self.failure = self.failure or Failure(first_error, hit)
         self._failed = True
         self._blame()
@@ -161,7 +186,7 @@ class Triage:
     def _forgive(self) -> None:
         self._unless_retried.clear()
         self._if_fatal.clear()
-        self._suspect = self.loose_error = None
+        self._suspect = self.loose_error = self.marked_error = None
 
     def _begin(self) -> None:
         self._attempt += self._failed
@@ -173,6 +198,9 @@ def findings_of(triage: Triage) -> tuple[Finding, ...]:
     warnings = [seen for name, seen in triage.warnings.items() if name not in triage.errors]
     errors = [*_unexplained(triage, ranked), *_errors(ranked)]
     cautions = [_finding(seen, "warning") for seen in warnings]
+    if triage.survived_error and not (errors or cautions):
+        message = "llama.cpp reported an error, and carried on:"
+        cautions.append(_at(triage.survived_error, "unknown", "warning", message, _ASK))
     return worst_first([*errors, *cautions, *_ending(triage, ranked)])
 
 
@@ -199,10 +227,19 @@ def _explains(one: Sighting, other: Sighting) -> bool:
 
 
 def _follows(later: Sighting, earlier: Sighting) -> bool:
-    if _explains(earlier, later):
+    if _explains(earlier, later) or (_is_vague(later) and _are_near(later.hit, earlier.hit)):
         return True
     independent = later.cause.survivable or earlier.cause.survivable
     return later.attempt == earlier.attempt and not independent
+
+
+def _is_vague(seen: Sighting) -> bool:
+    """As "a request failed" is, which the server logs beside every reason for it."""
+    return seen.cause.survivable and seen.cause.last_resort
+
+
+def _are_near(one: Hit, other: Hit) -> bool:
+    return abs(one.line - other.line) <= _NEARBY_LINES
 
 
 def _errors(ranked: list[Sighting]) -> Iterator[Finding]:
@@ -237,48 +274,34 @@ def _at(hit: Hit, cause: CauseId, severity: Severity, message: str, fix: Fix) ->
 
 def _unexplained(triage: Triage, ranked: list[Sighting]) -> Iterator[Finding]:
     """A failure that no known cause accounts for. One that the program survived does not."""
+    message = "The log holds an error that llamakiln does not know:"
     if triage.failure:
-        first, end = triage.failure.first_error, triage.failure.end
-        if not any(_accounts_for(seen, end) for seen in ranked):
-            yield from _unknown_failure(first, end)
+        if not any(_accounts_for(seen, triage.failure.end) for seen in ranked):
+            message = "It failed for a reason that llamakiln does not know. The first error:"
+            fix = _ASK.after(_CHECK_DISK) if triage.building else _ASK
+            yield _at(triage.failure.first_error, "unknown", "error", message, fix)
+    elif triage.marked_error and not ranked:
+        yield _at(triage.marked_error, "unknown", "error", message, _ASK)
     elif triage.loose_error and not ranked:
-        message = "The log holds an error that llamakiln does not know:"
         grave = _GRAVE.search(triage.loose_error.evidence) and not triage.serving
         severity: Severity = "error" if grave else "warning"
         yield _at(triage.loose_error, "unknown", severity, message, _ASK)
 
 
-def _unknown_failure(first: Hit, end: Hit) -> Iterator[Finding]:
-    if stopped := _assertion(first, "error"):
-        yield stopped
-        return
-    message = "It failed for a reason that llamakiln does not know. The first error:"
-    yield _at(first, "unknown", "error", message, _ASK)
-    if stopped := _assertion(end, "note"):
-        yield stopped
-
-
-def _assertion(hit: Hit, severity: Severity) -> Finding | None:
-    """What a failed check does say: which one, and where. Why it failed would be a guess."""
-    found = _ASSERTION.search(hit.evidence) or _OLD_ASSERTION.search(hit.evidence)
-    if not found:
-        return None
-    where = f" in {found['place']}" if found["place"] else ""
-    message = (
-        f"llama.cpp stopped itself because a check{where} failed: {found['check']}. "
-        "The log does not say why."
-    )
-    return _at(hit, "unknown", severity, message, _AFTER_ASSERTION)
-
-
 def _accounts_for(seen: Sighting, end: Hit) -> bool:
-    return not seen.cause.survivable or end.line - seen.hit.line <= _NEARBY_LINES
+    if not seen.cause.survivable:
+        return True
+    # A server answers a bad request and goes on, so a crash after that has its own reason.
+    answered = seen.serving and seen.hit.line < end.line
+    return _are_near(seen.hit, end) and not (answered or _is_vague(seen))
 
 
 def _ending(triage: Triage, ranked: list[Sighting]) -> Iterator[Finding]:
     if not (triage.failure and ranked and _accounts_for(ranked[0], triage.failure.end)):
         return
-    end = triage.failure.end
+    first, end = triage.failure.first_error, triage.failure.end
+    if ranked[0].cause.reported_as == _ASSERTION_FAILED and first.line < ranked[0].hit.line:
+        yield _at(first, "unknown", "note", "This error came before it:", Fix())
     if end.line > ranked[0].hit.line and all(end.line != seen.hit.line for seen in ranked):
         yield _at(end, "consequence", "note", "As a consequence, it failed here.", Fix())
 
@@ -304,17 +327,23 @@ def explain_text(
 
 def explain_log(stream: io.BufferedReader) -> tuple[Finding, ...]:
     """For a log that the user names, where an empty one is worth a word."""
-    if stream.peek(1):
-        return explain_stream(stream)
+    log = blocks(stream)
+    first = next((block for block in log if block.text.strip()), None)
+    if first:
+        return _explain(chain([first], log), "")
     fix = "llama.cpp logs to standard error: capture it with 2>&1."
-    return (warning("log-empty", "The log is empty.", fix),)
+    return (warning("log-empty", "The log is empty, so there is nothing to go by.", fix),)
 
 
 def explain_stream(
     stream: io.BufferedReader, *, status: int | None = None, xids: Sequence[int] = ()
 ) -> tuple[Finding, ...]:
+    return _explain(blocks(stream), _epilogue(status, xids))
+
+
+def _explain(own_lines: Iterable[Block], epilogue: str) -> tuple[Finding, ...]:
     triage = Triage()
-    log = _WithEpilogue(blocks(stream), _epilogue(status, xids))
+    log = _WithEpilogue(own_lines, epilogue)
     for hit in scan(log, triage.wants):
         triage.take(hit)
     triage.finish()

@@ -59,7 +59,7 @@ _ECHO_TO_LINE_END = any_of(
     r"\b(prompt token|cache token|next token:) +\d+",
     r'\bprompt(=| = )["\[]',
     r"\| (old|new): \.\.\. ",
-    r"Failed to parse input at pos \d+: |last read: '",
+    r" at pos \d+: |last read: '",
 )
 _ECHO_OF_MANY_LINES = any_of(
     r"Parsing (PEG )?input with format ",
@@ -91,20 +91,25 @@ _HARMLESS = any_of(
     r"ptrace: (Operation not permitted|Inappropriate ioctl)",
     r"failed to load \S*ggml-(hip|vulkan|sycl|opencl|blas|rpc|musa|cann|cpu-)",  # optional backends
     r"NCCL INFO |ERROR: ld\.so: object |wrong ELF class: ELFCLASS32",
-    r"error: failed to get manifest at |measure process for model name=",
+    r"error: failed to get manifest at |measure process for model name=\S+ exited",
     r"Xid( \([^)\n]*\))?:? (63|92)\b",  # memory errors that the card corrected
+    r"Connection handling canceled",  # the router's words for a client that hung up
+    r"failed to (allocate graph, reserving|load prompt from cache)",
+    r"Failed to (generate|infer a) tool call example|Error executing caps",  # probes of a template
     r"possible training context overflow",
     r"if you're running out of VRAM",  # said on any failure
     r"HEAD invalid http status|truncating input|Warning! Request max_context_length",
     r"insufficient VRAM to load any|model requires more .*evicting a model",
     r"(^|[^d \n])  +\d+ \| ",  # a compiler quoting the source, but not a slot's "id  0 | "
 )
+# llama.cpp marks some of those as errors, so the mark goes with them.
+_MARK = r"(?:\d E .{0,80}?)?"
 
 
 def without_noise(text: bytes, *, complete: bool) -> bytes:
     """The text with its noise turned to spaces, so that every position stays as it was."""
     quiet = bytearray(text)
-    single = _single_lines(text, any_of(_ECHO_TO_LINE_END, _HARMLESS))
+    single = _single_lines(text, any_of(_ECHO_TO_LINE_END, f"{_MARK}(?:{_HARMLESS})"))
     for start, end in itertools.chain(single, _long_echoes(text, complete=complete)):
         quiet[start:end] = text[start:end].translate(_BLANKS)
     return bytes(quiet)

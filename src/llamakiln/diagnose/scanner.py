@@ -11,13 +11,13 @@ from llamakiln.diagnose.reader import Block
 from llamakiln.findings.catalogue import Cause, causes
 from llamakiln.toolbox.text import plain
 
-Strength = Literal["signs", "unless_retried", "symptoms", "if_fatal", "warnings"]
+Strength = Literal["signs", "unless_retried", "symptoms", "if_fatal", "if_aborted", "warnings"]
 
 _BEFORE, _AFTER = 160, 240
 _LONGEST_NAME = 200
 _LONGEST_MESSAGE = 8192
 _ROUND = 64
-_CONTINUED = r".*(CMake Error.*:|CUDA error.*\n.*current device: .*)$"
+_CONTINUED = r".*(CMake Error.*:|terminate called after .*|CUDA error.*\n.*current device: .*)$"
 
 
 class Landmark(Enum):
@@ -25,6 +25,8 @@ class Landmark(Enum):
     """Perhaps where things went wrong, if it turns out that they did."""
     ERROR = auto()
     """An error, unless the program goes on to succeed."""
+    MARKED = auto()
+    """llama.cpp's own word for an error, which counts unless it is retried."""
     FAILED = auto()
     RETRYING = auto()
     SUCCEEDED = auto()
@@ -35,19 +37,18 @@ class Landmark(Enum):
 
 
 LANDMARKS = {
-    Landmark.SUSPECT: (
-        r"\d\.\d\d\.\d{3}\.\d{3} E \S",
-        r'"level":"(?i:err)|level=ERROR',
-        r"(^|\s)FAILED: ",
-        r"\b(llama|ggml|gguf|common|clip|mtmd|main|load|init)\w*: +(failed|unable) to ",
-        r"\.(c|cpp|cu|cuh):\d+: [A-Z]",  # GGML_ABORT's own words
-    ),
+    Landmark.SUSPECT: (r'"level":"(?i:err)|level=ERROR', r"(^|\s)FAILED: "),
     Landmark.ERROR: (
         r"(^\s*|[:|\]] +|\dZ? )(fatal error|error|Error|ERROR|FATAL|fatal)( [A-Z]+\d+)?: ",
         r"\b(nvcc|ptxas|nvlink|fatbinary)\b.* (fatal|error) +: ",
         r"[Ee]rror loading model|[Ff]ailed to load (the )?model|undefined reference to ",
         r"(^|\s)[A-Z]\w+(Error|Exception): ",
+        # Builds that do not print a level word their errors like this.
+        r"\b(llama|ggml|gguf|common|clip|mtmd|main|load|init)\w*: +(failed|unable) to ",
+        r"\b[a-z]+_\w+: (could not |error \w+ing |(failed|unable) to )",
+        r"\b(srv|slot) +[\w()]+: (id +\d+ \| task -?\d+ \| )?(failed|unable) to ",
     ),
+    Landmark.MARKED: (r"\d\.\d\d\.\d{3}\.\d{3} E +\S", r'"level":"error","msg"'),
     Landmark.FAILED: (
         r"identification source file .* failed",
         r"CMake Error|Configuring incomplete|CMake Generate step failed",
@@ -55,6 +56,7 @@ LANDMARKS = {
         r"make(\[\d+\])?: \*\*\* .*(Error|Stop|Killed)",
         r"ld returned \d+ exit status|errors? detected in the compilation|Failed building wheel",
         r"exiting due to |model_load_failed|main: error: |Failed to load model from file",
+        r"failed to (initialize (router models|HTTP server)|load models on startup)",
         r"failed to create.context with model|\b0x[cC]0000[0-9a-fA-F]{3}\b|access violation",
         r"CUDA error( \d+ at |: |$)",
         r"GGML_ASSERT(\(.*\) failed|: )|\.(c|cpp|cu|cuh|h):\d+: fatal error$",
@@ -89,7 +91,7 @@ LANDMARKS = {
     ),
     Landmark.SERVING: (
         r"\bslot +\w+(\(\))?: id +\d|\bsrv +(send_error|log_server_r|params_from_|stop)\w*: ",
-        r"got exception: |\[GIN\] .*\| 200 \||HTTP/1\.1. 200",
+        r"got exception: |: Invalid API Key|\[GIN\] .*\| 200 \||HTTP/1\.1. 200",
     ),
     Landmark.STARTING: (
         r"\bbuild:? \d+ \(\w+\) with |build_info: |: initializing \.\.\.",
@@ -98,10 +100,11 @@ LANDMARKS = {
     Landmark.BUILDING: (
         r"The (C|CXX|CUDA) compiler identification",
         r"Building (C|CXX|CUDA) object|Linking (C|CXX|CUDA) |nvcc .* -c ",
-        r"(^|\s)FAILED: |ninja: |make(\[\d+\])?: ",
+        r"(^|\s)FAILED: |ninja: |make(\[\d+\])?: |[/-]ld(\.\w+)?: |collect2: ",
     ),
 }
-_PROGRESS = set(Landmark) - {Landmark.SUSPECT, Landmark.ERROR, Landmark.FAILED}
+ALARMS = (Landmark.SUSPECT, Landmark.ERROR, Landmark.MARKED)
+_PROGRESS = set(Landmark) - {*ALARMS, Landmark.FAILED}
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from llamakiln.findings.fix import Fix
 from llamakiln.findings.ids import CauseId
 from llamakiln.values import Value
 
-Stage = Literal["toolchain", "build", "host", "device", "model"]
+Stage = Literal["toolchain", "build", "host", "device", "model", "serving"]
 
 
 class Cause(Value):
@@ -43,6 +43,8 @@ class Cause(Value):
     """Lines that point to it when the program does not recover and nothing else is proved."""
     if_fatal: tuple[str, ...] = ()
     """Lines that are harmless, unless the program then fails with no better explanation."""
+    if_aborted: tuple[str, ...] = ()
+    """Lines that are harmless, unless one of the program's own checks then fails."""
     warnings: tuple[str, ...] = ()
     """Lines that are worth a warning even when all else goes well."""
 
@@ -54,15 +56,20 @@ class Cause(Value):
     """Its lines accompany many other causes, so any of those comes first."""
     during_build: str = ""
     """The cause that the same lines mean in a build log."""
+    not_in_builds: bool = False
+    """Compilers and linkers write lines of the same shape."""
 
     @property
     def reported_as(self) -> CauseId:
         return cast(CauseId, self.kind_of or self.id)
 
+    def wordings(self, name: str) -> tuple[str, ...]:
+        return self.message, self.unsure, self.named.replace("{name}", name)
+
 
 @functools.cache
 def causes() -> dict[str, Cause]:
-    """The catalogue by id, from the toolchain to the model."""
+    """The catalogue by id, from the toolchain to a request."""
     found = {}
     for stage in get_args(Stage):
         path = Path(__file__).with_name("causes") / f"{stage}.toml"
@@ -74,5 +81,5 @@ def causes() -> dict[str, Cause]:
 def cause_of(finding: Finding) -> Cause | None:
     """The entry that a finding came from, where there is one."""
     cases = (cause for cause in causes().values() if cause.kind_of == finding.cause)
-    worded = (cause for cause in cases if finding.message == cause.message)
+    worded = (cause for cause in cases if finding.message in cause.wordings(finding.subject or ""))
     return next(worded, causes().get(finding.cause))

@@ -7,23 +7,25 @@ CauseId = Literal[
     "toolkit-not-found", "toolkit-incomplete", "toolkit-mixed", "toolkit-too-old",
     "toolkit-shadowed", "toolkit-miscompiles", "arch-unsupported-by-toolkit",
     "arch-native-without-gpu", "host-compiler-too-new", "host-compiler-incompatible",
-    "glibc-too-new", "compiler-not-found", "driver-stub-missing",
+    "glibc-too-new", "compiler-not-found", "driver-stub-missing", "conda-toolchain",
     # build.toml
     "cmake-too-old", "dependency-missing", "build-out-of-memory", "disk-full", "stale-build-dir",
     "patch-conflicts", "option-ignored", "program-unknown", "server-not-built",
-    "emitted-code-mismatch", "build-altered",
+    "emitted-code-mismatch", "build-altered", "web-ui-failed",
     # host.toml
     "library-missing", "cpu-illegal-instruction", "cpu-wrong-architecture", "host-out-of-memory",
     "flag-invalid", "port-in-use", "rpc-worker-failed", "glibc-too-old", "address-invalid",
-    "server-hang",
+    "preset-invalid",
     # device.toml
     "no-kernel-image", "ptx-too-new", "driver-too-old", "driver-mismatch", "no-gpu-visible",
     "gpu-out-of-memory", "gpu-kernel-fault", "gpu-hang", "gpu-lost", "driver-unknown",
-    "runs-by-jit", "gpu-hidden", "no-layers-offloaded", "split-mismatch",
+    "runs-by-jit", "gpu-hidden", "no-layers-offloaded", "split-mismatch", "split-mode-unsupported",
     # model.toml
     "model-file-missing", "model-file-bad", "model-arch-unknown", "model-quant-unknown",
-    "mmproj-mismatch", "kv-type-unsupported", "draft-model-failed", "context-exceeded",
-    "chat-template-failed", "output-garbage",
+    "mmproj-mismatch", "kv-type-unsupported", "draft-model-failed", "override-unused",
+    # serving.toml
+    "context-exceeded", "chat-template-failed", "grammar-failed", "request-failed",
+    "assertion-failed", "server-hang", "output-garbage",
     # own.toml
     "cancelled", "editor-failed", "fix-missing", "internal-error", "machine-on-paper",
     "name-invalid", "name-taken", "no-terminal", "on-paper", "option-invalid", "usage",
@@ -43,7 +45,7 @@ CauseId = Literal[
     "key-exposed", "left-to-llama-cpp", "memory-inexact", "model-not-downloaded", "open-to-network",
     "rpc-unauthenticated", "setting-overridden", "split-too-long", "stray-settings",
     "stray-variable", "supervisor-failed", "worker-memory-unknown", "cpu-fallback", "crash-loop",
-    "gpu-memory-low", "gpu-throttled", "key-invalid", "key-needed", "request-failed", "router-idle",
+    "gpu-memory-low", "gpu-throttled", "key-invalid", "key-needed", "router-idle",
     "server-ambiguous", "server-ended", "server-failed", "server-missing", "server-nonsense",
     "server-silent", "server-stalled", "server-stopped", "server-timeout", "server-unreachable",
     "sleep-hides-work", "sleep-unknown", "slots-off", "url-invalid", "card-served", "consequence",

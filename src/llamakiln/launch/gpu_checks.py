@@ -141,9 +141,7 @@ def check_kernels(
     split = flags.of(options.SPLIT_MODE)
     if settings.split_mode == "row" and split and "tensor" in split.choices:
         message = f"Build {build.name} can no longer split by row on CUDA."
-        findings.append(
-            error("flag-invalid", message, f"Use {options.SPLIT_MODE.flag} layer or tensor.")
-        )
+        findings.append(error("flag-invalid", message, f"Use {options.SPLIT_MODE.flag} layer."))
     switch = flags.of(options.FLASH_ATTENTION)
     # An early build's is a bare switch: off unless asked for, and fatal without kernels.
     early = switch is not None and switch.arity == 0

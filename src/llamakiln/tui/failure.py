@@ -162,7 +162,7 @@ def explain_a_log(asker: Asking, machine: Machine) -> None:
 
     def show(path: Path, findings: tuple[Finding, ...]) -> None:
         if findings:
-            title = "What went wrong" if errors_in(findings) else "No failure, but a warning"
+            title = "What went wrong" if errors_in(findings) else "A warning"
             asker.open(FailureScreen(Refused.of(findings, path), machine, title))
         else:
             asker.tell(f"No failure is to be seen in {path.name}.")
