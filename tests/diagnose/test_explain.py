@@ -104,6 +104,7 @@ MARKED = "0.02.100.200 E srv  new_feature: something that no catalogue knows"
 
 def test_what_llama_cpp_marks_as_an_error_is_never_a_clean_bill():
     assert gist(MARKED) == [("unknown", "error", 1)]
+    assert gist("E srv  new_feature: without a time") == [("unknown", "error", 1)]
     assert gist(READY, MARKED) == [("unknown", "error", 2)]
     assert gist(MARKED, READY) == [("unknown", "warning", 1)]
     as_json = '{"type":"log","time":1,"level":"error","msg":"something new"}'

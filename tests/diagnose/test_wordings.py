@@ -43,6 +43,7 @@ WORDINGS = {
         "error loading model: regex_error",
     ],
     "chat-template-failed": [
+        "Error code: 500 - {'error': {'message': 'Value is not callable at row 3, column 9:'}}",
         "error: the supplied chat template is not supported: nonsense",
         'got exception: {"code":500,"message":"Failed to parse input at pos 12: <tool_call>"}',
         "terminate called after throwing an instance of 'std::runtime_error'\n  what():  \n"
@@ -63,6 +64,9 @@ WORDINGS = {
         f"$ llama-server -m m.gguf -sm tensor\n{READY}\n{CHECK}",
     ],
     "request-failed": [
+        'srv  log_server_r: response: {"error":{"code":500,"message":"no key"}}',
+        "srv  log_server_r: done request: POST /v1/chat/completions 127.0.0.1 500",
+        "openai.BadRequestError: Error code: 400 - {'error': {'message': 'no'}}",
         'srv  operator(): got exception: {"error":{"code":400,"message":"x is required"}}',
         "decode: failed to initialize batch\nllama_decode: failed to decode, ret = -1",
     ],
@@ -78,6 +82,8 @@ WORDINGS = {
     ],
     "kv-type-unsupported": ['ops.cpp:9: GGML_ASSERT(dot && "fattn: unsupported K-type") failed'],
     "draft-model-failed": [
+        "E llama_decode: failed to decode, ret = -1\nW draft: llama_decode returned -1",
+        "/src/models/a-mtp.cpp:9: GGML_ASSERT(hparams.n_layers > 0) failed",
         "error loading model: invalid vector subscript\nload_model: failed to load draft model",
         '{"code":"model_load_failed","message":"dflash requires ctx_other to be set"}',
     ],
@@ -115,6 +121,8 @@ def test_another_wording_is_the_same_cause(cause, text):
         "0.00.100.200 E llama_init_from_model: dflash requires ctx_other to be set",
         "Failed to generate tool call example: Value is not callable: null at row 1, column 7",
         f"$ llama-server -m m.gguf -sm tensor\n{READY}",
+        "srv  log_server_r: request: POST /v1/chat/completions 127.0.0.1 503",
+        'srv  log_server_r: response: {"choices":[{"delta":"CUDA error: out of memory"}]}',
         "[error] Error in signal handler: Error: task not found",
     ],
 )

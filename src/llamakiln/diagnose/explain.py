@@ -25,7 +25,7 @@ _CHECK_DISK = "See with df -h that the disk has room: compilers word a full one 
 # Healthy programs say "error" too. These are the kinds that nothing carries on after.
 _GRAVE = re.compile(
     r"(?i)fatal|\d\)?: error|^error:|load(ing)? (the )?model|undefined reference"
-    r"|main: failed|initialize the context"
+    r"|main: failed|initialize the context|^[\w.]+(error|exception): "
 )
 _ASSERTION_FAILED = "assertion-failed"
 _ASKED_TO_STOP = (-signal.SIGINT, -signal.SIGTERM, -signal.SIGHUP)

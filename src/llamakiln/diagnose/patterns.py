@@ -51,10 +51,12 @@ class PatternSet:
         return sorted(self._set.Match(text) or ())
 
 
+_RESPONSE = r"\b(response|to_send|streamed chunk):\s+(data: )?"
 # Prompts and answers, which verbose servers repeat and which may talk about any error.
 _ECHO_TO_LINE_END = any_of(
     r'"(content|prompt|text|input|reasoning_content|arguments|generated_text|query)"\s?:',
-    r"\b(request|response|launching slot |to_send|streamed chunk):\s+(data: )?[{\[]",
+    r"\b(request|launching slot ):\s+(data: )?[{\[]",
+    rf'{_RESPONSE}(\[|\{{(\s|$|"[^e]|"e[^r]))',  # any but an error
     r"\b(Parsed message|Parsed partial JSON|Cleaned up JSON|Partial parse|Generation prompt)\b",
     r"\b(prompt token|cache token|next token:) +\d+",
     r'\bprompt(=| = )["\[]',
@@ -103,7 +105,7 @@ _HARMLESS = any_of(
     r"(^|[^d \n])  +\d+ \| ",  # a compiler quoting the source, but not a slot's "id  0 | "
 )
 # llama.cpp marks some of those as errors, so the mark goes with them.
-_MARK = r"(?:\d E .{0,80}?)?"
+_MARK = r"(?:(\d |^|\] )E .{0,80}?)?"
 
 
 def without_noise(text: bytes, *, complete: bool) -> bytes:
@@ -118,7 +120,8 @@ def without_noise(text: bytes, *, complete: bool) -> bytes:
 def without_prompts(data: bytes) -> bytes:
     """The text with every echoed prompt and answer cut out. Its lines keep their numbers."""
     kept, position = [], 0
-    spans = [*_single_lines(data, _ECHO_TO_LINE_END), *_long_echoes(data, complete=False)]
+    echoes = any_of(_ECHO_TO_LINE_END, rf"{_RESPONSE}\{{")  # an error may quote the request
+    spans = [*_single_lines(data, echoes), *_long_echoes(data, complete=False)]
     for start, end in sorted(spans):
         if start >= position:
             kept += [data[position:start], b"[removed]"]

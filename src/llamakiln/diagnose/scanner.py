@@ -42,13 +42,17 @@ LANDMARKS = {
         r"(^\s*|[:|\]] +|\dZ? )(fatal error|error|Error|ERROR|FATAL|fatal)( [A-Z]+\d+)?: ",
         r"\b(nvcc|ptxas|nvlink|fatbinary)\b.* (fatal|error) +: ",
         r"[Ee]rror loading model|[Ff]ailed to load (the )?model|undefined reference to ",
-        r"(^|\s)[A-Z]\w+(Error|Exception): ",
+        r"(^|[\s.])[A-Z]\w+(Error|Exception): ",
         # Builds that do not print a level word their errors like this.
         r"\b(llama|ggml|gguf|common|clip|mtmd|main|load|init)\w*: +(failed|unable) to ",
         r"\b[a-z]+_\w+: (could not |error \w+ing |(failed|unable) to )",
         r"\b(srv|slot) +[\w()]+: (id +\d+ \| task -?\d+ \| )?(failed|unable) to ",
     ),
-    Landmark.MARKED: (r"\d\.\d\d\.\d{3}\.\d{3} E +\S", r'"level":"error","msg"'),
+    Landmark.MARKED: (
+        r"\d\.\d\d\.\d{3}\.\d{3} E +\S",
+        r"(^|\] )E (\w+ +)?\w+: ",
+        r'"level":"error","msg"',
+    ),
     Landmark.FAILED: (
         r"identification source file .* failed",
         r"CMake Error|Configuring incomplete|CMake Generate step failed",
