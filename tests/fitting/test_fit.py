@@ -18,6 +18,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import GIB, MIB
+from support.launches import recording_build
 from support.machines import described_machine
 from support.models import launched_once, sample_model, write_model, write_projector
 
@@ -95,6 +96,48 @@ def test_a_repository_has_no_memory_until_it_is_downloaded(tmp_path):
     projector = write_projector(tmp_path / "models--org--repo/snapshots/a/mmproj-F16.gguf")
     with_it = estimate_profile(profile, TWO_CARDS, None).devices[0].weights
     assert with_it - without == projector.stat().st_size
+
+
+def test_a_repositorys_projector_is_found_above_its_model(tmp_path):
+    snapshot = tmp_path / "models--org--repo/snapshots/a"
+    profile = Profile(hf="org/repo", env={"LLAMA_CACHE": str(tmp_path)}, context=1024)
+    write_model(snapshot / "Q4_K_M/m-Q4_K_M.gguf")
+    without = estimate_profile(profile, TWO_CARDS, None).devices[0].weights
+    nearest = write_projector(snapshot / "mmproj-of-any-name-Q8_0.gguf", mib=2)
+    write_projector(snapshot / "mmproj-F16.gguf", mib=3)
+    write_projector(snapshot / "BF16/mmproj-Q4_K_M.gguf", mib=4)
+    with_it = estimate_profile(profile, TWO_CARDS, None).devices[0].weights
+    assert with_it - without == nearest.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("generation", "args", "home"),
+    [
+        ("dec", "-dev CUDA1,CUDA0", "CUDA1"),
+        ("dec", "-dev CUDA1,CUDA0 -mmdev CUDA0", "CUDA0"),
+        ("dec", "-mmdev none", "Host"),
+        ("apr", "-dev CUDA1,CUDA0", "CUDA0"),
+        ("apr", "-dev CUDA1", None),
+    ],
+)
+def test_the_projector_goes_where_that_build_puts_it(profile, tmp_path, generation, args, home):
+    build, projector = recording_build(tmp_path, generation), write_projector(tmp_path / "p.gguf")
+    plain, with_it = (
+        estimate_profile(profile(args=args, mmproj=path), TWO_CARDS, build)
+        for path in (None, str(projector))
+    )
+    pairs = zip((*plain.devices, plain.host), (*with_it.devices, with_it.host), strict=True)
+    assert [new.name for old, new in pairs if new.weights > old.weights] == ([home] if home else [])
+    assert with_it.exact == bool(home)
+
+
+def test_llama_cpp_gives_up_context_before_it_moves_any_expert(profile):
+    unset = {"context": None, "gpu_layers": None, "parallel": None, "gpus": (FAST,)}
+    outcome = estimate_profile(profile("qwen3moe", **unset), TWO_CARDS, None)
+    assert (outcome.context, outcome.fits) == (4096, True)
+    assert outcome.cpu_moe_layers > 0
+    with_a_floor = profile("qwen3moe", **unset, args="--fit-ctx 16384")
+    assert estimate_profile(with_a_floor, TWO_CARDS, None).context == 16384
 
 
 def test_a_fit_names_its_cards_by_uuid_and_the_projector_follows(profile, tmp_path):

@@ -216,3 +216,30 @@ def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, bu
     fitted = fit_profile(on_the_host, machine, build, keep=["cache_type"]).estimate
     assert (fitted.fits, fitted.exact) == (True, True)
     assert fitted.host.total > 0.95 * fitted.host.free
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cards", "room_gib", "slots"),
+    [
+        ("llama", 1, 12, 1),
+        ("llama", 2, 7, 2),
+        ("llama", 1, 3, 1),
+        ("qwen3moe", 1, 10, 1),
+        ("gpt-oss", 1, 14, 3),
+    ],
+)
+def test_an_unset_context_is_about_what_llama_cpp_chooses(
+    tmp_path, workers, build, architecture, cards, room_gib, slots
+):
+    """A wide margin makes a worker, which has all of this machine's memory, into a small card."""
+    model, machine = sample_model(tmp_path, architecture), detect_gpus()
+    margin = machine.system.memory_mib - (room_gib << 10)
+    if margin < 0:
+        pytest.skip("this machine has too little memory to stand in for that card")
+    profile = Profile(model=str(model), rpc=workers[:cards], parallel=slots, args=f"-fitt {margin}")
+    argv = [build.program("llama-fit-params"), "-m", model, "--rpc", ",".join(profile.rpc)]
+    argv += ["-np", str(slots), *profile.args]
+    said = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+    ours = estimate_profile(profile, machine, build)
+    assert ours.context == pytest.approx(int(re.search(r"-c (\d+)", said)[1]), rel=0.15)
+    assert bool(ours.cpu_moe_layers) == ("_exps" in said or ")exps" in said)

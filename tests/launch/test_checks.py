@@ -56,6 +56,17 @@ def test_a_sound_profile_has_nothing_to_answer_for(check):
         ({"args": "--tmep 1"}, "flag-invalid", "error"),
         ({"args": "-sm row"}, "flag-invalid", "error"),
         ({"args": "--device CUDA2"}, "flag-invalid", "error"),
+        ({"args": "-ot '(=CPU'"}, "flag-invalid", "error"),
+        ({"args": "-ot '*attn=CPU'"}, "flag-invalid", "error"),
+        ({"args": "-ot 'blk.[0-9]{1,2}.attn=CPU'"}, "flag-invalid", "error"),
+        ({"args": "-ot attn"}, "flag-invalid", "error"),
+        ({"args": "-ot attn=CUDA2"}, "flag-invalid", "error"),
+        ({"args": "-ot attn=cpu"}, "flag-invalid", "error"),
+        ({"args": "-ot attn=CUDA1 -dev CUDA0"}, "flag-invalid", "error"),
+        ({"args": "-ot 'attn=RPC0[far:1]'"}, "flag-invalid", "error"),
+        ({"env": {"LLAMA_ARG_OVERRIDE_TENSOR": "(=CPU"}}, "flag-invalid", "error"),
+        ({"args": "-ot '(=CPU'", "model": None, "hf": "not/here"}, "flag-invalid", "error"),
+        ({"args": "-ot attn=CPU,exps=CPU"}, "override-unused", "warning"),
         ({"gpus": "GPU-0000"}, "no-gpu-visible", "error"),
         ({"tensor_split": "1,1,1"}, "split-mismatch", "warning"),
         ({"cache_type_v": "q8_0", "flash_attention": "off"}, "kv-type-unsupported", "error"),
@@ -72,6 +83,27 @@ def test_a_sound_profile_has_nothing_to_answer_for(check):
 )
 def test_each_fault_is_found(check, settings, cause, severity):
     assert check(**settings).get(cause) == severity
+
+
+def test_sound_overrides_pass(check):
+    assert check(args=r"-ot 'blk\.[[:digit:]]+\.ffn_up=CUDA1,attn_q=CPU'") == {}
+
+
+@pytest.mark.parametrize(
+    ("generation", "value", "severity"),
+    [
+        ("dec", None, "error"),
+        ("dec", "1", "warning"),
+        ("dec", "0", "error"),
+        ("apr", "0", "warning"),
+    ],
+)
+def test_unified_memory_lets_a_card_overflow(check, tmp_path, generation, value, severity):
+    too_large = {"model": str(sample_model(tmp_path, "qwen3moe")), "gpus": OLD}
+    env = {"GGML_CUDA_ENABLE_UNIFIED_MEMORY": value} if value else {}
+    assert check(generation, **too_large, env=env) == {"gpu-out-of-memory": severity}
+    small = MACHINE.replace(system=MACHINE.system.replace(free_mib=2048))
+    assert check(generation, machine=small, **too_large, env=env)["gpu-out-of-memory"] == "error"
 
 
 def test_a_missing_file_is_bad_input_and_anything_else_a_refusal(check):

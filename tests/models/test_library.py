@@ -141,3 +141,29 @@ def test_a_repository_resolves_as_llama_cpp_resolves_it(user):
     assert hub.downloaded("org/repo:f16") == files["F16"]
     assert hub.downloaded("org/repo:Q2_K") is None
     assert hub.downloaded("../*") is None
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "dspark", "mtp"])
+def test_a_repositorys_draft_is_not_its_model(user, kind):
+    in_hub(user, f"{kind}-m-Q4_K_M.gguf")
+    assert hub.downloaded("org/repo") is None
+    model = in_hub(user, "m-Q4_K_M.gguf")
+    assert hub.downloaded("org/repo:Q4_K_M") == model
+
+
+def test_a_named_file_and_the_newest_snapshot_win(user):
+    old, other = in_hub(user, "m-Q4_K_M.gguf"), in_hub(user, "other.gguf")
+    assert hub.downloaded("org/repo", file="other.gguf") == other
+    assert hub.downloaded("org/repo", file="absent.gguf") is None
+    new = write_model(old.parents[1] / "zz" / old.name)
+    (old.parents[2] / "refs").mkdir()
+    (old.parents[2] / "refs/main").write_text("zz")
+    assert hub.downloaded("org/repo") == new
+
+
+def test_a_projector_above_a_quants_folder_is_paired_in_and_out_of_the_library(user):
+    snapshot = user / ".cache/huggingface/hub/models--org--repo/snapshots/a"
+    path = write_model(snapshot / "Q8_0/m-Q8_0.gguf")
+    projector = write_projector(snapshot / "mmproj-F16.gguf")
+    (model,) = find_models().models
+    assert model.projector == library.with_projector(read_model(path)).projector == projector

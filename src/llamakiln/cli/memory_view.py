@@ -5,6 +5,7 @@ from typing import Any
 from llamakiln.cli import output
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.fit import Fit
+from llamakiln.llamacpp.settings import shell_line
 from llamakiln.models.estimate import Use
 from llamakiln.toolbox.text import MIB
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, trust
@@ -19,7 +20,7 @@ def fit_document(result: Fit) -> dict[str, Any]:
         "cache_type": estimate.cache_type_k if same else None,
         "gave_up": result.gave_up,
         "findings": estimate.findings,
-        "argv": result.profile.settings.argv,
+        "argv": result.argv,
         "env": result.profile.settings.env,
         "measured": result.measurement,
     }
@@ -44,7 +45,7 @@ def show_fit(result: Fit) -> None:
     output.show()
     output.show_findings(estimate.findings)
     if estimate.fits:
-        output.show(result.profile.settings.command)
+        output.show(shell_line("llama-server", result.argv, result.profile.settings.env))
 
 
 def _use_row(use: Use) -> tuple[object, ...]:

@@ -37,6 +37,8 @@ class Fit(Value):
     gave_up: tuple[str, ...]
     measurement: Measurement | None = None
     """This model's last launch, for comparison."""
+    argv: tuple[str, ...] = ()
+    """The profile's arguments as a launch would say them to the build."""
 
     @property
     def concessions(self) -> list[Finding]:
@@ -63,9 +65,9 @@ def estimate_profile(
     """Without `probe` no program is run, once the build's flags have been read."""
     probe = probe and not machine.from_file
     workload = _workload(profile, machine, build, probe)
-    if not workload.left_to_server or workload.estimate().fits:
+    likely = workload.as_the_server_fits()
+    if not likely:
         return evidence.best_estimate(workload, probe=probe)
-    likely = fit(workload.load, workload.hardware, workload.left_to_server)
     outcome = workload.holding(likely.load).estimate()
     remark = note(
         "left-to-llama-cpp",

@@ -1,5 +1,6 @@
 """What a launch asks a server to hold: a model, and perhaps a projector and a draft."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from typing import NamedTuple
 
 from llamakiln.findings import BadInput, KilnError
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.patterns import common_form
 from llamakiln.llamacpp.settings import Argument, Settings
-from llamakiln.models.library import downloaded, with_projector
+from llamakiln.models.library import downloaded, downloaded_projector
 from llamakiln.models.memory import Draft, Load, Projector
 from llamakiln.models.model import read_model
 from llamakiln.models.placement import EXPERTS, Device
@@ -35,16 +37,19 @@ _UNMODELLED = (
 
 def model_path(settings: Settings) -> Path:
     repository = settings[options.REPOSITORY]
-    path = settings.file(options.MODEL) or downloaded(
-        repository or "", {**os.environ, **settings.env}
-    )
-    if path:
+    if path := settings.file(options.MODEL) or from_the_hub(settings):
         return path
     raise BadInput(
         "model-not-downloaded",
         f"{repository or 'The model'} has not been downloaded, so its memory is not known yet.",
         "Launch it once: the server downloads it.",
     )
+
+
+def from_the_hub(settings: Settings) -> Path | None:
+    """The repository's model, where it has been downloaded already."""
+    repository, file = settings[options.REPOSITORY], settings[options.REPOSITORY_FILE]
+    return downloaded(repository or "", {**os.environ, **settings.env}, file)
 
 
 def load_of(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Load:
@@ -54,9 +59,12 @@ def load_of(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Lo
     doubts = _doubts(settings, setup, devices)
     projector = draft = None
     try:
-        projector = _projector(settings, devices)
+        projector = _projector(settings, devices, rules)
     except KilnError:
         doubts.append("The projector cannot be read, so it is not counted.")
+    if projector and projector.device not in (None, *(device.name for device in devices)):
+        doubts.append(f"The projector goes on {projector.device}, whose memory is not checked.")
+        projector = None
     try:
         draft = _draft(settings, setup)
     except KilnError:
@@ -83,10 +91,13 @@ def _setup(settings: Settings, shape: Shape, rules: Rules) -> Setup:
     overrides, experts = _overrides(settings, len(shape.layers))
     speculation = ",".join(settings.texts(options.SPECULATION))
     rolls_back = any(kind in speculation for kind in _ROLLING_BACK)
+    unified = auto_slots or bool(settings[options.KV_UNIFIED])
+    for_each = rules.context_for_each_stream and settings[options.OWN_FIT] != "off" and not unified
+    whole_context = shape.trained_context * (parallel if for_each else 1)
     return Setup(
-        context=_context(settings, parallel, rules) or shape.trained_context,
+        context=_context(settings, parallel, rules) or whole_context,
         parallel=parallel,
-        unified=auto_slots or bool(settings[options.KV_UNIFIED]),
+        unified=unified,
         gpu_layers=_layers(settings[options.GPU_LAYERS], rules),
         tensor_split=settings[options.TENSOR_SPLIT] or (),
         cache_type_k=_cache_type(settings[options.CACHE_TYPE_K]),
@@ -137,7 +148,7 @@ def _overrides(settings: Settings, layers: int) -> tuple[tuple[Override, ...], _
     experts = None
     for argument in settings.in_order:
         if argument.option is options.TENSOR_OVERRIDE:
-            overrides += [one for one in _written_in(argument.value) if _is_pattern(one.pattern)]
+            overrides += filter(None, map(_readable, _written_in(argument.value)))
         elif argument.option is options.CPU_FFN_LAYERS:
             overrides += _first_layers(_layers_named(argument, layers), _DENSE_FFN)
         elif argument.option in (options.CPU_MOE_LAYERS, options.CPU_MOE):
@@ -171,25 +182,34 @@ def _written_in(listing: str) -> Iterator[Override]:
             yield Override(pattern, None if place == HOST else place)
 
 
-def _is_pattern(text: str) -> bool:
-    try:
-        re.compile(text)
-    except (re.error, OverflowError, RecursionError):
-        return False
-    return "[:" not in text  # C++ has POSIX classes, which Python would misread
+def _readable(override: Override) -> Override | None:
+    with contextlib.suppress(ValueError):
+        return replace(override, pattern=common_form(override.pattern))
+    return None
 
 
-def _projector(settings: Settings, devices: tuple[Device, ...]) -> Projector | None:
+def _projector(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Projector | None:
     path = settings.file(options.PROJECTOR)
     if not path and not settings[options.MODEL]:  # a repository's own projector is loaded unasked
-        path = with_projector(read_model(model_path(settings))).projector
+        repository, environment = settings[options.REPOSITORY] or "", {**os.environ, **settings.env}
+        path = downloaded_projector(repository, model_path(settings), environment)
     if not path or not settings.or_default(options.PROJECTOR_AUTO):
         return None
-    weights = read_model(path).size_bytes
+    return Projector(read_model(path).size_bytes, _projector_device(settings, devices, rules))
+
+
+def _projector_device(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> str | None:
+    """None is the host."""
     if not settings.or_default(options.PROJECTOR_OFFLOAD):
-        return Projector(weights, None)
-    first_card = min((device.name for device in devices if device.uuid), default=None)
-    return Projector(weights, settings[options.PROJECTOR_DEVICE] or first_card)
+        return None
+    named = settings[options.PROJECTOR_DEVICE] or settings.env.get(
+        options.PROJECTOR_DEVICE_VARIABLE
+    )
+    if not named and settings.devices and rules.projector_on_first_device:
+        named = settings.devices[0]
+    if named:
+        return None if named in ("none", "CPU") else named
+    return "CUDA0" if any(device.uuid for device in devices) else None
 
 
 def _draft(settings: Settings, main: Setup) -> Draft | None:
@@ -218,9 +238,13 @@ def _doubts(settings: Settings, setup: Setup, devices: tuple[Device, ...]) -> li
         unmodelled.append(f"{options.SPLIT_MODE.flag} {settings.split_mode}")
     if settings[options.DRAFT_MODEL] and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
+    speculation = ",".join(settings.texts(options.SPECULATION))
+    has_own_file = any(kind in speculation for kind in _ROLLING_BACK if kind != "draft-mtp")
+    if has_own_file and options.REPOSITORY in settings and options.DRAFT_MODEL not in settings:
+        unmodelled.append("the repository's own draft")
     names = {None, *(name for device in devices for name in device.names)}
     for override in _written_in(",".join(settings.texts(options.TENSOR_OVERRIDE))):
-        if override not in setup.overrides or override.device not in names:
+        if not _readable(override) or override.device not in names:
             unmodelled.append(f"{options.TENSOR_OVERRIDE.flag} {override.pattern}")
     return (
         [f"The effect of {listed(dict.fromkeys(unmodelled))} is not counted."] if unmodelled else []

@@ -19,8 +19,9 @@ from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import Order, order_assumed, visible_to
 from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
-from llamakiln.models.fit import Choice
+from llamakiln.models.fit import Choice, Fitted
 from llamakiln.models.memory import Load, estimate
+from llamakiln.models.own_fit import OwnFit, as_llama_cpp_fits
 from llamakiln.models.placement import Device, Hardware
 from llamakiln.models.reports import worker_buffer
 from llamakiln.server.history import running_server
@@ -199,7 +200,7 @@ class Workload:
 
     def estimate(self) -> Estimate:
         outcome = estimate(self.load, self.hardware)
-        return outcome.replace(remarks=(*outcome.remarks, *self.remarks))
+        return outcome.replace(may_spill=self.may_spill, remarks=(*outcome.remarks, *self.remarks))
 
     def estimate_alone(self) -> Estimate:
         return estimate(self.load.alone(), self.hardware)
@@ -208,16 +209,39 @@ class Workload:
     def left_to_server(self) -> frozenset[Choice]:
         """What llama.cpp will choose by itself at launch, should the defaults not fit."""
         settings, setup, devices = self.settings, self.load.setup, self.hardware.devices
-        if not setup.rules.fits_itself or settings[options.OWN_FIT] == "off" or not devices:
+        is_off = settings[options.OWN_FIT] == "off" or settings.split_mode == "tensor"
+        if not setup.rules.fits_itself or is_off or not devices:
             return frozenset()
         choices: set[Choice] = set()
         if settings[options.CONTEXT] is None:
             choices.add("context")
         split_given = any(setup.tensor_split) and len(devices) > 1
-        placed = split_given or setup.overrides or setup.cpu_moe_layers
+        by_row = settings.split_mode == "row" and len(devices) > 1
+        placed = split_given or by_row or setup.overrides or setup.cpu_moe_layers
         if settings[options.GPU_LAYERS] in (None, "auto", -1) and not placed:
             choices |= {"gpu_layers", "tensor_split", "cpu_moe_layers"}
         return frozenset(choices)
+
+    def as_the_server_fits(self) -> Fitted | None:
+        """None where it will take the settings as they are."""
+        settings, hardware = self.settings, self.hardware
+        given = settings.or_default(options.OWN_FIT_MARGINS)
+        usual = given if len(given) == 1 else options.OWN_FIT_MARGINS.default or ()
+        count = len(hardware.devices)
+        margins = tuple(int(mib) * MIB for mib in (*given, *usual * count)[:count])
+        if self.may_spill:  # it then takes each card to be as roomy as the host
+            roomy = (replace(one, free=hardware.host_free) for one in hardware.devices)
+            hardware = replace(hardware, devices=tuple(roomy))
+        own = OwnFit(self.left_to_server, margins, settings.or_default(options.OWN_FIT_CONTEXT))
+        return as_llama_cpp_fits(self.load, hardware, own)
+
+    @property
+    def may_spill(self) -> bool:
+        environment = {**({} if self.from_file else os.environ), **self.settings.env}
+        value = environment.get(options.UNIFIED_MEMORY_VARIABLE)
+        if value is None:
+            return False
+        return bool(re.match(r"\s*[-+]?0*[1-9]", value)) or not self.load.setup.rules.zero_is_off
 
 
 def workload_of(settings: Settings, machine: Machine, build: Build | None) -> Workload:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
 from llamakiln.fitting.fit import estimate_profile
-from llamakiln.fitting.workload import gpus_used, with_workers, worker_fault
+from llamakiln.fitting.loads import from_the_hub
+from llamakiln.fitting.overrides import check_overrides
+from llamakiln.fitting.workload import gpus_used, hardware_of, with_workers, worker_fault
 from llamakiln.launch import gpu_checks
 from llamakiln.launch.editing import check_exposure, check_overridden
 from llamakiln.launch.feature_checks import check_features
@@ -16,7 +18,7 @@ from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
-from llamakiln.models.library import downloaded, is_repository
+from llamakiln.models.library import is_repository
 from llamakiln.models.model import Model, projector_mismatch, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import read_keys, read_secret_env
@@ -74,9 +76,7 @@ def _from_hub(settings: Settings, files: Files) -> Path | None:
         fix = "Write it as owner/name, or owner/name:Q4_K_M."
         files.findings.append(error("profile-invalid", message, fix))
         return None
-    if options.REPOSITORY_FILE in settings:
-        return None  # the server picks that file, whatever else of the repository is here
-    if path := downloaded(repository, {**os.environ, **settings.env}):
+    if path := from_the_hub(settings):
         return path
     message = f"The server will download {repository} first, so the model could not be checked."
     files.findings.append(note("model-not-downloaded", message))
@@ -163,6 +163,7 @@ def preflight(
         used = gpus_used(settings, ordered, build)
         found = gpu_checks.check_gpus(launch.profile, settings, build, ordered)
         found += gpu_checks.check_miscompiles(build, used, files.models)
+        found += check_overrides(settings, hardware_of(settings, ordered, build)[0].devices)
         if files.models and not errors_in(files.findings):
             found += _check_memory(launch.profile, profile, build, ordered)
         return found

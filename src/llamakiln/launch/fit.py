@@ -5,10 +5,20 @@ from typing import NamedTuple
 
 from llamakiln.findings import BadInput
 from llamakiln.fitting.fit import Fit, Kept, fit_profile, given_settings, last_measured
-from llamakiln.fitting.workload import gpus_seen, machine_for, usable_gpus, with_workers
+from llamakiln.fitting.overrides import check_overrides
+from llamakiln.fitting.workload import (
+    gpus_seen,
+    hardware_of,
+    machine_for,
+    usable_gpus,
+    with_workers,
+)
+from llamakiln.llamacpp.settings import as_written
+from llamakiln.llamacpp.translation import for_the_newest
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import cuda_order, order_assumed, possible_orders
 from llamakiln.profiles.profile import Profile
+from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import build_if_any
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import counted
@@ -44,7 +54,16 @@ def fit_now(
     fit = fit_profile(asked, machine, build, keep)
     if not fit.estimate.fits and gpus_seen(fit.profile.settings, machine, build).guessed:
         fit = _in_another_order(fit, asked, machine, build, keep)
-    return fit.replace(measurement=last_measured(fit.profile, machine, build))
+    settings = fit.profile.settings
+    arguments, faults = arguments_for(settings, build) if build else (for_the_newest(settings), [])
+    faults += check_overrides(settings, hardware_of(settings, machine, build)[0].devices)
+    # They do not change whether it fits, but the command would not run as it is shown.
+    cautions = [one.as_warning() for one in faults if one.severity != "note"]
+    return fit.replace(
+        estimate=fit.estimate.replace(remarks=(*cautions, *fit.estimate.remarks)),
+        measurement=last_measured(fit.profile, machine, build),
+        argv=as_written(arguments),
+    )
 
 
 def _for_a_bare_model(profile: Profile, machine: Machine, build: Build | None) -> Profile:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 VARIABLE_PREFIX = "LLAMA_ARG_"
 KEY_VARIABLE = "LLAMA_API_KEY"
 TOKEN_VARIABLE = "HF_TOKEN"
+UNIFIED_MEMORY_VARIABLE = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
+PROJECTOR_DEVICE_VARIABLE = "MTMD_BACKEND_DEVICE"
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,6 +165,9 @@ DEVICES = Option("--device -dev", text, "DEVICE")
 SPLIT_MODE = Option("--split-mode -sm", text, "SPLIT_MODE")
 MAIN_GPU = Option("-mg --main-gpu", _count, "MAIN_GPU")
 OWN_FIT = Option("-fit --fit", values.on_off_or_auto, "FIT", needless="off")
+OWN_FIT_MARGINS: Option[tuple[float, ...]] = Option(
+    "--fit-target -fitt", values.shares, "FIT_TARGET", default=(1024,))
+OWN_FIT_CONTEXT = Option("--fit-ctx -fitc", _count, "FIT_CTX", default=4096)
 MOE_CACHE = Option("--moe-cache-mib", _count, "MOE_CACHE_MIB")
 METADATA_OVERRIDE = Option("--override-kv", text, adds_up=True)
 

@@ -45,10 +45,16 @@ def translate(settings: Settings, flags: Flags) -> tuple[list[Argument], list[Fi
     if _needs_flash_attention(settings, flags) and options.FLASH_ATTENTION not in settings:
         translated.append(added := Argument.of(options.FLASH_ATTENTION))
         notes.append(note("flag-translated", f"Added {added}, which a quantised V cache needs."))
-    if _would_ignore_its_draft(settings, flags):
+    if _has_kinds_of_draft(flags) and _has_ordinary_draft(settings):
         translated.append(added := Argument.of(options.SPECULATION, _ORDINARY_DRAFT))
         notes.append(note("flag-translated", f"Added {added}, or the draft would go unused."))
     return translated, notes
+
+
+def for_the_newest(settings: Settings) -> list[Argument]:
+    """With no build to ask: the arguments as written, and what the newest builds need besides."""
+    kind = Argument.of(options.SPECULATION, _ORDINARY_DRAFT)
+    return [*settings.arguments, *([kind] if _has_ordinary_draft(settings) else [])]
 
 
 def _applied(rule: _Rule, argument: Argument, settings: Settings, flags: Flags) -> list[Argument]:
@@ -70,10 +76,10 @@ def _needs_flash_attention(settings: Settings, flags: Flags) -> bool:
     return quantised and flag is not None and flag.arity == 0
 
 
-def _would_ignore_its_draft(settings: Settings, flags: Flags) -> bool:
+def _has_ordinary_draft(settings: Settings) -> bool:
     """Newer builds load an ordinary draft model and then never use it, unless told its kind."""
     draft = settings.file(options.DRAFT_MODEL)
-    if not draft or options.SPECULATION in settings or not _has_kinds_of_draft(flags):
+    if not draft or options.SPECULATION in settings:
         return False
     try:
         header = whole_header(draft)

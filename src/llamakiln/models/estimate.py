@@ -53,6 +53,8 @@ class Estimate(Value):
     cache_type_v: str
     devices: tuple[Use, ...]
     host: Use
+    may_spill: bool = False
+    """CUDA's unified memory is on, so what a card cannot hold goes to system memory."""
     remarks: tuple[Finding, ...] = ()
     """What was assumed, and why the figures are not exact."""
 
@@ -63,8 +65,17 @@ class Estimate(Value):
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        short = [_short_device(use, exact=self.exact) for use in self.devices if use.shortfall]
+        over = [use for use in self.devices if use.shortfall]
+        spills = self.may_spill and sum(use.shortfall for use in over) <= self._host_room
+        short = [
+            _spilling(use) if spills and use.uuid else _short_device(use, exact=self.exact)
+            for use in over
+        ]
         return (*short, *([_short_host(self.host)] if self.host.shortfall else ()), *self.remarks)
+
+    @property
+    def _host_room(self) -> int:
+        return (self.host.free or 0) - self.host.total
 
     @property
     def slots(self) -> str:
@@ -88,6 +99,15 @@ def _short_device(use: Use, *, exact: bool) -> Finding:
         message = f"This does not fit on {use.label}: it is {size(use.shortfall)} over."
         return error("gpu-out-of-memory", message, fix, _breakdown(use))
     message = f"This may not fit on {use.label}: it is about {size(use.shortfall)} over."
+    return warning("gpu-out-of-memory", message, fix, _breakdown(use))
+
+
+def _spilling(use: Use) -> Finding:
+    message = (
+        f"This is {size(use.shortfall)} too large for {use.label}. Unified memory is on, "
+        "so that much goes to system memory, which is far slower."
+    )
+    fix = Fix.by("fit", "For speed, have the settings chosen to fit.")
     return warning("gpu-out-of-memory", message, fix, _breakdown(use))
 
 

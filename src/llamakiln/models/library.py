@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from llamakiln.values import Value
 
 _REPOSITORY = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?::(?P<tag>[\w.-]+))?")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "")
-_COMPANIONS = ("mmproj", "imatrix", "mtp-")
+_COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
 
 _MAX_DEPTH = 8
 _NEVER_MODELS = {"blobs", "node_modules", "site-packages", "__pycache__"}
@@ -49,24 +49,66 @@ def lm_studio_folders() -> list[Path]:
     return [Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"]
 
 
-def downloaded(repository: str, environment: Mapping[str, str] = os.environ) -> Path | None:
-    """The file that `-hf owner/name:QUANT` would load, where it has been downloaded already."""
+def _files_of(repository: str, environment: Mapping[str, str]) -> list[tuple[str, Path]]:
+    """Those that have been downloaded, each with its path within the repository."""
     wanted = _REPOSITORY.fullmatch(repository)
     if not wanted:
-        return None
-    owner, name = wanted["owner"], wanted["name"]
-    files = [
-        file
-        for folder in download_folders(environment)
-        for pattern in (f"models--{owner}--{name}/snapshots/*/**/*.gguf", f"{owner}_{name}_*.gguf")
-        for file in sorted(folder.glob(pattern))
-        if shard_paths(file)[0] == file and not any(word in file.name for word in _COMPANIONS)
+        return []
+    files = []
+    flat = f"{wanted['owner']}_{wanted['name']}_"  # as older builds keep them
+    for folder in download_folders(environment):
+        snapshots = folder.glob(f"models--{wanted['owner']}--{wanted['name']}/snapshots/*")
+        for snapshot in sorted(snapshots, key=lambda one: (not _is_main(one), one)):
+            found = sorted(snapshot.glob("**/*.gguf"))
+            files += [(str(file.relative_to(snapshot)), file) for file in found]
+        found = sorted(folder.glob(f"{flat}*.gguf"))
+        files += [(file.name.removeprefix(flat), file) for file in found]
+    return files
+
+
+def _is_main(snapshot: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (snapshot.parents[1] / "refs/main").read_bytes().strip() == snapshot.name.encode()
+    return False
+
+
+def downloaded(
+    repository: str, environment: Mapping[str, str] = os.environ, file: str | None = None
+) -> Path | None:
+    """What `-hf owner/name:QUANT` would load, or else its named file, if it is here already."""
+    files = _files_of(repository, environment)
+    if file:
+        return next((path for name, path in files if name in (file, file.replace("/", "_"))), None)
+    models = [
+        (name, path)
+        for name, path in files
+        if shard_paths(path)[0] == path and not any(word in Path(name).name for word in _COMPANIONS)
     ]
-    for tag in (wanted["tag"],) if wanted["tag"] else _DEFAULT_TAGS:
-        for file in files:
-            if not tag or re.search(rf"(^|[-.]){re.escape(tag)}[.-]", file.name, re.IGNORECASE):
-                return file
+    wanted = repository.partition(":")[2]
+    for tag in (wanted,) if wanted else _DEFAULT_TAGS:
+        for name, path in models:
+            if not tag or re.search(rf"(^|[-./]){re.escape(tag)}[.-]", name, re.IGNORECASE):
+                return path
     return None
+
+
+def downloaded_projector(
+    repository: str, model: Path, environment: Mapping[str, str] = os.environ
+) -> Path | None:
+    """The one that `-hf` loads with this model: the nearest at or above it, and then in bits."""
+    above = [
+        path
+        for name, path in _files_of(repository, environment)
+        if "mmproj" in name and path.parent in model.parents
+    ]
+    return min(
+        above, key=lambda path: (-len(path.parts), abs(_bits(path) - _bits(model))), default=None
+    )
+
+
+def _bits(file: Path) -> int:
+    found = re.findall(r"(?i)[-._](?:I?Q|B?F|MXFP)([0-9]{1,2})(?![0-9])", file.name)
+    return int(found[-1]) if found else 0
 
 
 class _Entry(Value):
@@ -151,7 +193,8 @@ def find_models(folders: Iterable[Path] = ()) -> Library:
 def with_projector(model: Model) -> Model:
     """A model from outside the library, paired as it would be in it."""
     projectors = []
-    for path in sorted(model.path.parent.glob("*mmproj*.gguf")):
+    nearby = (one for folder in _projector_folders(model) for one in folder.glob("*mmproj*.gguf"))
+    for path in sorted(nearby):
         with contextlib.suppress(KilnError):
             projectors.append(read_model(path))
     return _paired([model], [found for found in projectors if found.is_projector])[0]
@@ -198,12 +241,20 @@ def _paired(models: list[Model], projectors: Iterable[Model]) -> tuple[Model, ..
         by_folder[projector.path.parent].append((projector, _words(projector)))
     paired = []
     for model in models:
-        # Repositories keep each set of shards in a folder below their projector.
-        folders = model.path.parents[: 2 if len(model.files) > 1 else 1]
+        folders = _projector_folders(model)
         nearby = [candidate for folder in folders for candidate in by_folder.get(folder, ())]
         best = _best_projector(model, nearby) if nearby else None
         paired.append(model.replace(projector=best.path) if best else model)
     return tuple(paired)
+
+
+def _projector_folders(model: Model) -> Sequence[Path]:
+    """Repositories keep a quant, and above all a set of shards, in a folder below its projector."""
+    folders = model.path.parents
+    for depth, folder in enumerate(folders):
+        if folder.name == "snapshots" and folder.parent.name.startswith("models--"):
+            return folders[:depth]
+    return folders[: 2 if len(model.files) > 1 else 1]
 
 
 def _words(model: Model) -> set[str]:

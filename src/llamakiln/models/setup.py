@@ -1,6 +1,6 @@
 """Everything besides the model that decides how much memory a server takes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 MAX_SLOTS = 256
 
@@ -22,18 +22,26 @@ class Rules:
     """Logits are reserved for each slot instead of for a whole micro-batch."""
     early_projection: bool = True
     """Gemma's per-layer projection sits with the first layer, not with the output."""
+    # Measurements are stored under a hash of the repr, so later rules stay out of it.
+    context_for_each_stream: bool = field(default=True, repr=False)
+    """An unset context starts as the trained one for each stream, not for all together."""
+    projector_on_first_device: bool = field(default=True, repr=False)
+    """The projector goes on the first device named, not always on CUDA0."""
+    zero_is_off: bool = field(default=True, repr=False)
+    """One of CUDA's switches is off when its variable is 0, not only when that is unset."""
 
 
 NEWEST = Rules()
-APRIL_2026 = Rules(rotations=False, lean_graphs=False, early_projection=False)
-AUGUST_2025 = Rules(
-    fits_itself=False,
-    output_first=False,
-    pads_to_256=False,
-    latent_values=True,
+APRIL_2026 = Rules(
     rotations=False,
     lean_graphs=False,
     early_projection=False,
+    context_for_each_stream=False,
+    projector_on_first_device=False,
+    zero_is_off=False,
+)
+AUGUST_2025 = replace(
+    APRIL_2026, fits_itself=False, output_first=False, pads_to_256=False, latent_values=True
 )
 
 
