@@ -7,6 +7,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
+from support.launches import recorder
 from support.machines import machine_file
 from support.models import CASES, sample_model, without_usual_folders, write_model
 
@@ -91,6 +92,28 @@ def test_an_older_build_lends_its_rules(answer, tmp_path, lab):
     old = answer("fit", *flags, "--build", "old")
     assert answer("fit", *flags) == old  # it is the current build
     assert old["devices"][0]["context"] * 576 == new["devices"][0]["context"] * (576 + 512)
+
+
+def stored(folder, generation):
+    return adopt(recorder(folder / generation, generation), generation).name
+
+
+def test_the_command_shown_is_one_that_uses_its_draft(answer, tmp_path):
+    model, draft = write_model(tmp_path / "m.gguf"), write_model(tmp_path / "d.gguf")
+
+    def argv(*more):
+        return " ".join(answer("fit", model, "--draft-model", draft, *more)["argv"])
+
+    assert "--spec-type draft-simple" in argv()
+    assert "--spec-type draft-simple" in argv("--build", stored(tmp_path, "dec"))
+    assert "--spec-type" not in argv("--build", stored(tmp_path, "apr"))
+
+
+def test_a_flag_that_would_not_run_is_pointed_out(answer, tmp_path):
+    model, build = write_model(tmp_path / "m.gguf"), stored(tmp_path, "dec")
+    found = answer("fit", model, "--build", build, "--", "--tmep", "1", "-ot", "(=CPU")
+    said = [one["message"] for one in found["findings"] if one["cause"] == "flag-invalid"]
+    assert ["--tmep" in said[0], "regular expression" in said[1]] == [True, True]
 
 
 def test_models_are_listed_with_whether_the_build_knows_them(answer, tmp_path, lab, monkeypatch):

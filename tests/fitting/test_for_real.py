@@ -243,3 +243,5 @@ def test_an_unset_context_is_about_what_llama_cpp_chooses(
     ours = estimate_profile(profile, machine, build)
     assert ours.context == pytest.approx(int(re.search(r"-c (\d+)", said)[1]), rel=0.15)
     assert bool(ours.cpu_moe_layers) == ("_exps" in said or ")exps" in said)
+    layers = int(re.search(r"-ngl (-?\d+)", said)[1])
+    assert (ours.gpu_layers == "all") == (layers < 0 or layers > families.read_shape(model).trunk)

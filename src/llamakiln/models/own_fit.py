@@ -29,10 +29,11 @@ def as_llama_cpp_fits(load: Load, hardware: Hardware, own: OwnFit) -> Fitted | N
         return None
     target = _with_margins(load, hardware, own.margins)
     shrunk = _with_less_context(load, target, own) if "context" in own.choices else load
-    gave_up = []
+    gave_up, placement = [], own.choices - {"context"}
     if shrunk != load:
         gave_up.append(f"The context shrinks to about {shrunk.setup.context:,} tokens.")
-    placement = own.choices - {"context"}
+        if shrunk.setup.cells > own.least_context:  # that made room for all the weights
+            placement &= {"tensor_split"}
     if placement and any(use.shortfall for use in estimate(shrunk, target).devices):
         moved = fit(shrunk, target, placement)
         return Fitted(moved.load, (*gave_up, *moved.gave_up))
