@@ -1,9 +1,14 @@
 import os
+import re
+from pathlib import Path
 
+import pynvml
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import llamakiln
+from llamakiln.machine.gpus import probe_gpus
 from llamakiln.machine.nvml import nvml_session
 from llamakiln.machine.telemetry import card_handles, read_gpus
 from llamakiln.machine.xids import Xid, XidWatch, describe_xids, xids_in
@@ -35,6 +40,52 @@ def test_what_a_card_will_not_say_is_unknown_and_a_lost_one_hides_no_other(nvml)
     first, second = read_gpus()
     assert (first.watts, first.load_percent, first.throttled_by) == (None, None, None)
     assert (first.temperature, first.lost, second.lost) == (40, False, True)
+
+
+def functions_that_we_call():
+    source = "".join(file.read_text() for file in Path(llamakiln.__file__).parent.rglob("*.py"))
+    named = set(re.findall(r"\bnvml(?:Init|Shutdown|Device|System|EventSet)\w*", source))
+    assert len(named) > 20
+    return sorted(named)
+
+
+def test_every_function_that_we_call_is_the_bindings():
+    assert [name for name in functions_that_we_call() if not hasattr(pynvml, name)] == []
+
+
+def test_any_one_function_may_be_missing_from_the_binding(nvml, kernel_log):
+    nvml("two-cards")
+    essential = {"nvmlInit", "nvmlDeviceGetCount", "nvmlDeviceGetHandleByIndex"}
+    without_cards = set()
+    for name in functions_that_we_call():
+        with pytest.MonkeyPatch.context() as patch, nvml_session():
+            patch.delattr(pynvml, name)
+            XidWatch(filter(None, card_handles()), kernel_log).finish()
+            answering = [card for card in read_gpus({os.getpid()}) if not card.lost]
+            if (len(answering), len(probe_gpus().gpus)) != (2, 2):
+                without_cards.add(name)
+            patch.undo()  # so that the session can end
+    assert without_cards == essential
+
+
+@pytest.mark.parametrize(
+    "absent",
+    [
+        ("Temperature", "CurrentClocksThrottleReasons"),
+        ("TemperatureV", "CurrentClocksEventReasons"),
+    ],
+)
+@pytest.mark.parametrize("absent_from", ["driver", "binding"])
+def test_either_generation_of_a_query_is_enough(nvml, monkeypatch, absent, absent_from):
+    driver = nvml("two-cards")
+    driver.set(0, temperature=83, throttle_reasons=0x20)
+    for name in absent:
+        if absent_from == "driver":
+            driver.fail(name, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+        else:
+            monkeypatch.delattr(pynvml, f"nvmlDeviceGet{name}")
+    card = read_gpus()[0]
+    assert (card.temperature, card.throttled_by) == (83, ("temperature",))
 
 
 def test_without_a_driver_there_are_no_cards():

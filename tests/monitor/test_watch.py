@@ -194,7 +194,7 @@ def test_the_cards_are_shown_with_their_troubles(tmp_path, nvml):
             sample = sample_where(watch, lambda s: s.cards[0].memory_server and s.tokens_per_joule)
             assert {each.cause for each in sample.findings} == {"gpu-memory-low", "gpu-throttled"}
             assert sample.tokens_per_joule == pytest.approx(sample.generation_tps / 100)
-            driver.hang("Temperature")
+            driver.hang("TemperatureV")
             sample_where(watch, lambda s: s.cards[0].watts is None and s.generation_tps)
             driver.heal()
         assert servers.stop(server).run.peak_gpu_bytes == {driver.cards[0].uuid: 15000 << 20}

@@ -69,6 +69,7 @@ class Card:
             "MaxClockInfo": self.memory_clock_mhz,
             "UtilizationRates": None if self.mig is not None else self.utilisation,
             "Temperature": self.temperature,
+            "TemperatureV": self.temperature,
             "PowerUsage": _thousandths(self.power_w),
             "EnforcedPowerLimit": _thousandths(self.power_limit_w),
             "PowerManagementLimit": _thousandths(self.power_limit_w),

@@ -157,7 +157,7 @@ int nvmlDeviceGetTemperature(device d, int sensor, unsigned *celsius) {
     return scan("Temperature", d, "%u", celsius);
 }
 int nvmlDeviceGetTemperatureV(device d, unsigned version_sensor_celsius[3]) {
-    return scan("Temperature", d, "%u", &version_sensor_celsius[2]);
+    return scan("TemperatureV", d, "%u", &version_sensor_celsius[2]);
 }
 int nvmlDeviceGetMaxClockInfo(device d, int clock, unsigned *mhz) {
     const int memory_clock = 2;

@@ -11,7 +11,7 @@ from llamakiln.cuda.architectures import Capability
 from llamakiln.cuda.releases import version_from_number
 from llamakiln.findings import Finding, error, warning
 from llamakiln.machine.model import Driver, Gpu
-from llamakiln.machine.nvml import ask, nvml_session
+from llamakiln.machine.nvml import ask, ask_first, call, nvml_session
 from llamakiln.toolbox.text import MIB
 
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -29,7 +29,7 @@ def probe_gpus() -> GpuProbe:
     try:
         with nvml_session():
             driver = _driver()
-            for index in range(pynvml.nvmlDeviceGetCount()):
+            for index in range(call("nvmlDeviceGetCount")):
                 try:
                     gpus += _cards_at(index)
                 except pynvml.NVMLError as failure:
@@ -40,20 +40,18 @@ def probe_gpus() -> GpuProbe:
 
 
 def _driver() -> Driver:
-    number = ask(pynvml.nvmlSystemGetCudaDriverVersion_v2) or ask(
-        pynvml.nvmlSystemGetCudaDriverVersion
-    )
+    number = ask_first(("nvmlSystemGetCudaDriverVersion_v2", "nvmlSystemGetCudaDriverVersion"))
     return Driver(
-        version=ask(pynvml.nvmlSystemGetDriverVersion) or "unknown",
+        version=ask("nvmlSystemGetDriverVersion") or "unknown",
         cuda=version_from_number(number) if number else None,
     )
 
 
 def _cards_at(index: int) -> list[Gpu]:
     """The card, or its MIG instances, which are what CUDA would see."""
-    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    capability = _unless_lost(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    pci = ask(pynvml.nvmlDeviceGetPciInfo, handle)
+    handle = call("nvmlDeviceGetHandleByIndex", index)
+    capability = _unless_lost("nvmlDeviceGetCudaComputeCapability", handle)
+    pci = ask("nvmlDeviceGetPciInfo", handle)
     card = Gpu(
         index=index,
         compute_capability=Capability(*capability) if capability and capability[0] else None,
@@ -65,9 +63,9 @@ def _cards_at(index: int) -> list[Gpu]:
     return instances or [card]
 
 
-def _unless_lost(query: Any, handle: Any) -> Any | None:
+def _unless_lost(function: str, handle: Any) -> Any | None:
     try:
-        return query(handle)
+        return call(function, handle)
     except (pynvml.NVMLError, UnicodeDecodeError) as failure:
         if getattr(failure, "value", None) == pynvml.NVML_ERROR_GPU_IS_LOST:
             raise
@@ -75,27 +73,27 @@ def _unless_lost(query: Any, handle: Any) -> Any | None:
 
 
 def _identity(handle: Any, index: int) -> dict[str, Any]:
-    memory = _unless_lost(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = _unless_lost("nvmlDeviceGetMemoryInfo", handle)
     return {
-        "uuid": _unless_lost(pynvml.nvmlDeviceGetUUID, handle) or f"unknown-{index}",
-        "name": _unless_lost(pynvml.nvmlDeviceGetName, handle) or "Unnamed NVIDIA card",
+        "uuid": _unless_lost("nvmlDeviceGetUUID", handle) or f"unknown-{index}",
+        "name": _unless_lost("nvmlDeviceGetName", handle) or "Unnamed NVIDIA card",
         "memory_mib": memory.total // MIB if memory else None,
         "free_mib": memory.free // MIB if memory else None,
     }
 
 
 def _bandwidth(handle: Any) -> float | None:
-    bits = ask(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
-    megahertz = ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    bits = ask("nvmlDeviceGetMemoryBusWidth", handle)
+    megahertz = ask("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM)
     transfers_per_cycle = 2
     return round(bits / 8 * megahertz * transfers_per_cycle / 1000) if bits and megahertz else None
 
 
 def _mig_handles(handle: Any) -> Iterator[Any]:
-    mode = ask(pynvml.nvmlDeviceGetMigMode, handle)
+    mode = ask("nvmlDeviceGetMigMode", handle)
     if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-        for slot in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-            instance = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot)
+        for slot in range(ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0):
+            instance = ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot)
             if instance is not None:
                 yield instance
 

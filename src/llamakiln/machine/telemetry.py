@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from llamakiln.machine.nvml import ask, nvml_session
+from llamakiln.machine.nvml import ask, ask_first, ask_memory, nvml_session
 
 # Bits of NVML's clock event reasons. Idling and clocks set by hand are not throttling.
 _THROTTLES = {
@@ -20,6 +20,16 @@ _THROTTLES = {
     0x80: "power supply",
 }
 _HARDWARE_SLOWDOWN = 0x08
+
+_TEMPERATURE = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+_CLOCK_REASONS = (
+    "nvmlDeviceGetCurrentClocksEventReasons",
+    "nvmlDeviceGetCurrentClocksThrottleReasons",
+)
+_COMPUTING = (
+    "nvmlDeviceGetComputeRunningProcesses_v3",
+    "nvmlDeviceGetComputeRunningProcesses_v2",
+)
 
 
 @dataclass(frozen=True)
@@ -51,8 +61,8 @@ class GpuReading:
 
 def card_handles() -> list[Any | None]:
     """A handle for each card, in NVML's order; None for one that is lost. Needs a session."""
-    count = ask(pynvml.nvmlDeviceGetCount) or 0
-    return [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    count = ask("nvmlDeviceGetCount") or 0
+    return [ask("nvmlDeviceGetHandleByIndex", index) for index in range(count)]
 
 
 def read_gpus(pids: Collection[int] = ()) -> tuple[GpuReading, ...]:
@@ -71,25 +81,20 @@ def read_gpus(pids: Collection[int] = ()) -> tuple[GpuReading, ...]:
 
 
 def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
-    # Only the second form leaves out what the driver reserves, as nvidia-smi does.
-    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, card, pynvml.nvmlMemory_v2) or ask(
-        pynvml.nvmlDeviceGetMemoryInfo, card
-    )
-    load = ask(pynvml.nvmlDeviceGetUtilizationRates, card)
-    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
-    if reasons is None:  # the name before driver 535
-        reasons = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card)
+    memory = ask_memory(card)
+    load = ask("nvmlDeviceGetUtilizationRates", card)
+    reasons = ask_first(_CLOCK_REASONS, card)
     return GpuReading(
         index=index,
-        uuid=ask(pynvml.nvmlDeviceGetUUID, card),
-        name=ask(pynvml.nvmlDeviceGetName, card),
+        uuid=ask("nvmlDeviceGetUUID", card),
+        name=ask("nvmlDeviceGetName", card),
         memory_total=memory.total if memory else None,
         memory_used=memory.used if memory else None,
         memory_server=memory_held(card, pids),
         load_percent=load.gpu if load else None,
-        temperature=ask(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
-        watts=_watts(ask(pynvml.nvmlDeviceGetPowerUsage, card)),
-        watts_limit=_watts(ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, card)),
+        temperature=ask_first(_TEMPERATURE, card, pynvml.NVML_TEMPERATURE_GPU),
+        watts=_watts(ask("nvmlDeviceGetPowerUsage", card)),
+        watts_limit=_watts(ask("nvmlDeviceGetEnforcedPowerLimit", card)),
         throttled_by=None if reasons is None else throttle_reasons(reasons),
     )
 
@@ -105,7 +110,7 @@ def throttle_reasons(bits: int) -> tuple[str, ...]:
 
 def memory_held(card: Any, pids: Collection[int]) -> int | None:
     """The bytes that these processes hold on a card."""
-    users = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, card) if pids else None
+    users = ask_first(_COMPUTING, card) if pids else None
     if users is None:
         return None
     held = [user.usedGpuMemory for user in users if user.pid in pids]

@@ -16,7 +16,7 @@ from typing import Any
 
 import pynvml
 
-from llamakiln.machine.nvml import ask
+from llamakiln.machine.nvml import ask, call
 
 KERNEL_LOG = Path("/dev/kmsg")
 
@@ -111,7 +111,7 @@ class XidWatch:
         cards = list(cards)
         self._kernel = _KernelLog(kernel_log, since=time.time())
         self._addresses = {_address_of(card) for card in cards}
-        self._events = ask(pynvml.nvmlEventSetCreate) if cards else None
+        self._events = ask("nvmlEventSetCreate") if cards else None
         listening = [self._events is not None and self._register(card) for card in cards]
         self._hears_all = bool(listening) and all(listening)
         self._hears_any = any(listening)
@@ -119,8 +119,8 @@ class XidWatch:
 
     def _register(self, card: Any) -> bool:
         try:
-            pynvml.nvmlDeviceRegisterEvents(
-                card, pynvml.nvmlEventTypeXidCriticalError, self._events
+            call(
+                "nvmlDeviceRegisterEvents", card, pynvml.nvmlEventTypeXidCriticalError, self._events
             )
         except pynvml.NVMLError:
             return False
@@ -129,7 +129,7 @@ class XidWatch:
     def collect(self) -> None:
         """Take the events that are waiting."""
         while self._hears_any and len(self._seen) < _MOST_EVENTS:
-            event = ask(pynvml.nvmlEventSetWait_v2, self._events, 1)
+            event = ask("nvmlEventSetWait_v2", self._events, 1)
             if event is None:
                 return
             self._seen.append(Xid(event.eventData, _address_of(event.device)))
@@ -140,7 +140,7 @@ class XidWatch:
         with contextlib.closing(self._kernel):
             logged = self._kernel.read()
         if self._events is not None:
-            ask(pynvml.nvmlEventSetFree, self._events)
+            ask("nvmlEventSetFree", self._events)
         any_card = not self._addresses or "" in self._addresses
         ours = [xid for xid in logged or () if any_card or xid.gpu in self._addresses]
         # Both sources report the same faults: a union, not a sum.
@@ -149,5 +149,5 @@ class XidWatch:
 
 
 def _address_of(card: Any) -> str:
-    info = ask(pynvml.nvmlDeviceGetPciInfo, card)
+    info = ask("nvmlDeviceGetPciInfo", card)
     return _address(os.fsdecode(info.busId)) if info else ""

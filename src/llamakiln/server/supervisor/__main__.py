@@ -78,7 +78,7 @@ class GpuWatch:
     def _cards(self) -> dict[str, Any]:
         """The server's cards, or all of them where those are not known."""
         handles = (card for card in card_handles() if card is not None)
-        every = {ask(pynvml.nvmlDeviceGetUUID, card) or "": card for card in handles}
+        every = {ask("nvmlDeviceGetUUID", card) or "": card for card in handles}
         return {uuid: card for uuid, card in every.items() if uuid in self._uuids} or every
 
     def _weigh(self, cards: dict[str, Any]) -> None:
