@@ -12,6 +12,7 @@ from llamakiln.machine.gpus import probe_gpus
 from llamakiln.machine.nvml import nvml_session
 from llamakiln.machine.telemetry import card_handles, read_gpus
 from llamakiln.machine.xids import Xid, XidWatch, describe_xids, xids_in
+from llamakiln.monitor.attachment import card_warnings, cpu_fallback
 from llamakiln.toolbox.text import MIB
 
 FAULT = "3,912,8812402117,-;NVRM: Xid (PCI:0000:{}:00): {}, pid=5120, name=llama-server\n"
@@ -31,6 +32,34 @@ def test_a_card_reports_the_servers_share_and_why_it_is_slow(nvml):
 def test_the_share_is_unknown_in_a_container_and_on_wsl(nvml, processes):
     nvml("two-cards").set(0, processes=processes)
     assert read_gpus({os.getpid()})[0].memory_server is None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "card", "on_the_cpu"),
+    [
+        ("6.6.87.2-microsoft-standard-WSL2", {}, False),
+        ("6.8.0", {"free_mib": 7000}, False),
+        ("6.8.0", {}, True),
+        ("6.8.0", {"free_mib": 14000, "drawing": {os.getppid(): 2100}}, True),
+    ],
+)
+def test_an_empty_list_proves_nothing_where_it_may_be_short(
+    nvml, monkeypatch, kernel, card, on_the_cpu
+):
+    monkeypatch.setattr("platform.release", lambda: kernel)
+    nvml("two-cards").set(0, **card)
+    assert bool(cpu_fallback(None, read_gpus({os.getpid()}))) == on_the_cpu
+
+
+@pytest.mark.parametrize("has_second_form", [True, False])
+def test_nearly_full_goes_by_what_is_really_free(nvml, has_second_form):
+    driver = nvml("two-cards")
+    driver.set(0, memory_mib=97887, reserved_mib=640, free_mib=2048)
+    driver.set(1, memory_mib=12288, reserved_mib=380, free_mib=5)
+    if not has_second_form:
+        driver.fail("MemoryInfo_v2", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    (found,) = card_warnings(read_gpus(), working=False)
+    assert found.message == "GPU 1 (RTX 3060) is nearly full: 5 MiB free."
 
 
 def test_what_a_card_will_not_say_is_unknown_and_a_lost_one_hides_no_other(nvml):

@@ -51,14 +51,12 @@ class Card:
     throttle_reasons: int | None = 0
     processes: dict[int, int | None] = field(default_factory=dict)
     """MiB held, by process id."""
+    drawing: dict[int, int | None] = field(default_factory=dict)
+    """Likewise for graphics, such as a desktop's."""
     mig: list[dict] | None = None
     """MIG instances, each with a name, a uuid and memory_mib. [] is MIG on, with none made."""
 
     def answers(self):
-        processes = [
-            f"{pid} {_UNKNOWN_BYTES if mib is None else mib * _MIB}"
-            for pid, mib in self.processes.items()
-        ]
         return {
             "Handle": "",
             "RegisterEvents": "",
@@ -76,7 +74,8 @@ class Card:
             "TotalEnergyConsumption": _thousandths(self.energy_j),
             "CurrentClocksEventReasons": self.throttle_reasons,
             "CurrentClocksThrottleReasons": self.throttle_reasons,
-            "ComputeRunningProcesses": " ".join(processes),
+            "ComputeRunningProcesses": _held(self.processes),
+            "GraphicsRunningProcesses": _held(self.drawing),
             "MigMode": None if self.mig is None else "1 1",
             "MaxMigDeviceCount": 0 if self.mig is None else 7,
             **self._memory(),
@@ -91,6 +90,12 @@ class Card:
             "MemoryInfo": f"{total} {free} {total - free}",
             "MemoryInfo_v2": f"{total} {reserved} {free} {total - free - reserved}",
         }
+
+
+def _held(processes):
+    return " ".join(
+        f"{pid} {_UNKNOWN_BYTES if mib is None else mib * _MIB}" for pid, mib in processes.items()
+    )
 
 
 def _thousandths(value):

@@ -178,9 +178,9 @@ int nvmlDeviceGetPciInfo_v3(device d, pci *info) {
     return status;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, process *processes) {
+static int running(const char *call, device d, unsigned *count, process *processes) {
     char values[LINE];
-    int status = answer("ComputeRunningProcesses", d, values), length;
+    int status = answer(call, d, values), length;
     if (status != SUCCESS) return status;
     unsigned room = *count;
     process found = {.gpu_instance = -1, .compute_instance = -1};
@@ -191,6 +191,13 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, process *
         ++*count;
     }
     return *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(device d, unsigned *count, process *processes) {
+    return running("ComputeRunningProcesses", d, count, processes);
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(device d, unsigned *count, process *processes) {
+    return running("GraphicsRunningProcesses", d, count, processes);
 }
 
 int nvmlDeviceGetSupportedEventTypes(device d, u64 *types) {

@@ -3,6 +3,7 @@
 The supervisor imports this module, so its values are plain dataclasses.
 """
 
+import platform
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import psutil
 import pynvml
 
 from llamakiln.machine.nvml import ask, ask_first, ask_memory, nvml_session
+from llamakiln.toolbox.text import MIB
 
 # Bits of NVML's clock event reasons. Idling and clocks set by hand are not throttling.
 _THROTTLES = {
@@ -30,6 +32,12 @@ _COMPUTING = (
     "nvmlDeviceGetComputeRunningProcesses_v3",
     "nvmlDeviceGetComputeRunningProcesses_v2",
 )
+_DRAWING = (
+    "nvmlDeviceGetGraphicsRunningProcesses_v3",
+    "nvmlDeviceGetGraphicsRunningProcesses_v2",
+)
+_DRIVERS_OWN = 512 * MIB
+"""The most that a card uses for no process at all."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,9 @@ class GpuReading:
     memory_total: int | None = None
     memory_used: int | None = None
     memory_server: int | None = None
-    """The watched server's share of `memory_used`; all three in bytes."""
+    """The watched server's share of `memory_used`; all in bytes."""
+    memory_free: int | None = None
+    """Less than the total minus the used, by what the driver reserves."""
     load_percent: int | None = None
     temperature: int | None = None
     watts: float | None = None
@@ -91,6 +101,7 @@ def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
         memory_total=memory.total if memory else None,
         memory_used=memory.used if memory else None,
         memory_server=memory_held(card, pids),
+        memory_free=memory.free if memory else None,
         load_percent=load.gpu if load else None,
         temperature=ask_first(_TEMPERATURE, card, pynvml.NVML_TEMPERATURE_GPU),
         watts=_watts(ask("nvmlDeviceGetPowerUsage", card)),
@@ -116,5 +127,17 @@ def memory_held(card: Any, pids: Collection[int]) -> int | None:
     held = [user.usedGpuMemory for user in users if user.pid in pids]
     if held:
         return None if None in held else int(sum(held))
-    # In a container NVML gives the host's numbers, so a stranger may be our own server.
-    return 0 if all(psutil.pid_exists(user.pid) for user in users) else None
+    return 0 if _lists_everyone(card, users) else None
+
+
+def _lists_everyone(card: Any, computing: list[Any]) -> bool:
+    """Whether a process that is not among these can be said to hold nothing."""
+    if "microsoft" in platform.release().lower():
+        return False  # on WSL2 the memory is Windows' to hand out, and the list may stay empty
+    # In a container NVML gives the host's numbers, or leaves processes out.
+    if not all(psutil.pid_exists(user.pid) for user in computing):
+        return False
+    users = [*computing, *(ask_first(_DRAWING, card) or ())]
+    listed = sum({user.pid: user.usedGpuMemory or 0 for user in users}.values())
+    memory = ask_memory(card)
+    return memory is None or memory.used - listed <= _DRIVERS_OWN

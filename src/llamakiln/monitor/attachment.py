@@ -17,7 +17,8 @@ from llamakiln.monitor.sample import Sample
 from llamakiln.toolbox.background import BackgroundCall
 from llamakiln.toolbox.text import MIB, duration, listed, plain, size
 
-NEARLY_FULL = 0.97
+NEARLY_FULL = 256 * MIB
+"""Free memory. What a long prompt adds to CUDA's pools does not depend on the card's size."""
 STALLED_GENERATING_SECONDS = 20
 STALLED_SECONDS = 180
 """One batch of a long prompt can take minutes on a CPU, and shows nothing until it is done."""
@@ -65,8 +66,8 @@ def card_warnings(cards: Iterable[GpuReading], *, working: bool) -> list[Finding
         if card.lost:
             message = f"GPU {card.index} no longer answers the driver."
             found.append(error("gpu-lost", message, "Reboot, and check its power and seating."))
-        if card.memory_total and (card.memory_used or 0) >= NEARLY_FULL * card.memory_total:
-            free = size(max(card.memory_total - (card.memory_used or 0), 0))
+        if card.memory_free is not None and card.memory_free < NEARLY_FULL:
+            free = size(card.memory_free)
             fix = "A long prompt may fail. Lower the context, or free the card."
             found.append(warning("gpu-memory-low", f"{name} is nearly full: {free} free.", fix))
         if card.throttled_by and (working or card.throttled_by != ("power limit",)):
