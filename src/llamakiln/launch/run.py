@@ -79,6 +79,8 @@ def check_launch(
     """The exact launch and what stands in its way. `profile` may hold edits not yet saved."""
     profile = profile or load_profile(name)
     build = build or get_build(profile.build)
+    if not profile.settings.cwd:  # else even the checks could not follow its relative paths
+        servers.working_folder(profile.settings)
     planned = prepare_launch(name, profile, build)
     findings = preflight(planned, profile, build, machine or machine_for(name))
     return CheckedLaunch(planned, profile, build, findings)
@@ -123,7 +125,7 @@ def launch(
     except Cancelled:
         raise
     except KilnError as failure:
-        servers.stop(server)
+        servers.end(server)
         raise advise_server(name, machine, failure, profile=profile, build=build) from None
     except KeyboardInterrupt:
         servers.stop(server)

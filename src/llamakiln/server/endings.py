@@ -10,7 +10,7 @@ from llamakiln.findings import Finding, Fix, KilnError, Refused, error, errors_i
 from llamakiln.machine.xids import describe_xids
 from llamakiln.server.history import last_good_build
 from llamakiln.server.supervisor.logs import Tail
-from llamakiln.server.supervisor.records import Run, Server
+from llamakiln.server.supervisor.records import NOT_STARTED, Run, Server
 from llamakiln.toolbox.text import counted, describe_exit, duration
 
 
@@ -31,6 +31,9 @@ def failure_of(server: Server) -> KilnError | None:
     if server.state not in ("failed", "restarting") or not server.crashes:
         return None
     first = server.crashes[0]
+    if first.error and first.error.cause == NOT_STARTED:
+        fix = "Check that path and its permissions."
+        return Refused.of([error("server-not-started", first.error.message, fix)], server.log)
     try:
         found = list(diagnose.explain_file(server.failure_log, status=first.status))
     except KilnError:

@@ -53,13 +53,15 @@ def read_server(folder: Path) -> Server | None:
     server = read_record(folder / records.RECORD, Server)
     if server is None or not server.alive or server.supervisor.alive:
         return server
+    if server.supervisor.is_another_users:
+        return server
     try:
         with (folder / records.LOCK).open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return _settle(folder)
     except OSError:  # a new supervisor has the lock, or the home is read-only
         latest = read_record(folder / records.RECORD, Server)
-        return _as_lost(server, server.run.started) if latest == server else latest
+        return _as_ended(server, server.run.started) if latest == server else latest
 
 
 def _settle(folder: Path) -> Server | None:
@@ -71,7 +73,7 @@ def _settle(folder: Path) -> Server | None:
     last_signs = [
         path.stat().st_mtime for path in (folder / records.RECORD, server.log) if path.exists()
     ]
-    server = _as_lost(server, max(last_signs))
+    server = _as_ended(server, max(last_signs))
     with contextlib.suppress(OSError):
         if server.history and not (server.history / f"{server.run.id}.json").exists():
             records.file_run(server.run, server.history)
@@ -79,9 +81,23 @@ def _settle(folder: Path) -> Server | None:
     return server
 
 
-def _as_lost(server: Server, last_seen: float) -> Server:
+def _as_ended(server: Server, last_seen: float) -> Server:
+    if known := records.with_last_word(server):
+        return known
     run = server.run if server.run.ending else replace(server.run, ending="lost", ended=last_seen)
     return replace(server, state="stopped", process=None, run=run)
+
+
+def is_supervised(folder: Path) -> bool:
+    """Whether a supervisor is at work there, whatever the record says. Raises OSError."""
+    try:
+        with (folder / records.LOCK).open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False
 
 
 def get_server(profile: str) -> Server | None:
@@ -109,8 +125,8 @@ def history_folder(profile: str) -> Path:
 
 def runs(profile: str | None = None, limit: int | None = None) -> list[Run]:
     """The runs of one profile or of all, newest first, those still going included."""
-    going = [server.run for server in read_servers() if server.run.ending is None]
-    found = {run.id: run for run in going if profile in (None, run.profile)}
+    latest = [server.run for server in read_servers()]  # a full disk leaves even these unfiled
+    found = {run.id: run for run in latest if profile in (None, run.profile)}
     if profile is None:
         files = (paths.data_dir() / "runs").glob("*/*.json")
     else:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, error
+from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, error, note
 from llamakiln.findings.errors import from_os_error
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
@@ -25,13 +25,16 @@ from llamakiln.server.endings import failure_of
 from llamakiln.server.history import (
     get_server,
     history_folder,
+    is_supervised,
     read_server,
     read_servers,
     running_server,
     server_folder,
+    servers_dir,
 )
 from llamakiln.server.launch import Launch, accepted_key, port_problem, process_environment, url_of
-from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
+from llamakiln.server.supervisor import records
+from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId, supervisor_holding
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
 from llamakiln.toolbox.files import remove_tree
 from llamakiln.toolbox.text import suggestion
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _WINDING_UP_SECONDS = 20
+_DYING_SECONDS = 2
 
 
 def start(
@@ -73,17 +77,20 @@ def trial_server(launch: Launch, log: Path | None = None) -> Iterator[Server]:
         yield server
     finally:
         if server := server or read_server(folder):
-            stop(server)
+            end(server)
         remove_tree(folder)
 
 
 def obstacles_to(launch: Launch) -> list[Finding]:
-    """Why `start` would refuse: the profile is running already, or its address is taken."""
+    """The profile is running already, its address is taken, or its folder is closed."""
     own = next((one for one in list_servers() if one.profile == launch.profile), None)
     found = [_already_running(launch.profile).finding] if own else []
     holds_the_port = own and own.launch["port"] == launch.port
     if not holds_the_port and (taken := _port_obstacle(launch)):
         found.append(taken)
+    if launch.cwd and os.path.isdir(launch.cwd) and not os.access(launch.cwd, os.X_OK):  # noqa: PTH112
+        message = f"The profile's working folder {launch.cwd} cannot be entered."
+        found.append(error("file-unreadable", message, "Correct its permissions, or the cwd."))
     return found
 
 
@@ -98,11 +105,45 @@ def _port_obstacle(launch: Launch) -> Finding | None:
     return port_problem(launch.host, launch.port)
 
 
+def working_folder(settings: Settings) -> Path:
+    """Where the server runs. One that names no relative path can do without its folder."""
+    try:
+        folder = settings.cwd or Path.cwd()
+        os.stat(f"{folder}/.")  # noqa: PTH116  # the dot makes it enter the folder
+    except OSError as failure:
+        if relative := _relative_path_in(settings):
+            raise _unusable_folder(settings, failure, relative) from None
+        return Path("/")
+    return folder
+
+
+def _relative_path_in(settings: Settings) -> str | None:
+    written = [settings.host] if settings.host.endswith(".sock") else []
+    for argument in settings.in_order:
+        if argument.option and argument.option.is_path:
+            written += argument.value.split(",") if argument.option.adds_up else [argument.value]
+    return next((path for path in written if path and not path.startswith(("/", "~"))), None)
+
+
+def _unusable_folder(settings: Settings, failure: OSError, relative: str) -> KilnError:
+    which = f"The working folder {settings.cwd}" if settings.cwd else "The current folder"
+    fix = "Correct or remove the profile's cwd."
+    if not settings.cwd:
+        fix = "Change to another folder, or give the profile a cwd or whole paths."
+    needed = f"and the path {relative} starts from it"
+    if isinstance(failure, PermissionError):
+        return BadInput("file-unreadable", f"{which} cannot be entered, {needed}.", fix)
+    return BadInput("file-missing", f"{which} does not exist, {needed}.", fix)
+
+
 def _orders(launch: Launch, folder: Path) -> Orders:
     if problem := _port_obstacle(launch):
         raise Refused.of([problem])
     write_secrets(launch.secrets, launch.api_key_file, launch.secret_env_file)
-    cwd, environment = launch.cwd or Path.cwd(), dict(process_environment(launch))
+    cwd, environment = (
+        working_folder(Settings.of(launch.argv, launch.env, launch.cwd)),
+        dict(process_environment(launch)),
+    )
     return Orders(
         launch=launch.replace(cwd=cwd).model_dump(mode="json"),
         environment=environment,
@@ -158,7 +199,7 @@ def _wait_ready(server: Server, timeout: float, cancel: threading.Event | None) 
             stop(server)
             raise Cancelled(message=f"Cancelled. {server.profile} is not running.")
         if time.monotonic() > deadline:
-            stop(server)
+            end(server)
             message = f"{server.profile} was not ready after {timeout:g} s, and has been stopped."
             raise _with_log(Refused("server-timeout", message, "See how far its log got."), server)
         time.sleep(_POLL_SECONDS)
@@ -176,24 +217,79 @@ def wait_ended(server: Server, timeout: float) -> Server:
     return refresh(server)
 
 
+def end(server: Server) -> Server:
+    """Do all that can be done to end it, for clearing up. It may survive: `stop` says so."""
+    _end_supervisor(server.supervisor, server.folder)
+    return refresh(server)
+
+
+def _end_supervisor(supervisor: ProcessId, folder: Path) -> None:
+    supervisor.send(signal.SIGTERM, signal.SIGCONT)
+    if not supervisor.wait(GRACE_SECONDS + _WINDING_UP_SECONDS):
+        records.leave_last_word(folder, "stopped", "stopped", -signal.SIGKILL)
+        supervisor.send(signal.SIGKILL)
+        supervisor.wait(_WINDING_UP_SECONDS)
+
+
 def stop(server: Server) -> Server:
     """End a server and all that it started. One that has already ended is returned as it is."""
-    server.supervisor.send(signal.SIGTERM, signal.SIGCONT)
-    if not server.supervisor.wait(GRACE_SECONDS + _WINDING_UP_SECONDS):
-        server.supervisor.send(signal.SIGKILL)
-        server.supervisor.wait(_WINDING_UP_SECONDS)
-    return refresh(server)
+    if server.supervisor.is_another_users:
+        message = f"{server.profile} belongs to another user, and is still running."
+        raise Refused("server-not-stopped", message, "Stop it as that user, or as root.")
+    process = refresh(server).process
+    ended = end(server)
+    for survivor in filter(None, (process, server.supervisor)):
+        if not survivor.wait(_DYING_SECONDS):
+            message = f"Process {survivor.pid} of {server.profile} has survived SIGKILL."
+            fix = Fix.by("explain-kernel-log", "It may be stuck in the driver. Look for an Xid.")
+            raise Refused("server-not-stopped", message, fix)
+    return ended
 
 
 def stop_named(profile: str | None) -> list[Server]:
     """The profile's server, or with None every one. Returns those that were running."""
     if profile is None:
-        running = list_servers()
-    elif profile in profile_names() and get_server(profile) is None:
-        running = []
-    else:
-        running = [server for server in [require_server(profile)] if server.alive]
-    return [stop(server) for server in running]
+        return _stop_every_one()
+    if server_folder(profile).exists():
+        return _stop_in(server_folder(profile))
+    if profile not in profile_names():
+        raise _never_started(profile)
+    return []
+
+
+def _stop_every_one() -> list[Server]:
+    """One that cannot be stopped does not spare the others."""
+    stopped: list[Server] = []
+    failures: list[Finding] = []
+    for folder in sorted(servers_dir().iterdir()) if servers_dir().exists() else ():
+        try:
+            stopped += _stop_in(folder) if folder.is_dir() else ()
+        except KilnError as failure:
+            if failure.finding.cause != "format-too-new" or is_supervised(folder):
+                failures += failure.findings
+    if failures:
+        done = (note("server-stopped", f"Stopped {server.profile}.") for server in stopped)
+        raise Refused.of([*failures, *done])
+    return stopped
+
+
+def _stop_in(folder: Path) -> list[Server]:
+    if server := read_server(folder):
+        return [stop(server)] if server.alive else []
+    # The record is damaged or closed to us, so only the lock can tell.
+    with contextlib.suppress(PermissionError):
+        if not is_supervised(folder):
+            return []
+    if supervisor := supervisor_holding(folder / records.LOCK):
+        _end_supervisor(supervisor, folder)
+        if server := read_server(folder):  # written anew as it left
+            return [stop(server)]
+        if not supervisor.alive:
+            message = f"{folder.name} has been stopped, but its record cannot be written."
+            raise Refused("file-invalid", message, f"Delete {folder / records.RECORD}")
+    message = f"The record of {folder.name} cannot be read, and its server may still be running."
+    fix = "Stop it as the user who started it, or as root."
+    raise Refused("server-not-stopped", message, fix, str(folder / records.RECORD))
 
 
 def refresh(server: Server) -> Server:
@@ -212,9 +308,16 @@ def list_servers(*, ended: bool = False) -> list[Server]:
 def require_server(profile: str) -> Server:
     if server := get_server(profile):
         return server
+    if (record := server_folder(profile) / records.RECORD).exists():
+        fix = Fix.by("run", "Launching it again writes a new one.", profile)
+        raise BadInput("file-invalid", f"{record} is damaged, or closed to this user.", fix)
+    raise _never_started(profile)
+
+
+def _never_started(profile: str) -> KilnError:
     known = (server.profile for server in read_servers())
     fix = suggestion(profile, known) or Fix.by("list-servers", "See what runs.")
-    raise BadInput("server-missing", f"No server has been started for {profile}.", fix)
+    return BadInput("server-missing", f"No server has been started for {profile}.", fix)
 
 
 def launch_of(server: Server) -> Launch:

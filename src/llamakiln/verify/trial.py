@@ -48,7 +48,10 @@ _ONE_SCRIPT = {"HIRAGANA": "CJK", "KATAKANA": "CJK", "MATHEMATICAL": "LATIN", "G
 
 LOGS_KEPT = 200
 
-_NOT_THE_BUILDS_FAULT = (*LACK_OF_MEMORY, "port-in-use", "model-file-missing", "disk-full")
+_NOT_THE_BUILDS_FAULT = (
+    *LACK_OF_MEMORY,
+    *("port-in-use", "model-file-missing", "disk-full", "server-not-started", "server-stopped"),
+)
 _CANNOT_TELL = 125  # as in git bisect run
 _DYING_SECONDS = 15
 _LONGEST_ANSWER = 1024
@@ -169,7 +172,7 @@ def run_trial(
             attempt.exercise()
         except _Ended as ended:
             trial = trial.replace(verdict=ended.verdict, findings=ended.findings)
-        record = servers.stop(server).run
+        record = servers.end(server).run
     return trial.replace(
         load_seconds=attempt.load_seconds,
         answers=attempt.answers,

@@ -109,7 +109,9 @@ class Supervisor:
             signal.signal(ending, self._ask_to_stop)
         # A handler, not SIG_IGN, which the server would inherit.
         signal.signal(signal.SIGHUP, lambda *_: None)
+        (orders.folder / records.LAST_WORD).unlink(missing_ok=True)
         records.save_server(self._server)
+        self._saved_as = self._stamp_of_record()
 
     def supervise(self, announce: Callable[[], None]) -> None:
         """Returns when the server has ended for good. `announce` follows its first start."""
@@ -154,7 +156,8 @@ class Supervisor:
             child = Child(self._orders, self._server.run, self._log)
         except (OSError, ValueError) as failure:
             self._note(f"cannot start {self._orders.launch['program']}: {failure}")
-            return self._conclude(replace(self._server.run, status=_CANNOT_RUN), cards, False)
+            run = replace(self._server.run, status=_CANNOT_RUN, error=_why_not_started(failure))
+            return self._conclude(run, cards, False)
         self._update(process=child.process)
         announce()
         self._attend(child, cards)
@@ -167,12 +170,15 @@ class Supervisor:
 
     def _attend(self, child: Child, cards: GpuWatch) -> None:
         """Keep the log and the record up to date until the server ends or must stop."""
-        next_probe = next_weighing = next_saving = 0.0
+        next_probe = next_weighing = next_saving = next_mending = 0.0
         while child.status is None and not self._must_stop():
             child.copy_output(_TICK_SECONDS if child.run.ready else _TICK_SECONDS / 4)
             now = time.monotonic()
             if now >= next_weighing:
                 cards.pids, next_weighing = child.weigh(), now + _WEIGH_SECONDS
+            if now >= next_mending:
+                self._mend_record()
+                next_mending = now + _EVERY_SECONDS
             if child.run.ready is None and now >= next_probe:
                 if is_ready(self._orders.url) and child.status is None:
                     child.run = replace(child.run, ready=time.time())
@@ -197,7 +203,7 @@ class Supervisor:
             self._note("llama-server was stopped")
             return run
         self._note(f"llama-server {describe_exit(run.status or 0)}")
-        return replace(run, error=self._first_error(run.status or 0))
+        return replace(run, error=run.error or self._first_error(run.status or 0))
 
     def _first_error(self, status: int) -> Fault | None:
         """Another process reads the log, so that this one stays small."""
@@ -222,8 +228,27 @@ class Supervisor:
 
     def _update(self, **changes: Any) -> None:
         self._server = replace(self._server, **changes)
-        with contextlib.suppress(OSError):  # a full disk must not take the server down
+        try:
             records.save_server(self._server)
+            self._saved_as = self._stamp_of_record()
+        except OSError:  # a full disk must not take the server down
+            self._saved_as = None
+            if not self._server.alive:
+                run = self._server.run
+                records.leave_last_word(
+                    self._orders.folder, self._server.state, run.ending, run.status
+                )
+
+    def _stamp_of_record(self) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            status = (self._orders.folder / records.RECORD).stat()
+            return status.st_size, status.st_mtime_ns
+        return None
+
+    def _mend_record(self) -> None:
+        """Without it nobody would know that the server runs."""
+        if self._saved_as is None or self._saved_as != self._stamp_of_record():
+            self._update()
 
     def _ask_to_stop(self, *_: object) -> None:
         self._stop_asked = True
@@ -238,6 +263,13 @@ class Supervisor:
         while time.monotonic() < deadline and not self._must_stop():
             time.sleep(_TICK_SECONDS / 4)
         return not self._must_stop()
+
+
+def _why_not_started(failure: Exception) -> Fault | None:
+    if not isinstance(failure, FileNotFoundError | NotADirectoryError | PermissionError):
+        return None
+    message = f"The server could not be started. {failure.filename}: {failure.strerror}."
+    return Fault(records.NOT_STARTED, message)
 
 
 def _ending(run: Run, stopped: bool) -> Ending:

@@ -59,6 +59,17 @@ class ProcessId:
     def paused(self) -> bool:
         return self.alive and _stat(self.pid)[:1] in ([b"T"], [b"t"])
 
+    @property
+    def is_another_users(self) -> bool:
+        """Whether it runs, and takes no signal from us. /proc may be set to hide such a one."""
+        if self.boot != _this_boot() or (_stat(self.pid) and not self.alive):
+            return False
+        try:
+            os.kill(self.pid, 0)
+        except (OSError, OverflowError) as failure:
+            return isinstance(failure, PermissionError)
+        return False
+
     def send(self, *signals: signal.Signals) -> None:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)  # it checks for reuse again as it signals
@@ -91,6 +102,18 @@ def processes_of_run(run_id: str, server: ProcessId | None = None) -> set[Proces
         if process and pid != os.getpid() and (pid in family or mark in _environment(pid)):
             found.add(process)
     return found
+
+
+def supervisor_holding(lock: Path) -> ProcessId | None:
+    """For when the record that names it cannot be read."""
+    for process in psutil.process_iter():
+        found = ProcessId.of(process.pid)
+        with contextlib.suppress(psutil.Error, OSError):
+            module = "".join(process.cmdline()[-1:])
+            is_one = module.startswith("llamakiln.") and module.endswith(".supervisor")
+            if is_one and str(lock.resolve()) in (file.path for file in process.open_files()):
+                return found
+    return None
 
 
 def _environment(pid: int) -> list[bytes]:

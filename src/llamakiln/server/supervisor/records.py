@@ -1,10 +1,11 @@
 """What a supervisor is told, and what it writes down about a server and each of its runs."""
 
+import contextlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 from llamakiln.machine.xids import Xid
 from llamakiln.server.supervisor.identity import ProcessId
@@ -14,7 +15,9 @@ RECORD = "server.json"
 LOG = "server.log"
 FIRST_CRASH_LOG = "first-crash.log"
 LOCK = "lock"
+LAST_WORD = "last-word"
 RUNS_KEPT = 500
+NOT_STARTED = "server-not-started"
 
 State = Literal["loading", "ready", "restarting", "stopping", "stopped", "failed"]
 Ending = Literal["stopped", "exited", "crashed", "failed-to-start", "lost"]
@@ -120,6 +123,27 @@ class Server:
 
 def save_server(server: Server) -> None:
     _write(server.folder / RECORD, server)
+
+
+def leave_last_word(folder: Path, state: State, ending: Ending | None, status: int | None) -> None:
+    """How it ended, where the record cannot be saved. A short link takes no room on a full disk."""
+    with contextlib.suppress(OSError):
+        (folder / LAST_WORD).symlink_to(f"{state} {ending} {status or 0}")
+
+
+def with_last_word(server: Server) -> Server | None:
+    """The record as its supervisor would have left it, if it left a last word."""
+    link = server.folder / LAST_WORD
+    try:
+        state, ending, status = str(link.readlink()).split()
+        run = replace(
+            server.run, ending=cast(Ending, ending), status=int(status), ended=link.lstat().st_mtime
+        )
+    except (OSError, ValueError):
+        return None
+    earlier = tuple(crash for crash in server.crashes if crash.id != run.id)
+    crashes = (*earlier, run) if run.failed else earlier
+    return replace(server, state=cast(State, state), process=None, run=run, crashes=crashes)
 
 
 def file_run(run: Run, history: Path) -> None:

@@ -344,5 +344,9 @@ class MonitorTab(KilnTab):
         stop = await self.app.push_screen_wait(StopOnQuit([each.profile for each in running]))
         for server in running if stop else ():
             self.tell(f"Stopping {server.profile}…")
-            await in_thread(partial(servers.stop, server))
+            try:
+                await in_thread(partial(servers.stop, server))
+            except KilnError as failure:
+                self.report(failure)
+                return False
         return stop is not None
