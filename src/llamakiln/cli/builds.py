@@ -131,7 +131,7 @@ def remove(
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Delete builds. One that a server is running from is never deleted."""
+    """Delete builds. One that a server or other work is using is never deleted."""
     from llamakiln.cli import output
     from llamakiln.housekeeping import removing
     from llamakiln.store.builds import current_name

@@ -166,7 +166,8 @@ def compare(orders: CompareOrders, machine: Machine, watcher: Watcher) -> Compar
         raise BadInput("profile-missing", "There is no profile to compare builds on.", fix)
     orders = orders.replace(builds=[build.name for build in among], profiles=list(profiles))
     title = f"Compare {listed(orders.builds)}"
-    with open_experiment(orders, title, (orders.builds, profiles), machine, watcher) as running:
+    depends_on = (orders.builds, profiles)
+    with open_experiment(orders, title, depends_on, machine, watcher, among) as running:
         cells: list[Cell] = []
         for done, name in enumerate(profiles):
             running.expect(trials=(len(profiles) - done) * len(among) * orders.repeats)

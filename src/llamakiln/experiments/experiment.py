@@ -6,7 +6,7 @@ import statistics
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,6 +36,7 @@ from llamakiln.findings import (
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.servers import list_servers
+from llamakiln.store import builds as store
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.files import remove_tree, short_hash
@@ -171,7 +172,13 @@ class Experiment:
         """For temporary builds. Being outside the store, they can never become current."""
         self.unsettled = False
         """Keeps the journal, for an outcome that another try could improve."""
+        self.claims = contextlib.ExitStack()
         self._replayed: Counter[str] = Counter()
+
+    def claim(self, build: Build) -> Build:
+        """So that it stays in the store until this experiment ends."""
+        self.claims.enter_context(store.claimed(build, self.orders.kind))
+        return build
 
     def say(self, mark: str, text: str) -> None:
         self.tell(Said(mark, text))
@@ -258,7 +265,12 @@ def scratch_root() -> Path:
 
 @contextlib.contextmanager
 def open_experiment(
-    orders: Orders, title: str, depends_on: object, machine: Machine, watcher: Watcher
+    orders: Orders,
+    title: str,
+    depends_on: object,
+    machine: Machine,
+    watcher: Watcher,
+    uses: Iterable[Build],
 ) -> Iterator[Experiment]:
     """One at a time, since two would spoil each other's timings.
 
@@ -277,6 +289,8 @@ def open_experiment(
         running = Experiment(orders, _journal(orders, key, title, watcher), machine, watcher)
         running.note_down(title=title, orders=orders.recorded())
         try:
+            for build in uses:
+                running.claim(build)
             yield running
         except (Cancelled, KeyboardInterrupt):
             fix = Fix.by(orders.kind, "Go on from here.", resume="")
@@ -290,10 +304,11 @@ def open_experiment(
             if not running.unsettled:
                 records.forget_journal(orders.kind)
         finally:
-            running.pause.end()
-            for finding in restore_abandoned():
-                watcher.tell(finding)
-            remove_tree(scratch_root())
+            with running.claims:
+                running.pause.end()
+                for finding in restore_abandoned():
+                    watcher.tell(finding)
+                remove_tree(scratch_root())
 
 
 def _left_running() -> list[Finding]:

@@ -44,7 +44,7 @@ def _lock() -> FileLock:
     return FileLock(records.folder() / "paused.lock")
 
 
-def _owed() -> tuple[Launch, ...]:
+def paused_launches() -> tuple[Launch, ...]:
     if not _note_path().exists():
         return ()
     fix = Fix.by("run", "Delete that file, and start your servers again.")
@@ -63,7 +63,9 @@ class Pause:
         self._held = contextlib.ExitStack()
         self._held.enter_context(_lock())
         running = servers.list_servers()
-        launches = {one.profile: one for one in (*_owed(), *map(servers.launch_of, running))}
+        launches = {
+            one.profile: one for one in (*paused_launches(), *map(servers.launch_of, running))
+        }
         if launches:
             write_document(_note_path(), Paused(launches=tuple(launches.values())))
             self._held.enter_context(_guardian())
@@ -110,7 +112,7 @@ def restore_abandoned() -> list[Finding]:
 
 
 def _restore(successor: Successor | None) -> list[Finding]:
-    findings = [_bring_back(launch, successor) for launch in _owed()]
+    findings = [_bring_back(launch, successor) for launch in paused_launches()]
     _note_path().unlink(missing_ok=True)
     return findings
 
@@ -144,5 +146,5 @@ def _start(launch: Launch) -> Finding:
 
 if __name__ == "__main__":
     with _lock().acquire(poll_interval=0.5):
-        time.sleep(_ORPHAN_SECONDS if _owed() else 0)
+        time.sleep(_ORPHAN_SECONDS if paused_launches() else 0)
         _restore(None)

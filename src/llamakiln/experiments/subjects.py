@@ -55,6 +55,13 @@ def choices_like(build: Build | None) -> Choices:
     return Choices.like_build(build) if build and build.manifest.recipe else Choices()
 
 
+def builds_behind(choices: Choices, *named: Build | None) -> list[Build]:
+    """Those named, and any whose own copy of a diff the recipe applies."""
+    folders = {folder for patch in choices.patches for folder in Path(patch).parents}
+    lenders = [build for build in builds.list_builds()[0] if build.path in folders]
+    return [*filter(None, named), *lenders]
+
+
 def backends(choices: Choices, machine: Machine) -> frozenset[str]:
     choices = choices.with_options_folded()
     has_cards = bool(choices.architectures or choices.machines or machine.gpus)

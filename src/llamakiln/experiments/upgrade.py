@@ -199,9 +199,8 @@ def upgrade(
         raise Refused("profile-missing", message, fix)
     orders = orders.replace(choices=orders.choices.replace(source=news.source), ref=news.source.ref)
     depends_on = (outcome.old, news.commit, profiles, orders.recorded()["choices"])
-    with open_experiment(
-        orders, f"Upgrade to {news.label}", depends_on, machine, watcher
-    ) as running:
+    title, uses = f"Upgrade to {news.label}", subjects.builds_behind(orders.choices, old)
+    with open_experiment(orders, title, depends_on, machine, watcher, uses) as running:
         running.expect(builds=1, trials=2 * orders.repeats * len(profiles))
         new, absorbed = _new_build(running, orders, news, old)
         results = []
@@ -260,7 +259,7 @@ def _new_build(
         running.note_down(candidate=new.name)
         running.say("ok", f"Built {new.name}.")
     found = {*carried} - {*choices.patches} | _absorbed_by(new)
-    return new, sorted(names.get(one, one) for one in found)
+    return running.claim(new), sorted(names.get(one, one) for one in found)
 
 
 def _absorbed_by(build: Build) -> set[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from llamakiln.findings import Fix, Refused
+from llamakiln.experiments.pausing import paused_launches
+from llamakiln.findings import Fix, KilnError, Refused
 from llamakiln.profiles.saved import list_profiles, profile_path
 from llamakiln.server.servers import list_servers
 from llamakiln.store import builds
@@ -30,12 +31,18 @@ class Pruning(Value):
 
 
 def running_users() -> dict[str, list[str]]:
-    """By build, what runs from it now: our servers, trials, and the user's own scripts."""
+    """By build, what needs it now: our servers and other work, and the user's own scripts."""
     users: defaultdict[str, list[str]] = defaultdict(list)
     ours = set()
     for server in list_servers():
         users[server.build].append(f"the running server {server.profile}")
         ours.add(server.pid)
+    with contextlib.suppress(KilnError):
+        for launch in paused_launches():
+            users[launch.build].append(f"the server {launch.profile}, stopped for a trial")
+    for name in builds.build_names():
+        if claims := builds.claims_on(name):
+            users[name] += claims
     store = builds.builds_dir().resolve()
     for process in psutil.process_iter(["exe"]):
         program = Path(process.info["exe"] or "/")
@@ -61,10 +68,10 @@ def profile_users() -> dict[str, list[str]]:
 
 
 def check_removable(name: str, *, force: bool = False) -> str:
-    """The build's own name. Force overrides everything but a running server."""
+    """The build's own name. Force overrides everything but what is running."""
     name = builds.existing_name(name)
     if running := running_users().get(name):
-        raise Refused("build-in-use", f"{name} is in use by {listed(running)}.", "Stop it first.")
+        raise builds.in_use_by(name, running)
     if force:
         return name
     if profiles := profile_users().get(name):
@@ -113,7 +120,11 @@ def plan_pruning(keep: int = 1) -> Pruning:
 def prune(agreed: Pruning, keep: int = 1) -> Pruning:
     """Remove what was agreed to, less anything that has come into use since."""
     now = plan_pruning(keep)
-    removed = {name: size for name, size in now.removed.items() if name in agreed.removed}
-    for name in removed:
-        builds.remove_build(name)
-    return now.replace(removed=removed)
+    removed, kept = {}, dict(now.kept)
+    for name in (name for name in now.removed if name in agreed.removed):
+        try:
+            builds.remove_build(name)
+            removed[name] = now.removed[name]
+        except Refused:  # claimed while those before it were being deleted
+            kept[name] = "in use"
+    return Pruning(removed=removed, kept=kept)

@@ -24,7 +24,7 @@ from llamakiln.server.history import running_server
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
-from llamakiln.store.builds import get_build
+from llamakiln.store.builds import claimed, get_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import decode
 from llamakiln.toolbox.processes import raise_if_cancelled
@@ -116,9 +116,10 @@ def launch(
         tell(finding)
     raise_if_cancelled(cancel)
     keep_secrets(name, launched.secrets)
-    if replace_running:
-        servers.stop_named(name)
-    server = servers.start(prepared.launch)
+    with claimed(prepared.build, "run"):
+        if replace_running:
+            servers.stop_named(name)
+        server = servers.start(prepared.launch)
     try:
         server = _ready(server, prepared, on_progress or (lambda _: None), cancel)
         fallback = _cpu_fallback(server, prepared, force=force)

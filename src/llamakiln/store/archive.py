@@ -40,14 +40,16 @@ def export_build(
 ) -> Path:
     """Write the archive whole or not at all. A folder gets it under the build's name."""
     archive = place / f"{build.name}{SUFFIX}" if place.is_dir() else place
-    _check_exportable(build, archive, replace=replace)
-    with (
-        replacing(archive) as file,
-        tarfile.open("", "w:gz", file, compresslevel=_COMPRESSION) as tar,
-    ):
-        for path in sorted(build.path.rglob("*")):
-            raise_if_cancelled(cancel)
-            _add(tar, path, f"{build.name}/{path.relative_to(build.path)}")
+    with builds.claimed(build, "export"):
+        _check_exportable(build, archive, replace=replace)
+        with (
+            replacing(archive) as file,
+            tarfile.open("", "w:gz", file, compresslevel=_COMPRESSION) as tar,
+        ):
+            for path in sorted(build.path.rglob("*")):
+                raise_if_cancelled(cancel)
+                if not path.match(".*.tmp"):  # its results, being saved
+                    _add(tar, path, f"{build.name}/{path.relative_to(build.path)}")
     return archive
 
 
@@ -73,8 +75,8 @@ def _add(tar: tarfile.TarFile, path: Path, name: str) -> None:
         member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
         tar.addfile(member)
     elif path.is_file():
-        member.size = status.st_size
         with path.open("rb") as file:
+            member.size = os.fstat(file.fileno()).st_size  # a run may have replaced its results
             tar.addfile(member, file)
 
 

@@ -1,8 +1,12 @@
 """The store: finished builds side by side, and the link that says which is current."""
 
 import contextlib
+import fcntl
 import os
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
@@ -12,13 +16,16 @@ from llamakiln.store.manifest import Build, Manifest
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.toolbox.files import checked_name, is_name, link_atomically, unused_name
 from llamakiln.toolbox.staging import discard
-from llamakiln.toolbox.text import suggestion
+from llamakiln.toolbox.text import listed, suggestion
 from llamakiln.values import Value
 
 CURRENT = "current"
 MANIFEST = "manifest.json"
 
+Work = Literal["upgrade", "bisect", "compare", "tune", "verify", "export", "run", "trial"]
+
 _LONGEST_HISTORY = 50
+_CLAIM = ".claim"
 
 
 class _History(Value):
@@ -187,10 +194,53 @@ def rollback() -> Build:
     return build
 
 
+@contextlib.contextmanager
+def claimed(build: Build, work: Work) -> Iterator[None]:
+    """Keeps a build in the store meanwhile, also at moments when nothing runs from it.
+
+    A claim is an empty, locked file, so it needs no room on the disk and ends with its process.
+    """
+    with contextlib.ExitStack() as held:
+        # From a store that we cannot write to, we cannot remove either.
+        with contextlib.suppress(OSError), store_lock():
+            for path in builds_dir().glob(f"{_CLAIM} *"):
+                if not _is_held(path):
+                    path.unlink(missing_ok=True)
+            if build.path.parent == builds_dir():
+                name = existing_name(build.name)
+                path = builds_dir() / f"{_CLAIM} {uuid.uuid4().hex[:12]} {work} {name}"
+                fcntl.flock(held.enter_context(path.open("x")), fcntl.LOCK_EX)
+                held.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def claims_on(name: str) -> list[str]:
+    """In words, the work under way that needs this build."""
+    claims = (path for path in builds_dir().glob(f"{_CLAIM} * * {name}") if _is_held(path))
+    works = {path.name.split(" ")[2] for path in claims}
+    return [f"the {work} under way" for work in sorted(works - {"trial"} or works)]
+
+
+def _is_held(claim: Path) -> bool:
+    try:
+        with claim.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as failure:
+        return not isinstance(failure, FileNotFoundError)
+    return False
+
+
+def in_use_by(name: str, users: list[str]) -> Refused:
+    message = f"{name} is in use by {listed(users)}."
+    return Refused("build-in-use", message, "Stop that first, or let it finish.")
+
+
 def remove_build(name: str) -> None:
-    """Take a build out in one step, whoever uses it. If it was current, the one before is."""
+    """Take a build out in one step, unless it is claimed. If it was current, the one before is."""
     with store_lock():
         name = existing_name(name)
+        if claims := claims_on(name):
+            raise in_use_by(name, claims)
         was_current = name == current_name()
         if was_current and (previous := previous_name()):
             _point_at(previous)

@@ -26,6 +26,7 @@ from llamakiln.server.endings import failure_of
 from llamakiln.server.launch import Launch, accepted_key, spare_port
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
+from llamakiln.store.builds import claimed
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import new_log
 from llamakiln.toolbox.processes import run
@@ -165,7 +166,7 @@ def run_trial(
         return trial.replace(verdict="not-tested", findings=shortage)
     log = new_log(paths.state_dir() / "trials", LOGS_KEPT)
     on_progress("Loading the model")
-    with servers.trial_server(launch, log) as server:
+    with claimed(build, "trial"), servers.trial_server(launch, log) as server:
         attempt = _Attempt(server, launch, plan or TrialPlan(), on_progress, cancel)
         try:
             attempt.load(needs_gpu=launch.expects_gpu and bool(machine.visible_gpus))

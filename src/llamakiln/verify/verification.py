@@ -29,6 +29,7 @@ from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.store import results
 from llamakiln.store.abilities import knows_architecture
+from llamakiln.store.builds import claimed
 from llamakiln.store.evidence import alterations
 from llamakiln.store.inspection import inspect_build
 from llamakiln.store.manifest import Build
@@ -275,13 +276,14 @@ def verify(
     of_model.check_model_exists()
     steps: list[Step] = []
     failure: Step | None = None
-    for check, boundary, title in CHECKS:
-        raise_if_cancelled(cancel)
-        make_check = getattr(of_model if boundary == "model" else of_build, check)
-        result = Result("not-tested", "not reached") if failure else make_check()
-        steps.append(Step(name=check, title=title, boundary=boundary, **result._asdict()))
-        failure = failure or (steps[-1] if result.status == "failed" else None)
-        on_step(steps[-1])
+    with claimed(build, "verify"):
+        for check, boundary, title in CHECKS:
+            raise_if_cancelled(cancel)
+            make_check = getattr(of_model if boundary == "model" else of_build, check)
+            result = Result("not-tested", "not reached") if failure else make_check()
+            steps.append(Step(name=check, title=title, boundary=boundary, **result._asdict()))
+            failure = failure or (steps[-1] if result.status == "failed" else None)
+            on_step(steps[-1])
     status, unsaved = _keep(build, machine, name, steps)
     findings = (*(finding for step in steps for finding in step.findings), *unsaved)
     advised: KilnError | None = Refused.of(findings, of_model.log) if failure else None

@@ -38,13 +38,13 @@ class Ends:
     """Where the two part, if the good end is on a branch of its own."""
 
 
-def _named_build(typed: str) -> Build | None:
+def named_build(typed: str) -> Build | None:
     return builds.get_build(typed) if typed in (builds.CURRENT, *builds.build_names()) else None
 
 
 def bisect_choices(good: str, bad: str) -> Choices:
     """The recipe of an end that is a build, or else the current one's."""
-    ends = [build for build in (_named_build(good), _named_build(bad)) if build]
+    ends = [build for build in (named_build(good), named_build(bad)) if build]
     current = builds.build_if_any(builds.CURRENT)
     known = [build for build in (*ends, current) if build and build.manifest.recipe]
     choices = choices_like(next(iter(known), None))
@@ -77,7 +77,7 @@ def find_ends(good: str, bad: str, named: Source | None, cancel: threading.Event
 
 
 def _commit(repository: Repository, typed: str) -> str:
-    build = _named_build(typed)
+    build = named_build(typed)
     if build is None:
         return repository.resolve(typed)
     revision = build.manifest.revision
@@ -117,7 +117,7 @@ class CommitBuilds:
         choices = at_commit(self._choices, ends.repository, commit)
         folder = running.scratch / commit[:12]
         if stored := stored_build(choices, commit):
-            return stored
+            return running.claim(stored)
         with contextlib.suppress(KilnError):  # one that a killed run had finished
             return Build(
                 path=folder, manifest=read_document(folder / MANIFEST, Manifest, "manifest")

@@ -7,13 +7,13 @@ from llamakiln.builder import history
 from llamakiln.builder.history import Commit
 from llamakiln.builder.source import open_repository, source_from
 from llamakiln.experiments import records
-from llamakiln.experiments.bisect.commits import CommitBuilds, Ends, find_ends
+from llamakiln.experiments.bisect.commits import CommitBuilds, Ends, find_ends, named_build
 from llamakiln.experiments.bisect.judging import Bisection, BisectOrders, Judge, Step
 from llamakiln.experiments.bisect.search import Range
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
 from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
-from llamakiln.experiments.subjects import backends, triable
+from llamakiln.experiments.subjects import backends, builds_behind, triable
 from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, upgrade
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
@@ -32,7 +32,8 @@ def bisect(orders: BisectOrders, machine: Machine, watcher: Watcher) -> Bisectio
     orders = orders.replace(choices=orders.choices.replace(source=ends.source))
     title = f"Bisect {orders.good} to {orders.bad}"
     depends_on = (ends.good, ends.bad, profile, orders.recorded()["choices"])
-    with open_experiment(orders, title, depends_on, machine, watcher) as running:
+    uses = builds_behind(orders.choices, named_build(orders.good), named_build(orders.bad))
+    with open_experiment(orders, title, depends_on, machine, watcher, uses) as running:
         # A branch may have moved by the time this is resumed.
         running.note_down(orders=orders.replace(good=ends.good, bad=ends.bad).recorded())
         touching = sum(bool(commit.areas) for commit in commits)

@@ -269,7 +269,7 @@ def tune(orders: TuneOrders, machine: Machine, watcher: Watcher) -> Tuning:
     yours = space.in_keys(saved, layers)
     depends_on = (yours, build.name, build.manifest.created, orders.goal)
     with experiment.open_experiment(
-        orders, f"Tune {orders.profile}", depends_on, machine, watcher
+        orders, f"Tune {orders.profile}", depends_on, machine, watcher, [build]
     ) as running:
         running.free_cards()
         candidates = _Candidates(orders, yours, build, detect_gpus())
