@@ -12,7 +12,7 @@ from llamakiln.findings.fix import Change
 from llamakiln.llamacpp.values import spelled
 from llamakiln.profiles.profile import KEYS, Edits, Profile
 from llamakiln.profiles.saved import edit_profile
-from llamakiln.store.builds import use_build
+from llamakiln.store.choosing import make_current, objections_to
 from llamakiln.store.manifest import Recipe
 
 
@@ -42,17 +42,20 @@ class EditProfile(Fix):
 class RollBack(Fix):
     @classmethod
     def of(cls, text: str, current: str, earlier: str) -> Self:
+        caveats = ["Every profile that follows the current build will use it."]
+        caveats += [finding.message for finding in objections_to(earlier)]
         return cls(
             text=text,
             action="use-build",
             subject=earlier,
             changes=(Change(what="current build", before=current, after=earlier),),
-            caveat="Every profile that follows the current build will use it.",
+            caveat=" ".join(caveats),
         )
 
     def apply(self) -> str:
-        use_build(self.subject)
-        return f"The current build is now {self.subject}."
+        build, against = make_current(self.subject)
+        said = [f"The current build is now {build.name}.", *(one.message for one in against)]
+        return " ".join(said)
 
 
 class Rebuild(Fix):

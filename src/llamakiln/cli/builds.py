@@ -96,30 +96,36 @@ def show(name: BuildName = "current", as_json: Json = False) -> None:
     output.show_table(("", ""), ((output.text(k, "dim"), v) for k, v in facts.items()), indent=2)
     for result in record["machines"]:
         output.show(output.marked(result.mark, result.summary))
+        for failure in reversed(result.failures[:-1]):  # the summary has the latest
+            output.show(f"  It also {failure.told}. {failure.message}")
     if not record["machines"]:
-        output.show(f"Not verified anywhere yet. Run: llamakiln verify {build.name}")
+        output.show(f"Not tried anywhere yet. Run: llamakiln verify {build.name}")
 
 
-def _make_current(name: str | None, as_json: bool) -> None:
+def _make_current(name: str | None, yes: bool, as_json: bool) -> None:
     from llamakiln.cli import output
-    from llamakiln.housekeeping.changes import make_current
+    from llamakiln.store.choosing import make_current, objections_to
     from llamakiln.views.builds import now_current
 
+    asked_about = objections_to(name) if output.can_ask() and not yes else []
+    if asked_about:
+        output.show_findings(asked_about, output.err)
+        output.confirm("Make it current all the same?")
     build, findings = make_current(name)
     _done(build, now_current(build), as_json)
-    output.show_findings(findings, output.err)
+    output.show_findings([one for one in findings if one not in asked_about], output.err)
 
 
 @builds.command(epilog=examples("llamakiln builds use b8679"))
-def use(name: BuildName, as_json: Json = False) -> None:
-    """Make a build the current one."""
-    _make_current(name, as_json)
+def use(name: BuildName, yes: Yes = False, as_json: Json = False) -> None:
+    """Make a build the current one. On a terminal it asks first, if the build fails here."""
+    _make_current(name, yes, as_json)
 
 
 @builds.command(epilog=examples("llamakiln builds rollback"))
-def rollback(as_json: Json = False) -> None:
+def rollback(yes: Yes = False, as_json: Json = False) -> None:
     """Go back to the build that was current before. Repeat it to go further back."""
-    _make_current(None, as_json)
+    _make_current(None, yes, as_json)
 
 
 @builds.command(epilog=examples("llamakiln builds remove b8600 b8650"))
@@ -308,7 +314,7 @@ def mark(
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
     as_json: Json = False,
 ) -> None:
-    """Record that a build is, or is not, meant for a machine. Only verify marks it tested."""
+    """Record that a build is, or is not, meant for a machine. Only real answers make it tested."""
     from llamakiln.machine.detect import machine_from
     from llamakiln.store import results
     from llamakiln.store.builds import get_build

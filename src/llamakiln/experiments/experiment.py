@@ -19,6 +19,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.progress import Event, Output, Phase, Progress
 from llamakiln.builder.runner import run_build
 from llamakiln.experiments import records
+from llamakiln.experiments.evidence import Evidence
 from llamakiln.experiments.pausing import Pause, restore_abandoned
 from llamakiln.experiments.records import Kind, Orders
 from llamakiln.experiments.results import Reading
@@ -42,7 +43,7 @@ from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.files import remove_tree, short_hash
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import counted, duration, listed
-from llamakiln.verify.trial import run_trial
+from llamakiln.verify.trial import Trial, run_trial
 
 TOO_SLOW: CauseId = "trial-too-slow"
 
@@ -144,6 +145,8 @@ class Candidate:
     profile: Profile
     build: Callable[[], Build]
     """Not called while the journal has the answers."""
+    is_variant: bool = False
+    """Its settings are not those of the saved profile."""
 
 
 class _Deadline(threading.Event):
@@ -172,6 +175,7 @@ class Experiment:
         """For temporary builds. Being outside the store, they can never become current."""
         self.unsettled = False
         """Keeps the journal, for an outcome that another try could improve."""
+        self._evidence = Evidence(orders.kind, machine)
         self.claims = contextlib.ExitStack()
         self._replayed: Counter[str] = Counter()
 
@@ -218,19 +222,27 @@ class Experiment:
         def on_progress(detail: str) -> None:
             self.tell(self.pace.status(f"Trying {candidate.title}", detail))
 
+        subject, plan = (candidate.name, candidate.profile, build), self.orders.plan
         try:
-            subject, plan = (candidate.name, candidate.profile, build), self.orders.plan
-            trial = run_trial(*subject, None, plan, on_progress=on_progress, cancel=deadline)
-            reading = Reading.of(trial)
+            trial = run_trial(
+                *subject, None, plan, on_progress=on_progress, cancel=deadline, keep=False
+            )
         except Cancelled:
             raise_if_cancelled(self.cancel)
             cut = warning(TOO_SLOW, f"It was cut short after {duration(limit)}.")
-            reading = Reading(verdict="hang", finding=cut)
+            return Reading(verdict="hang", finding=cut, seconds=round(time.monotonic() - began, 2))
         except Refused as failure:
             if failure.finding.cause not in _DOES_NOT_START:
                 raise
-            reading = Reading(verdict="crash", finding=failure.finding)
-        return reading.replace(seconds=round(time.monotonic() - began, 2))
+            why = (failure.finding,)
+            trial = Trial(profile=candidate.name, build=build.name, verdict="crash", findings=why)
+        reading = Reading.of(trial).replace(seconds=round(time.monotonic() - began, 2))
+        earlier = self.journal.readings.get(candidate.key, ())  # those before a resume too
+        if candidate.is_variant:
+            self._evidence.add_variant(build, trial)
+        elif not (trial.passed and any(one.is_bad for one in earlier)):
+            self._evidence.add(build, trial, plan)
+        return reading
 
     def build(
         self, title: str, choices: Choices, jobs: int | None, into: Path | None = None

@@ -55,5 +55,5 @@ CauseId = Literal[
     "trials-busy", "unfinished", "https-missing", "web-ui-missing", "nccl-missing",
     "download-failed", "download-damaged", "toolchain-unavailable", "toolchain-missing",
     "toolchain-in-use", "source-stale", "newer-line",
-    "server-not-started", "server-not-stopped",
+    "server-not-started", "server-not-stopped", "build-failed-here",
 ]  # fmt: skip

@@ -6,7 +6,6 @@ from typing import Self
 from llamakiln import paths
 from llamakiln.experiments.records import unfinished
 from llamakiln.findings import CauseId, Finding, Fix, note, warning
-from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.server.servers import list_servers
 from llamakiln.store import builds
@@ -42,13 +41,6 @@ class SeenMachine(Value):
             changes.append(f"the driver is now {self.driver or 'not working'}")
         gone = (name for nvcc, name in then.toolkits.items() if self.toolkits.get(nvcc) != name)
         return [*changes, *(f"{name} has gone" for name in gone)]
-
-
-def make_current(name: str | None) -> tuple[Build, list[Finding]]:
-    """That build, or with None the one before. The findings are the cards that it cannot serve."""
-    build = builds.use_build(name) if name else builds.rollback()
-    unserved = unserved_gpus(build, detect_gpus()) if build.has_cuda else ()
-    return build, [gpu.finding for gpu in unserved if gpu.finding]
 
 
 def seen_path() -> Path:

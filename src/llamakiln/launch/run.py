@@ -10,7 +10,16 @@ from llamakiln import diagnose
 from llamakiln.advice.fixes import name_of
 from llamakiln.advice.servers import advise_server, latest_failure
 from llamakiln.diagnose.explain import CPU_FALLBACK
-from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, errors_in
+from llamakiln.findings import (
+    BadInput,
+    Cancelled,
+    Finding,
+    Fix,
+    KilnError,
+    Refused,
+    errors_in,
+    worst_first,
+)
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.fit import record_measured
 from llamakiln.fitting.workload import held_by, machine_for, with_workers
@@ -26,6 +35,7 @@ from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import claimed, get_build
 from llamakiln.store.manifest import Build
+from llamakiln.store.results import failures_here
 from llamakiln.toolbox.files import decode
 from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import MIB, size
@@ -82,8 +92,9 @@ def check_launch(
     if not profile.settings.cwd:  # else even the checks could not follow its relative paths
         servers.working_folder(profile.settings)
     planned = prepare_launch(name, profile, build)
-    findings = preflight(planned, profile, build, machine or machine_for(name))
-    return CheckedLaunch(planned, profile, build, findings)
+    machine = machine or machine_for(name)
+    findings = (*preflight(planned, profile, build, machine), *failures_here(build, machine, name))
+    return CheckedLaunch(planned, profile, build, worst_first(findings))
 
 
 def launch(
@@ -119,7 +130,7 @@ def launch(
     with claimed(prepared.build, "run"):
         if replace_running:
             servers.stop_named(name)
-        server = servers.start(prepared.launch)
+        server = servers.start(prepared.launch, machine)
     try:
         server = _ready(server, prepared, on_progress or (lambda _: None), cancel)
         fallback = _cpu_fallback(server, prepared, force=force)

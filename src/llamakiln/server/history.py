@@ -16,7 +16,8 @@ from llamakiln.findings import BadInput
 from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.identity import kill_all, processes_of_run
 from llamakiln.server.supervisor.records import Run, Server
-from llamakiln.store.builds import build_names
+from llamakiln.store.builds import readable_build
+from llamakiln.store.results import has_failed
 from llamakiln.toolbox.documents import check_format
 from llamakiln.toolbox.files import checked_name
 
@@ -139,9 +140,11 @@ def runs(profile: str | None = None, limit: int | None = None) -> list[Run]:
 
 
 def last_good_build(profile: str, other_than: str | None = None) -> str | None:
-    """The build, still in the store, on which this profile last worked."""
-    kept = set(build_names()) - {other_than}
-    return last_good_among([run for run in runs(profile) if run.build in kept])
+    """The build, still in the store, on which this profile last worked and has not failed since."""
+    past = runs(profile)
+    builds = filter(None, map(readable_build, {run.build for run in past} - {other_than or ""}))
+    kept = {build.name for build in builds if not has_failed(build, profile)}
+    return last_good_among([run for run in past if run.build in kept])
 
 
 def last_good_among(newest_first: list[Run]) -> str | None:

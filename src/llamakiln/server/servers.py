@@ -15,10 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from llamakiln import paths
 from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, error, note
 from llamakiln.findings.errors import from_os_error
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
+from llamakiln.machine.detect import detect_gpus
+from llamakiln.machine.model import Machine
 from llamakiln.profiles.saved import profile_names
 from llamakiln.profiles.secrets import write_secrets
 from llamakiln.server.endings import failure_of
@@ -36,6 +39,8 @@ from llamakiln.server.launch import Launch, accepted_key, port_problem, process_
 from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId, supervisor_holding
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
+from llamakiln.store.builds import build_names
+from llamakiln.store.results import new_result
 from llamakiln.toolbox.files import remove_tree
 from llamakiln.toolbox.text import suggestion
 
@@ -48,7 +53,11 @@ _DYING_SECONDS = 2
 
 
 def start(
-    launch: Launch, *, restarts: RestartPolicy | None = None, grace: float = GRACE_SECONDS
+    launch: Launch,
+    machine: Machine | None = None,
+    *,
+    restarts: RestartPolicy | None = None,
+    grace: float = GRACE_SECONDS,
 ) -> Server:
     """Start a server that outlives this process. It is still loading when this returns."""
     if running_server(launch.profile):
@@ -56,6 +65,9 @@ def start(
     orders = _orders(launch, server_folder(launch.profile))
     policy = (restarts or RestartPolicy()) if launch.restart else None
     history = history_folder(launch.profile)
+    if launch.build in build_names():
+        here = new_result(machine or detect_gpus(), "planned")
+        orders = replace(orders, machine=here.model_dump(mode="json"))
     return _hand_over(replace(orders, history=history, restarts=policy, grace=grace))
 
 
@@ -154,11 +166,15 @@ def _orders(launch: Launch, folder: Path) -> Orders:
 
 
 def _hand_over(orders: Orders) -> Server:
+    env = dict(os.environ)
+    if env.get("LLAMAKILN_HOME"):  # it may be relative, and the supervisor leaves this folder
+        env["LLAMAKILN_HOME"] = str(paths.data_dir().parent)
     result = subprocess.run(
         [sys.executable, "-P", "-m", "llamakiln.server.supervisor"],
         input=orders.to_json(),
         capture_output=True,
         text=True,
+        env=env,
         start_new_session=True,
     )
     if result.stdout.startswith("["):

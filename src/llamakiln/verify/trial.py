@@ -26,8 +26,9 @@ from llamakiln.server.endings import failure_of
 from llamakiln.server.launch import Launch, accepted_key, spare_port
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
-from llamakiln.store.builds import claimed
+from llamakiln.store.builds import Work, claimed
 from llamakiln.store.manifest import Build
+from llamakiln.store.results import Failure, Pass, Symptom, is_builds_fault, new_result, record_run
 from llamakiln.toolbox.files import new_log
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import describe_exit, last_lines
@@ -55,6 +56,7 @@ _NOT_THE_BUILDS_FAULT = (
 )
 _CANNOT_TELL = 125  # as in git bisect run
 _DYING_SECONDS = 15
+_JUDGE_HUNG = "The judge did not end."
 _LONGEST_ANSWER = 1024
 _OURS_TO_SET = ("messages", "stream", "stream_options", "prompt", "cancel", "timeout", "on_text")
 
@@ -82,6 +84,34 @@ class Trial(Judged):
     findings: tuple[Finding, ...] = ()
     """For any verdict but passed, the first says why."""
     log: Path | None = None
+    status: int | None = None
+    """The exit status of a server that died."""
+
+    def evidence(
+        self, work: Work, plan: TrialPlan, *, works_elsewhere: bool = False
+    ) -> Failure | Pass | None:
+        """What it shows about its build. `works_elsewhere`: another build passed this trial."""
+        if self.verdict == "passed":
+            watched_for: tuple[Symptom, ...] = ("crash", "hang")
+            watched_for += ("garbage",) if self.answers else ()
+            watched_for += ("failed",) if plan.judge else ()
+            return Pass(self.profile, work, len(self.answers) + bool(plan.judge), watched_for)
+        if self.verdict == "not-tested":
+            return None
+        why = self.findings[0]
+        cause = "judge-failed" if why.message == _JUDGE_HUNG else why.cause
+        if not is_builds_fault(
+            cause, self.status, ready=self.loaded, works_elsewhere=works_elsewhere
+        ):
+            return None
+        return Failure(
+            profile=self.profile,
+            work=work,
+            symptom=self.verdict,
+            cause=why.cause,
+            message=why.message,
+            requests=len(self.answers),
+        )
 
     @property
     def loaded(self) -> bool:
@@ -152,12 +182,14 @@ def run_trial(
     *,
     on_progress: Callable[[str], object] = lambda _: None,
     cancel: threading.Event | None = None,
+    keep: bool = True,
 ) -> Trial:
     """Whatever the server does becomes a verdict. Raises only for bad input, and on cancel.
 
     Without a machine the cards are probed afresh, which is right when free memory has changed.
+    What it shows is kept beside the build, unless the caller knows more and keeps it itself.
     """
-    machine = machine or detect_gpus()
+    machine, plan = machine or detect_gpus(), plan or TrialPlan()
     launch = prepare_launch(name, _private(profile), build)
     trial = Trial(profile=name, build=build.name, verdict="passed")
     if rejected := errors_in(launch.findings):
@@ -167,20 +199,24 @@ def run_trial(
     log = new_log(paths.state_dir() / "trials", LOGS_KEPT)
     on_progress("Loading the model")
     with claimed(build, "trial"), servers.trial_server(launch, log) as server:
-        attempt = _Attempt(server, launch, plan or TrialPlan(), on_progress, cancel)
+        attempt = _Attempt(server, launch, plan, on_progress, cancel)
         try:
             attempt.load(needs_gpu=launch.expects_gpu and bool(machine.visible_gpus))
             attempt.exercise()
         except _Ended as ended:
             trial = trial.replace(verdict=ended.verdict, findings=ended.findings)
         record = servers.end(server).run
-    return trial.replace(
+    trial = trial.replace(
         load_seconds=attempt.load_seconds,
         answers=attempt.answers,
         peak_gpu_bytes=record.peak_gpu_bytes,
         peak_host_bytes=record.peak_host_bytes,
         log=log,
+        status=record.status if record.failed else None,
     )
+    if keep and (evidence := trial.evidence("trial", plan)):
+        record_run(build, new_result(machine, "planned"), evidence)
+    return trial
 
 
 def _private(profile: Profile) -> Profile:
@@ -281,7 +317,7 @@ class _Attempt:
         outcome = run(self.plan.judge, timeout=self.plan.judge_seconds, env=env, cancel=self.cancel)
         last_words = last_lines(outcome.output)
         if outcome.timed_out:
-            raise _Ended("hang", [error("server-hang", "The judge did not end.", "", last_words)])
+            raise _Ended("hang", [error("server-hang", _JUDGE_HUNG, "", last_words)])
         if outcome.status is None:
             message = f"The judge {self.plan.judge[0]} cannot be started."
             raise BadInput("judge-failed", message, "Check its path and its mode.", last_words)

@@ -33,11 +33,12 @@ from llamakiln.store.builds import claimed
 from llamakiln.store.evidence import alterations
 from llamakiln.store.inspection import inspect_build
 from llamakiln.store.manifest import Build
-from llamakiln.store.results import Boundary, Status, Step
+from llamakiln.store.results import Boundary, Failure, MachineResult, Pass, Status, Step
 from llamakiln.store.verdicts import GpuVerdict, missing_instructions
 from llamakiln.toolbox.processes import Outcome, raise_if_cancelled, run
 from llamakiln.toolbox.text import counted, describe_exit, last_lines, listed
 from llamakiln.values import Value
+from llamakiln.verify.requests import TrialPlan
 from llamakiln.verify.trial import Trial, run_trial
 
 _START_SECONDS = 120
@@ -63,7 +64,6 @@ _BOUNDARIES: dict[Boundary, str] = {
     "device": "it starts, but cannot use the cards",
     "model": "it starts, but does not serve this model",
 }
-_ABOUT_THE_PROFILE = ("model-", "mmproj-", "draft-", "kv-type-", "flag-")
 
 
 class Result(NamedTuple):
@@ -284,8 +284,8 @@ def verify(
             steps.append(Step(name=check, title=title, boundary=boundary, **result._asdict()))
             failure = failure or (steps[-1] if result.status == "failed" else None)
             on_step(steps[-1])
-    status, unsaved = _keep(build, machine, name, steps)
-    findings = (*(finding for step in steps for finding in step.findings), *unsaved)
+    status, remarks = _keep(build, machine, name, steps, of_model.tried)
+    findings = (*(finding for step in steps for finding in step.findings), *remarks)
     advised: KilnError | None = Refused.of(findings, of_model.log) if failure else None
     if advised and name:
         advised = advise_server(name, None, advised, profile=profile, build=build)
@@ -303,25 +303,39 @@ def verify(
 
 
 def _keep(
-    build: Build, machine: Machine, profile: str | None, steps: list[Step]
+    build: Build, machine: Machine, profile: str | None, steps: list[Step], trial: Trial | None
 ) -> tuple[Status, list[Finding]]:
     """Tested takes real answers. A model that will not load says nothing about the machine."""
     failure = next((step for step in steps if step.status == "failed"), None)
     status: Status = "tested" if steps[-1].status == "passed" else "planned"
-    if failure and not failure.findings[0].cause.startswith(_ABOUT_THE_PROFILE):
+    if failure and failure.boundary != "model":
         status = "excluded"
     result = results.new_result(machine, status, failure.detail if failure else "")
+    result = result.replace(profile=profile, steps=steps)
+    shown = trial.evidence("verify", TrialPlan()) if trial else None
+    if isinstance(shown, Failure):
+        shown = shown.replace(profile=profile)
+    elif shown:
+        shown = Pass(profile, "verify")  # the user asked, so it clears however late a failure
+
+    def merge(earlier: MachineResult) -> MachineResult:
+        if shown:
+            return result.with_failures(*earlier.failures_after(shown))
+        # Fewer checks do not undo what real requests showed.
+        if status == "planned" and earlier.driver == result.driver:
+            if earlier.steps and earlier.steps[-1].status != "not-tested":
+                return earlier
+            if earlier.status == "tested":
+                return result.replace(status="tested", note=result.note or earlier.note)
+        return result.with_failures(*earlier.failures)
+
     try:
-        earlier = results.result_for(build, machine)
-        answered = earlier and earlier.steps and earlier.steps[-1].status != "not-tested"
-        if earlier and answered and status == "planned" and earlier.driver == result.driver:
-            return earlier.status, []  # fewer checks do not undo what real requests showed
-        results.save_result(build, result.replace(profile=profile, steps=steps))
+        kept = results.update_result(build, result, merge)
     except (KilnError, OSError) as reason:
         return status, [
             warning("result-not-kept", "This result could not be kept.", "", str(reason))
         ]
-    return status, []
+    return kept.status, [] if failure else results.failures_here(build, machine)
 
 
 @dataclass
@@ -331,7 +345,11 @@ class _ModelChecks:
     name: str
     profile: Profile | None
     cancel: threading.Event | None
-    log: Path | None = None
+    tried: Trial | None = None
+
+    @property
+    def log(self) -> Path | None:
+        return self.tried.log if self.tried else None
 
     @cached_property
     def _model(self) -> Path | None:
@@ -339,13 +357,12 @@ class _ModelChecks:
             return model_path(self.profile.settings) if self.profile else None
         return None
 
-    @cached_property
+    @property
     def _trial(self) -> Trial | None:
-        if not self.profile:
-            return None
-        trial = run_trial(self.name, self.profile, self.build, cancel=self.cancel)
-        self.log = trial.log
-        return trial
+        if self.profile and not self.tried:
+            subject = (self.name, self.profile, self.build)
+            self.tried = run_trial(*subject, cancel=self.cancel, keep=False)
+        return self.tried
 
     def check_model_exists(self) -> None:
         if self._model and not self._model.exists():

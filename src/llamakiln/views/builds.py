@@ -61,7 +61,7 @@ def standing(build: Build, machine: Machine, result: MachineResult | None) -> tu
     if not machine.from_file and lost_libraries(build):
         return "error", "toolkit gone"
     if result and result.status == "excluded":
-        return "error", "excluded"
+        return "error", "excluded" if result.is_ruled_out else result.failures[-1].word
     if result and any(step.status == "failed" for step in result.steps):
         return "warning", "failed verify"
     if result and result.status == "tested":

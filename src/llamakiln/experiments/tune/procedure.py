@@ -182,7 +182,9 @@ class Stopwatch:
             limit = min(limit, _HOPELESS * self._quickest + _GRACE_SECONDS)
         self._running.pace.most_seconds = self.left
         subject = (self._orders.profile, self.profiles[settings], lambda: self._build)
-        reading = self._running.trial(Candidate(short_hash(settings), settings, *subject), limit)
+        is_variant = settings != self.finalists[0] or self._orders.edited is not None
+        candidate = Candidate(short_hash(settings), settings, *subject, is_variant)
+        reading = self._running.trial(candidate, limit)
         self.readings[settings].append(reading)
         if len(self.readings[settings]) == 1:
             self._running.say(Summary.of([reading]).mark, f"{settings}: {_told(reading)}")

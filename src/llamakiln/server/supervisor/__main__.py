@@ -12,8 +12,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from dataclasses import replace
+from concurrent.futures import Future, wait
+from dataclasses import asdict, replace
 from typing import Any
 
 import pynvml
@@ -87,11 +87,48 @@ class GpuWatch:
                 self._peaks[uuid] = max(held, self._peaks.get(uuid, 0))
 
 
+class EvidenceKeeper:
+    """Has another process note beside the build what a run shows, so that this one stays small."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._requests_noted = 0
+        self._noting: list[Future[None]] = []
+
+    def during(self, run: Run) -> None:
+        """Twice at most, since the server should have the processor."""
+        if any(self._requests_noted < n <= run.requests for n in (1, records.ENOUGH_REQUESTS)):
+            self._requests_noted = run.requests
+            self._noting.append(in_background(lambda: self._note(run)))
+
+    def after(self, run: Run) -> None:
+        wait(self._noting)
+        if run.failed or self._requests_noted < min(run.requests, records.ENOUGH_REQUESTS):
+            self._note(run)
+        self._requests_noted, self._noting = 0, []
+
+    def _note(self, run: Run) -> None:
+        orders = self._orders
+        if orders.machine:
+            facts = {"run": asdict(run), "machine": orders.machine, "log": str(orders.log)}
+            facts["expects_gpu"] = orders.launch["expects_gpu"]
+            _ask_helper("llamakiln.server.evidence", given=json.dumps(facts))
+
+
+def _ask_helper(module: str, *arguments: str, given: str = "") -> bytes:
+    argv = [sys.executable, "-P", "-m", module, *arguments]
+    try:
+        return subprocess.run(argv, input=given.encode(), capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+
+
 class Supervisor:
     def __init__(self, orders: Orders) -> None:
         """Raises OSError where the record or the log cannot be written."""
         self._orders = orders
         self._stop_asked = False
+        self._evidence = EvidenceKeeper(orders)
         myself = ProcessId.of(os.getpid())
         assert myself
         self._log = RotatingLog(orders.log)
@@ -121,6 +158,7 @@ class Supervisor:
             if self._orders.history:
                 with contextlib.suppress(OSError):
                     records.file_run(run, self._orders.history)
+            self._evidence.after(run)
             if not run.failed:
                 self._update(state="stopped", run=run, process=None)
                 return
@@ -186,6 +224,7 @@ class Supervisor:
                     self._update(state="ready", run=child.run)
                 next_probe = time.monotonic() + _TICK_SECONDS / 2
             run = replace(child.run, peak_gpu_bytes=cards.peaks)
+            self._evidence.during(run)
             first_answer = run.requests and not self._server.run.requests
             if run != self._server.run and (now >= next_saving or first_answer):
                 self._update(run=run)
@@ -209,17 +248,10 @@ class Supervisor:
         """Another process reads the log, so that this one stays small."""
         if self._orders.history is None:
             return None  # whoever runs a trial reads its log
-        argv = [
-            sys.executable,
-            "-P",
-            "-m",
-            "llamakiln.server.endings",
-            str(self._orders.log),
-            str(status),
-        ]
+        answer = _ask_helper("llamakiln.server.endings", str(self._orders.log), str(status))
         try:
-            found = json.loads(subprocess.run(argv, capture_output=True, timeout=30).stdout)
-        except (OSError, ValueError, subprocess.TimeoutExpired):
+            found = json.loads(answer)
+        except ValueError:
             return None
         return Fault(**found) if found else None
 

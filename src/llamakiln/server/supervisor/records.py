@@ -27,6 +27,8 @@ Ending = Literal["stopped", "exited", "crashed", "failed-to-start", "lost"]
 _CARD_IS_DOWN = frozenset({48, 79, 109, 119})
 
 GRACE_SECONDS = 10.0
+ENOUGH_REQUESTS = 20
+"""A run that has answered this many has shown all that it can about its build."""
 
 
 @dataclass(frozen=True)
@@ -192,6 +194,8 @@ class Orders:
     folder: Path
     log: Path
     history: Path | None = None
+    machine: dict[str, Any] | None = None
+    """A new MachineResult as JSON, for a server whose runs are evidence about its build."""
     owner: ProcessId | None = None
     """The process that a trial server must not outlive."""
     restarts: RestartPolicy | None = None

@@ -134,11 +134,13 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
         for _, _, title in CHECKS[len(so_far) :][:1]:
             yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x cancels)", "bold")
         return
+    here = next((result for result in entry.results if result.key == machine.identity), None)
+    if here and not any(step.status == "failed" for step in here.steps):
+        yield from (("error", f"It {one.told}. {one.message}") for one in reversed(here.failures))
     for card in judge_build(entry.build, machine):
         yield gpu_entry(card)
     if machine.visible_gpus and not entry.build.has_cuda:
         yield "warning", "It holds no CUDA code, so it runs on the CPU."
-    here = next((result for result in entry.results if result.key == machine.identity), None)
     if here and here.steps:
         yield from _checks(here.steps)
     elif not machine.from_file:

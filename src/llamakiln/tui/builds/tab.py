@@ -14,13 +14,13 @@ from llamakiln.builder.runtimes import supply_runtime
 from llamakiln.diagnose.reader import excerpt
 from llamakiln.findings import BadInput, Finding, Fix, KilnError
 from llamakiln.housekeeping import removing
-from llamakiln.housekeeping.changes import make_current
 from llamakiln.machine.model import Machine, read_machine
 from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import list_profiles
 from llamakiln.store import archive, builds
 from llamakiln.store.adopt import adopt, adoption_message, find_server, name_for
+from llamakiln.store.choosing import make_current, objections_to
 from llamakiln.store.inspection import Inspection, inspect_build, inspect_named
 from llamakiln.store.manifest import Build
 from llamakiln.store.results import Marked, Step, mark
@@ -220,7 +220,17 @@ class BuildsTab(KilnTab):
             self.changed(now_current(build), build.name)
             self.warn_of(findings)
 
-        self.work(lambda: make_current(name), done)
+        def go_ahead() -> None:
+            self.work(lambda: make_current(name), done)
+
+        def ask(objections: list[Finding]) -> None:
+            said = [*(one.message for one in objections), "Make it current all the same?"]
+            if objections:
+                self.confirm("\n\n".join(said), "Use it", go_ahead)
+            else:
+                go_ahead()
+
+        self.work(lambda: objections_to(name), ask)
 
     def action_use(self) -> None:
         if self.build:
