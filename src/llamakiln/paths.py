@@ -10,7 +10,7 @@ _APP = "llamakiln"
 
 def _folder(kind: str, usual: str) -> Path:
     home = os.environ.get("LLAMAKILN_HOME")
-    return Path(home).expanduser().absolute() / kind if home else Path(usual)
+    return Path(os.path.expanduser(home), kind).absolute() if home else Path(usual)  # noqa: PTH111
 
 
 def config_dir() -> Path:

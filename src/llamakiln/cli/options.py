@@ -24,6 +24,29 @@ def complete_profile(incomplete: str) -> list[str]:
     return sorted(name for name in names if name.startswith(incomplete))
 
 
+def _spelled_as_stored(complete: Callable[[str], list[str]]) -> Callable[[str | None], str | None]:
+    """An accent may be typed in another way than when the name was given."""
+
+    def find(typed: str | None) -> str | None:
+        if typed is None or typed.isascii():
+            return typed
+        from llamakiln.toolbox.files import as_stored
+
+        return as_stored(typed, complete(""))
+
+    return find
+
+
+_A_BUILD: dict[str, Any] = {
+    "autocompletion": complete_build,
+    "callback": _spelled_as_stored(complete_build),
+}
+_A_PROFILE: dict[str, Any] = {
+    "autocompletion": complete_profile,
+    "callback": _spelled_as_stored(complete_profile),
+}
+
+
 def examples(*lines: str) -> str:
     """An epilogue for --help whose lines are not re-wrapped."""
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
@@ -39,11 +62,11 @@ def switch(help: str, *names: str) -> Any:
 
 
 def profile_argument(help: str, metavar: str = "[PROFILE]") -> Any:
-    return typer.Argument(metavar=metavar, help=help, autocompletion=complete_profile)
+    return typer.Argument(metavar=metavar, help=help, **_A_PROFILE)
 
 
 def build_option(help: str) -> Any:
-    return option("NAME", help, autocompletion=complete_build)
+    return option("NAME", help, **_A_BUILD)
 
 
 Json = Annotated[bool, switch("Write only JSON to standard output.", "--json")]
@@ -52,10 +75,7 @@ MachineFile = Annotated[
     Path | None, option("FILE", "Answer for the machine in this machine file.", "--machine")
 ]
 BuildName = Annotated[
-    str,
-    typer.Argument(
-        metavar="BUILD", help="A build's name, or current.", autocompletion=complete_build
-    ),
+    str, typer.Argument(metavar="BUILD", help="A build's name, or current.", **_A_BUILD)
 ]
 ProfileName = Annotated[str, profile_argument("A profile's name.", "PROFILE")]
 

@@ -1,10 +1,12 @@
 """The one family of errors that reaches the user. Anything else is a bug."""
 
 import errno
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import ClassVar, Self
 
+from llamakiln import paths
 from llamakiln.findings.finding import Finding, error, worst_first
 from llamakiln.findings.fix import Fix
 from llamakiln.findings.ids import CauseId
@@ -72,19 +74,30 @@ def from_os_error(failure: OSError) -> KilnError:
     """What the system refused, in the user's terms."""
     where = f" {failure.filename}" if failure.filename else ""
     if failure.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return Refused(
-            "disk-full",
-            f"The disk filled up while writing{where or ' a file'}.",
-            Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space."),
-        )
+        message = f"The disk filled up while writing{where or ' a file'}."
+        if failure.filename and not _is_ours(failure.filename):
+            return Refused("disk-full", message, "Free some space there, or use another disk.")
+        move = "Move llamakiln's folders to a larger disk and set LLAMAKILN_HOME to their new place"
+        return Refused("disk-full", message, Fix.by("prune", f"{move}, or free some space."))
     if failure.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        fix = "Correct its permissions and those of the folders above it, or use another path."
+        if failure.filename and _is_ours(failure.filename):
+            fix = "Correct its permissions, or set LLAMAKILN_HOME to a folder you can write to."
         return Refused(
-            "permission-denied",
-            f"Cannot use{where or ' a file'}: {failure.strerror}.",
-            "Correct its permissions, or set LLAMAKILN_HOME to a folder that you can write to.",
+            "permission-denied", f"Cannot use{where or ' a file'}: {failure.strerror}.", fix
         )
     if failure.filename and failure.errno in _BAD_PATH:
         return BadInput(
             "file-unreadable", f"Cannot use{where}: {failure.strerror}.", "Check the path."
         )
     return Refused("system-error", f"The system refused{where}: {failure.strerror or failure}.")
+
+
+def _is_ours(filename: object) -> bool:
+    """Whether it is in one of our folders, or is a folder that has to be made on the way there."""
+    path = Path(os.path.realpath(str(filename)))
+    for folder in (paths.config_dir(), paths.data_dir(), paths.cache_dir(), paths.state_dir()):
+        ours = Path(os.path.realpath(folder))
+        if path.is_relative_to(ours) or (path in ours.parents and not os.path.lexists(path)):
+            return True
+    return False

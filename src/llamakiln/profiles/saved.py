@@ -13,6 +13,8 @@ from llamakiln.profiles.file import parse_profile, render_profile
 from llamakiln.profiles.profile import Edits, Profile, Secrets
 from llamakiln.profiles.secrets import key_path, secret_env_path, with_secrets_apart, write_secrets
 from llamakiln.toolbox.files import (
+    as_stored,
+    check_size,
     checked_name,
     is_name,
     read_text,
@@ -97,7 +99,7 @@ def list_profiles() -> tuple[dict[str, Profile], dict[str, Finding]]:
 
 
 def check_new_name(name: str) -> str:
-    if profile_path(name).exists():
+    if profile_path(as_stored(name, profile_names())).exists():
         fix = Fix.by("remove-profile", "Choose another name, or remove that one first.", name)
         raise Refused("name-taken", f"A profile named {name} already exists.", fix)
     return name
@@ -106,7 +108,8 @@ def check_new_name(name: str) -> str:
 def free_name(wanted: str) -> str:
     """`wanted` made safe, or the first of wanted-2, wanted-3… that is not taken."""
     safe = "".join(sign if is_name(f"a{sign}") else "-" for sign in wanted)[:48].strip(".+@-")
-    return unused_name(safe or "profile", profile_names())
+    taken = profile_names()
+    return unused_name(as_stored(safe, taken) if is_name(safe) else "profile", taken)
 
 
 def set_keys(name: str, api_keys: Sequence[str] | None) -> Profile:
@@ -144,6 +147,7 @@ def _write(name: str, profile: Profile, earlier: str) -> Profile:
         raise BadInput("profile-invalid", f"Profile {name} names no model.", fix)
     profile = with_secrets_apart(name, profile)
     text = render_profile(profile, earlier, profile_path(name))  # before any key file is touched
+    check_size(profile_path(name), text, _LARGEST)
     write_secrets(profile.secrets, key_path(name), secret_env_path(name))
     write_atomically(profile_path(name), text)
     return profile.replace(secrets=Secrets())

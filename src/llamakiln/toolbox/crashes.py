@@ -1,6 +1,7 @@
 """A bug of ours, turned into an apology and a file that a maintainer can use."""
 
 import contextlib
+import errno
 import os
 import platform
 import re
@@ -26,6 +27,10 @@ def as_kiln_error(failure: BaseException) -> KilnError:
         return failure
     if isinstance(failure, OSError):
         return from_os_error(failure)
+    # Before Python 3.13, Path.resolve reports a link that loops as a RuntimeError.
+    reason = failure.__context__ if type(failure) is RuntimeError else None
+    if isinstance(reason, OSError) and reason.errno == errno.ELOOP:
+        return from_os_error(reason)
     if name := _unrecordable_name(failure):
         message = f"{with_bytes_escaped(name)} is not valid UTF-8, so it cannot be recorded."
         return BadInput("name-invalid", message, "Rename it, or reach it through a link.")

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from llamakiln.findings import BadInput, Fix
-from llamakiln.toolbox.files import read_text, write_atomically
+from llamakiln.toolbox.files import check_size, read_text, write_atomically
 from llamakiln.toolbox.text import MIB
 from llamakiln.values import Value
 
 V = TypeVar("V", bound=Value)
 
 _KIND = "cache"
+_LARGEST = 16 * MIB
 
 
 def check_format(found: Any, known: int, path: Path, kind: str) -> None:
@@ -44,7 +45,7 @@ def read_object(
     path: Path, kind: str, fix: Fix | str, parse_float: Callable[[str], Any] = float
 ) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path, kind, limit=16 * MIB), parse_float=parse_float)
+        data = json.loads(read_text(path, kind, _LARGEST), parse_float=parse_float)
     except (ValueError, RecursionError) as failure:
         message = f"{path} is not a {kind}: it is not valid JSON."
         raise BadInput("file-invalid", message, fix, evidence=str(failure)) from None
@@ -63,9 +64,9 @@ def validated(data: dict[str, Any], path: Path, model: type[V], kind: str, fix: 
 
 
 def write_document(path: Path, value: Value, *, private: bool = False) -> None:
-    write_atomically(
-        path, json.dumps(value.model_dump(mode="json"), indent=2) + "\n", private=private
-    )
+    text = json.dumps(value.model_dump(mode="json"), indent=2) + "\n"
+    check_size(path, text, _LARGEST)
+    write_atomically(path, text, private=private)
 
 
 def try_read(path: Path, model: type[V]) -> V | None:

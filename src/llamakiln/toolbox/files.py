@@ -8,6 +8,7 @@ import re
 import shutil
 import stat
 import time
+import unicodedata
 import uuid
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -16,8 +17,12 @@ from typing import BinaryIO
 from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.toolbox.text import MIB, size
 
+LARGEST_TEXT = 4 * MIB
+
 _NAME = re.compile(r"\w[\w.+@-]{0,79}")
 _LONGEST_NAME_BYTES = 200
+# Persian, Sinhala, Tibetan and Catalan spell single words with these.
+_JOINERS = "\u200c\u200d\u0f0b\u00b7"
 _OWN_FILES = Path("/proc/self/fd")
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
@@ -38,7 +43,7 @@ def decode(data: bytes, errors: str = "replace") -> str:
     return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data), errors).lstrip("\ufeff"))
 
 
-def read_bytes(path: Path, kind: str, limit: int = 4 * MIB) -> bytes:
+def read_bytes(path: Path, kind: str, limit: int = LARGEST_TEXT) -> bytes:
     """A small file's content. `kind` names it in errors, as in "machine file"."""
     try:
         with path.open("rb") as file:
@@ -56,11 +61,11 @@ def read_bytes(path: Path, kind: str, limit: int = 4 * MIB) -> bytes:
     return data
 
 
-def read_text(path: Path, kind: str, limit: int = 4 * MIB) -> str:
+def read_text(path: Path, kind: str, limit: int = LARGEST_TEXT) -> str:
     return decode(read_bytes(path, kind, limit))
 
 
-def read_text_to_rewrite(path: Path, kind: str, limit: int = 4 * MIB) -> str:
+def read_text_to_rewrite(path: Path, kind: str, limit: int = LARGEST_TEXT) -> str:
     """Refuses a file in two encodings, which could not be written back whole."""
     data = read_bytes(path, kind, limit)
     try:
@@ -72,6 +77,13 @@ def read_text_to_rewrite(path: Path, kind: str, limit: int = 4 * MIB) -> str:
         raise BadInput("file-invalid", message, fix) from None
 
 
+def check_size(path: Path, text: str, limit: int = LARGEST_TEXT) -> None:
+    """Before writing: refuse what its reader would."""
+    if len(text.encode()) > limit:
+        message = f"{path} would be over {size(limit)}, too large to read back."
+        raise BadInput("file-invalid", message, "Shorten what goes into it. Nothing was changed.")
+
+
 def _beside(path: Path) -> Path:
     return path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
 
@@ -79,6 +91,8 @@ def _beside(path: Path) -> Path:
 @contextlib.contextmanager
 def replacing(path: Path, *, private: bool = False) -> Iterator[BinaryIO]:
     """Replace a file whole or not at all. A private file is for its owner's eyes only."""
+    with contextlib.suppress(FileNotFoundError):
+        path.stat()  # refuses a link that loops, which would otherwise be replaced
     path = path.resolve()  # a link into a dotfiles folder stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary, mode = _beside(path), 0o600 if private else 0o666
@@ -179,7 +193,20 @@ def user_path(text: str | Path) -> Path:
 
 
 def is_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and len(name.encode()) <= _LONGEST_NAME_BYTES
+    letters = name[:1] + "".join(sign for sign in name[1:] if not _belongs_to_a_letter(sign))
+    return bool(_NAME.fullmatch(letters)) and len(name.encode()) <= _LONGEST_NAME_BYTES
+
+
+def _belongs_to_a_letter(sign: str) -> bool:
+    """Accents, vowel signs and tone marks, none of which a pattern takes for part of a word."""
+    return unicodedata.category(sign).startswith("M") or sign in _JOINERS
+
+
+def as_stored(typed: str, names: Collection[str]) -> str:
+    """The name among these that reads the same, since é can be one character or two."""
+    composed = unicodedata.normalize("NFC", typed)
+    same = (name for name in names if unicodedata.normalize("NFC", name) == composed)
+    return typed if typed in names else next(same, typed)
 
 
 def checked_name(name: str, kind: str) -> str:
@@ -188,7 +215,8 @@ def checked_name(name: str, kind: str) -> str:
         raise BadInput(
             "name-invalid",
             f"{name!r} cannot be the name of a {kind}.",
-            "Use up to 80 letters, digits and . _ + @ -, starting with a letter or a digit.",
+            "Use up to 80 letters, digits and . _ + @ -, starting with a letter or a digit. "
+            f"In UTF-8 they may take up to {_LONGEST_NAME_BYTES} bytes.",
         )
     return name
 

@@ -11,7 +11,13 @@ from pydantic import Field, ValidationError
 from llamakiln import paths
 from llamakiln.findings import BadInput
 from llamakiln.toolbox.documents import check_format, first_problem
-from llamakiln.toolbox.files import read_text, read_text_to_rewrite, user_path, write_atomically
+from llamakiln.toolbox.files import (
+    check_size,
+    read_text,
+    read_text_to_rewrite,
+    user_path,
+    write_atomically,
+)
 from llamakiln.toolbox.text import suggestion
 from llamakiln.values import Value
 
@@ -94,4 +100,6 @@ def _save(changes: dict[str, Any]) -> None:
     document = tomlkit.parse(_read(read_text_to_rewrite)[0])
     for key, value in changes.items():
         document[key] = list(value) if isinstance(value, tuple) else value
-    write_atomically(preferences_path(), tomlkit.dumps(document))
+    text = tomlkit.dumps(document)
+    check_size(preferences_path(), text)
+    write_atomically(preferences_path(), text)
