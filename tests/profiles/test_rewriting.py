@@ -2,6 +2,7 @@
 
 import pytest
 
+from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.profiles.saved import load_profile, profile_path
 from support.cli import call
 from support.models import sample_model
@@ -50,6 +51,6 @@ def test_looking_at_a_profile_writes_nothing(home, tmp_path, command):
 def test_batch_and_alias_are_keys():
     written(TEXT.encode())
     call("profile", "set", "chat", "batch=1024", "alias=coder")
-    command = load_profile("chat").settings.command
+    command = command_for_no_build(load_profile("chat").settings)
     assert "-b 1024" in command
     assert "--alias coder" in command

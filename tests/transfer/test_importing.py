@@ -1,5 +1,7 @@
 import contextlib
 import json
+import os
+import pwd
 import subprocess
 from pathlib import Path
 
@@ -229,3 +231,62 @@ def test_a_damaged_file_is_imported_or_refused(text, data):
     noise = data.draw(st.text("$(){}[]'\"`\\#;&:^=*%\n -aé0", max_size=3))
     with contextlib.suppress(BadInput):
         import_text(text[:start] + noise + text[start + length :], from_container=True)
+
+
+@pytest.mark.parametrize("user", ["%U", "%u", str(os.getuid()), "%i"])
+def test_a_units_user_may_be_a_specifier_or_a_number(user, tmp_path, monkeypatch):
+    account = pwd.getpwuid(os.getuid())
+    monkeypatch.setenv("HOME", account.pw_dir)
+    unit = tmp_path / f"llama@{account.pw_name}.service"
+    unit.write_text((COMMANDS / "19.service").read_text().replace("%U", user))
+    assert import_file(unit).profile.cwd == f"{account.pw_dir}/code/llama.cpp"
+
+
+def test_a_quadlet_is_a_container_by_its_own_name():
+    text = (COMMANDS / "20.container").read_text()
+    with pytest.raises(BadInput, match="Podman quadlet"):
+        import_text(text)
+    profile = import_text(f"{text}\n[Service]\nRestart=always\n", from_container=True).profile
+    assert profile.args == ("--models-preset", "/etc/router/all.ini")
+    assert (profile.host, profile.port, profile.restart) == ("0.0.0.0", 8085, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        ("[Unit]\nDescription=x\n[Timer]\nOnBootSec=1\n", "systemd unit that starts no"),
+        ("[program:llama]\ncommand=llama-server -m /m.gguf\n", "supervisord"),
+        ("[Desktop Entry]\nExec=llama-server -m /m.gguf\n", "desktop entry"),
+    ],
+)
+def test_not_every_file_with_sections_is_a_router_preset(text, kind):
+    with pytest.raises(BadInput, match=kind):
+        import_text(text)
+
+
+def test_a_refusal_names_the_source_that_could_not_be_followed(monkeypatch):
+    monkeypatch.delenv("SERVER", raising=False)
+    with pytest.raises(BadInput, match="source on line 3"):
+        import_file(COMMANDS / "21.sh")
+    with pytest.raises(BadInput, match=r"\$WEIGHTS is not set.*gone.env, sourced on line 2"):
+        import_text("#!/bin/sh\n. ./gone.env\nllama-server -m $WEIGHTS")
+
+
+def test_what_only_a_router_does_is_not_dropped_in_silence():
+    def dropped(text, entry):
+        findings = import_text(text, entry=entry).findings
+        return [one.message for one in findings if one.cause == "import-dropped"]
+
+    swap = """
+models:
+  a: {cmd: llama-server -m /a.gguf, aliases: [gpt], ttl: 300, name: A}
+  b: {cmd: llama-server -m /b.gguf, ttl: 0}
+groups:
+  pair: {members: [a]}
+"""
+    assert dropped(swap, "a") == [
+        "A profile has no place for llama-swap's aliases, ttl and groups."
+    ]
+    assert dropped(swap, "b") == []
+    assert "apiKeys" in dropped(f"{swap}apiKeys: [hush]", "b")[0]
+    assert "load-on-startup" in dropped("[a]\nmodel = /a.gguf\nload-on-startup = true", "a")[0]

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from llamakiln import paths
-from llamakiln.findings import Fix, Refused
+from llamakiln.findings import Refused
+from llamakiln.findings.errors import MAKE_ROOM
 from llamakiln.toolbox import downloading
 from llamakiln.toolbox.preferences import load_preferences, preferences_path
 from llamakiln.toolbox.processes import Outcome, run
@@ -121,8 +122,9 @@ class Channel:
 
     def _failure(self, said: str) -> Refused:
         if re.search(r"No space left|quota exceeded|File too large", said):
-            fix = Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space.")
-            return Refused("disk-full", "The disk filled up, so nothing was installed.", fix, said)
+            return Refused(
+                "disk-full", "The disk filled up, so nothing was installed.", MAKE_ROOM, said
+            )
         # A package is unpacked as it comes, so damage shows in many ways before its checksum does.
         if "package cache" in said and not _OF_THE_NETWORK.search(said):
             message = f"A package from {self.label} is damaged, so nothing was installed."

@@ -19,7 +19,8 @@ from pexpect.fdpexpect import fdspawn
 
 from llamakiln import paths
 from llamakiln.builder.toolkit_view import ToolkitView
-from llamakiln.findings import BadInput, Finding, Fix, error
+from llamakiln.findings import BadInput, Finding, error
+from llamakiln.findings.errors import MAKE_ROOM
 from llamakiln.machine.fetched import find_program
 from llamakiln.store.manifest import Backend, Recipe
 from llamakiln.toolbox.files import remove_tree
@@ -100,8 +101,7 @@ def blame_full_disk(folder: Path, found: Finding) -> Finding:
     message = (
         f"The build failed with only {size(free)} free on its disk, which is the likely reason."
     )
-    fix = Fix.by("prune", "Set LLAMAKILN_HOME to a larger disk, or free some space.")
-    return error("disk-full", message, fix, found.evidence).replace(line=found.line)
+    return error("disk-full", message, MAKE_ROOM, found.evidence).replace(line=found.line)
 
 
 def build_environment(

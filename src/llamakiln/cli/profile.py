@@ -206,6 +206,7 @@ def key(
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.profiles import saved as profiles
     from llamakiln.profiles.secrets import new_key
+    from llamakiln.toolbox.files import decode
 
     if profiles.load_profile(name).value("api_key_file"):
         output.confirm(f"Give up the key that {name} has now?", yes=yes)
@@ -216,7 +217,7 @@ def key(
     elif sys.stdin.isatty():
         typed = getpass.getpass("API key: ")
     else:
-        typed = sys.stdin.read()
+        typed = decode(sys.stdin.buffer.read())
     saved = profiles.set_keys(name, typed.split())
     show_saved("Saved", name, saved, as_json)
     return output.say(f"The key is in {saved.api_key_file}, and holds from the next start.")

@@ -7,6 +7,8 @@ from typing import Any
 
 from llamakiln.cli import output
 from llamakiln.findings import Finding, worst_first
+from llamakiln.llamacpp.settings import arguments_in, as_written
+from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.llamacpp.values import spelled
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import profile_path
@@ -25,8 +27,9 @@ def _document(name: str, profile: Profile) -> dict[str, Any]:
 def show_profile(name: str, profile: Profile, as_json: bool) -> None:
     if as_json:
         return output.print_json(_document(name, profile))
+    args = as_written(argument.without_secret for argument in arguments_in(profile.args))
     rows = [
-        (key, shlex.join(value) if key == "args" else spelled(value))
+        (key, shlex.join(args) if key == "args" else spelled(value))
         for key, value in profile.model_dump().items()
         if key not in ("format", "env") and (profile.is_set(key) or key in ("build", "port"))
     ]
@@ -35,7 +38,7 @@ def show_profile(name: str, profile: Profile, as_json: bool) -> None:
         ("", ""), [*rows, *((f"env.{k}", v) for k, v in profile.env.items())], indent=2
     )
     output.show()
-    return output.show(profile.settings.command)
+    return output.show(command_for_no_build(profile.settings))
 
 
 def show_saved(

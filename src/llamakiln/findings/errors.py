@@ -13,6 +13,11 @@ from llamakiln.findings.ids import CauseId
 
 _BAD_PATH = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
+MAKE_ROOM = Fix.by(
+    "prune",
+    "Move llamakiln's folders to a larger disk and point LLAMAKILN_HOME there, or free some space.",
+)
+
 
 class KilnError(Exception):
     exit_status: ClassVar[int] = 1
@@ -77,8 +82,7 @@ def from_os_error(failure: OSError) -> KilnError:
         message = f"The disk filled up while writing{where or ' a file'}."
         if failure.filename and not _is_ours(failure.filename):
             return Refused("disk-full", message, "Free some space there, or use another disk.")
-        move = "Move llamakiln's folders to a larger disk and set LLAMAKILN_HOME to their new place"
-        return Refused("disk-full", message, Fix.by("prune", f"{move}, or free some space."))
+        return Refused("disk-full", message, MAKE_ROOM)
     if failure.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         fix = "Correct its permissions and those of the folders above it, or use another path."
         if failure.filename and _is_ours(failure.filename):

@@ -21,7 +21,7 @@ from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.library import is_repository
 from llamakiln.models.model import Model, projector_mismatch, read_model
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.secrets import read_keys, read_secret_env
+from llamakiln.profiles.secrets import key_files_of, read_keys, read_secret_env
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, stray_variables
 from llamakiln.store.abilities import flags_of, knows_architecture
@@ -96,20 +96,23 @@ def _other_files(settings: Settings) -> Iterator[Finding]:
                 )
 
 
-def _check_secret_files(launch: Launch) -> Iterator[Finding]:
+def _check_secret_files(launch: Launch, profile: Profile) -> Iterator[Finding]:
     """Those that the launch is about to write are sound."""
-    key_file = None if launch.secrets.api_keys else launch.api_key_file
+    key_files = key_files_of(profile)
+    if launch.api_key_file and not (key_files or launch.secrets.api_keys):
+        key_files = [launch.api_key_file]
     env_file = None if launch.secrets.variables else launch.secret_env_file
     try:
-        if key_file and not read_keys(key_file):
-            message = f"{key_file} holds no key, so the server would let anyone in."
+        keys = [key for file in key_files for key in read_keys(file)]
+        if key_files and not (keys or launch.secrets.api_keys):
+            message = f"{key_files[0]} holds no key, so the server would let anyone in."
             yield error("file-invalid", message, Fix.by("make-key", "Make one.", launch.profile))
         if env_file:
             read_secret_env(env_file)
     except KilnError as failure:
         yield from failure.findings
         return
-    for path in filter(None, (key_file, env_file)):
+    for path in filter(None, (*key_files, env_file)):
         if path.stat().st_mode & 0o077:
             yield warning("key-exposed", f"Other users can read {path}.", f"Run: chmod 600 {path}")
 
@@ -149,7 +152,7 @@ def preflight(
     """Errors first. For a machine file, no card is probed and no worker is contacted."""
     settings, flags, probe = profile.settings, flags_of(build), not machine.from_file
     files = check_files(settings, build)
-    files.findings += _check_secret_files(launch)
+    files.findings += _check_secret_files(launch, profile)
     on_gpus = bool(gpus_used(settings, machine, build))
     findings = [
         *files.findings,

@@ -63,6 +63,9 @@ def edits_from(typed: Mapping[str, str]) -> dict[str, Any]:
 
 def with_arguments(profile: Profile, words: Sequence[str]) -> Profile:
     """Flags for llama-server, which win over what the profile had."""
+    if words and not arguments_in(words)[0].flag:
+        message = f"{words[0]!r} is one word too many: it follows no flag."
+        raise BadInput("flag-invalid", message, "Name one thing, in quotes if it has spaces.")
     given = Profile().changed(args=tuple(words))
     replaced = {one.option.key for one in arguments_in(words) if one.option and one.option.key}
     profile = profile.changed(**{key: DEFAULTS[key] for key in replaced})

@@ -8,6 +8,7 @@ from llamakiln.fitting.fit import Preset, estimate_profile, last_measured, prese
 from llamakiln.fitting.loads import model_path
 from llamakiln.fitting.workload import machine_for, with_workers
 from llamakiln.launch.run import check_launch
+from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.model import Model, read_model
@@ -58,7 +59,7 @@ def preview(name: str, profile: Profile, described: Machine | None) -> Preview:
     machine = with_workers(machine, profile.settings, readable_build(profile.build))
     outlook = outlook_of(profile, machine, probe=True)
     memory = outlook.estimate.findings if outlook.estimate else filter(None, [outlook.problem])
-    command = profile.settings.command
+    command = command_for_no_build(profile.settings)
     if machine.from_file:
         message = f"{machine.name} is known only from its machine file: only memory is checked."
         findings = [*memory, note("on-paper", message)]

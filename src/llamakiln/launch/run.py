@@ -27,7 +27,7 @@ from llamakiln.launch.checks import preflight
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import download_folders, is_repository
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import keep_secrets, load_profile
+from llamakiln.profiles.saved import guard_secrets, keep_secrets, load_profile
 from llamakiln.server import servers
 from llamakiln.server.history import running_server
 from llamakiln.server.launch import Launch
@@ -87,6 +87,7 @@ def check_launch(
     machine: Machine | None = None,
 ) -> CheckedLaunch:
     """The exact launch and what stands in its way. `profile` may hold edits not yet saved."""
+    guard_secrets(name)
     profile = profile or load_profile(name)
     build = build or get_build(profile.build)
     if not profile.settings.cwd:  # else even the checks could not follow its relative paths
@@ -113,6 +114,7 @@ def launch(
     `force` turns the checks' errors into warnings. `replace_running` stops its running
     server, once the checks have passed.
     """
+    guard_secrets(name)
     launched = profile or load_profile(name)
     machine = with_workers(machine_for(name), launched.settings, build or get_build(launched.build))
     prepared = check_launch(name, profile, build=build, machine=machine)

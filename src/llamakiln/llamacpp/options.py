@@ -4,10 +4,11 @@ A row with a `key` is also a setting of profiles. With its field in `Profile`, t
 the file, the commands, the app's form and the estimates need.
 """
 
+import difflib
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 
 from llamakiln.llamacpp import values
@@ -315,3 +316,11 @@ def spellings_of(flag: str, speculation: str = "") -> tuple[str, ...]:
     if speculation == "ngram-mod" and option in (DRAFT_MOST, DRAFT_FEWEST):
         return option.flag.replace("draft", "ngram-mod"), *option.on_flags
     return option.off_flags if flag in option.off_flags else option.on_flags
+
+
+@cache
+def secret_meant_by(flag: str) -> Option[str] | None:
+    """For a flag that no build has, such as --apikey. Taken as typed, its value would be shown."""
+    near = {option.long_flag.replace("-", ""): option for option in (API_KEY, TOKEN, API_KEY_FILE)}
+    found = difflib.get_close_matches(re.sub("[-_]", "", flag.lower()), near, n=1, cutoff=0.8)
+    return near[found[0]] if found and near[found[0]] is not API_KEY_FILE else None

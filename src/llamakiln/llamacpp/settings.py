@@ -15,6 +15,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.values import on_off_or_auto, spelled, switch
 from llamakiln.toolbox.files import user_path
+from llamakiln.toolbox.text import REMOVED, is_secret_name, without_credentials
 
 T = TypeVar("T")
 DEFAULT_HOST = "127.0.0.1"
@@ -57,6 +58,19 @@ class Argument:
     @property
     def words(self) -> tuple[str, ...]:
         return (self.flag, *self.values) if self.flag else self.values
+
+    @property
+    def is_named_secret(self) -> bool:
+        """A flag that we do not know, such as some fork's --password."""
+        return not self.option and is_secret_name(self.flag.lstrip("-").replace("-", "_").upper())
+
+    @property
+    def without_secret(self) -> "Argument":
+        """To show or pass on: less such a flag's value, or a password in an address."""
+        if self.values and self.is_named_secret:
+            return Argument(self.flag, (REMOVED,))
+        values = tuple(map(without_credentials, self.values))
+        return self if values == self.values else Argument(self.flag, values)
 
     def __str__(self) -> str:
         return " ".join(self.words)
@@ -111,11 +125,6 @@ class Settings:
     @property
     def argv(self) -> tuple[str, ...]:
         return as_written(self.arguments)
-
-    @property
-    def command(self) -> str:
-        """As written, for no build in particular."""
-        return shell_line("llama-server", self.argv, self.env)
 
     @cached_property
     def in_order(self) -> tuple[Argument, ...]:

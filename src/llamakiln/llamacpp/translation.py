@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llamakiln.findings import Finding, KilnError, note
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
-from llamakiln.llamacpp.settings import Argument, Settings
+from llamakiln.llamacpp.settings import Argument, Settings, as_written, shell_line
 from llamakiln.llamacpp.values import NO, YES
 from llamakiln.models.model import whole_header
 from llamakiln.models.tensor_types import UNQUANTISED_CACHE_TYPES
@@ -179,3 +179,9 @@ def _needless(argument: Argument, _settings: Settings, flags: Flags) -> list[Arg
 
 
 _RULES: tuple[_Rule, ...] = (_renamed, _switch, _layers, _loading, _scaled, _needless)
+
+
+def command_for_no_build(settings: Settings) -> str:
+    """To show."""
+    arguments = (argument.without_secret for argument in for_the_newest(settings))
+    return shell_line("llama-server", as_written(arguments), settings.env)

@@ -33,7 +33,7 @@ from llamakiln.llamacpp.settings import (
 from llamakiln.llamacpp.values import spelled
 from llamakiln.toolbox.documents import first_problem
 from llamakiln.toolbox.files import user_path
-from llamakiln.toolbox.text import is_secret_name, suggestion
+from llamakiln.toolbox.text import is_secret, suggestion
 from llamakiln.values import Value
 
 Edits = Mapping[str, Any]
@@ -163,17 +163,18 @@ class Profile(Value):
         env, kept = dict(self.env), []
         listings = [env.pop(options.KEY_VARIABLE, "")]
         for argument in arguments_in(self.args):
-            if argument.option is options.API_KEY and argument.values:
+            meant = argument.option or options.secret_meant_by(argument.flag)
+            if meant is options.API_KEY and argument.values:
                 listings += argument.values
-            elif argument.option is options.TOKEN and argument.values:
+            elif meant is options.TOKEN and argument.values:
                 env[options.TOKEN_VARIABLE] = argument.value
             else:
                 kept.append(argument)
-        keys = [key for listing in listings for key in listing.split(",") if key]
+        keys = [key.strip() for listing in listings for key in listing.split(",") if key.strip()]
         hidden = {}
         for name, value in list(env.items()):
             holds_a_key = set(keys) & set(re.split(r"[\s,=\"']", value))
-            if value and (is_secret_name(name) or holds_a_key):
+            if is_secret(name, value) or holds_a_key:
                 hidden[name] = env.pop(name)
         return as_written(kept), env, Secrets(api_keys=tuple(keys), variables=hidden)
 

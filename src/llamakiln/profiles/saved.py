@@ -11,7 +11,14 @@ from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.findings.errors import from_os_error
 from llamakiln.profiles.file import parse_profile, render_profile
 from llamakiln.profiles.profile import Edits, Profile, Secrets
-from llamakiln.profiles.secrets import key_path, secret_env_path, with_secrets_apart, write_secrets
+from llamakiln.profiles.secrets import (
+    key_path,
+    secret_env_path,
+    seems_to_hold_secret,
+    with_files_found,
+    with_secrets_apart,
+    write_secrets,
+)
 from llamakiln.toolbox.files import (
     as_stored,
     check_size,
@@ -66,12 +73,25 @@ def profile_text(name: str) -> str:
 
 
 def load_profile(name: str) -> Profile:
-    """Writes nothing. A secret that was typed into the file is set apart, and shows nowhere."""
+    """Leaves the text as it is. A secret that was typed into it is set apart, and shows nowhere."""
     path = existing_path(name)
-    profile = parse_profile(read_text(path, "profile", _LARGEST), path)
+    try:
+        profile = with_files_found(parse_profile(read_text(path, "profile", _LARGEST), path))
+    except BadInput:
+        guard_secrets(name)  # it cannot be launched or saved, which would do that
+        raise
     if "\N{REPLACEMENT CHARACTER}" in repr(profile):
         profile_text(name)  # refuses stray bytes, which only a comment can do without
     return with_secrets_apart(name, profile) if profile.has_secrets else profile
+
+
+def guard_secrets(name: str) -> None:
+    """Close the file to other users, if a secret was typed into it."""
+    with contextlib.suppress(KilnError, OSError):
+        path = profile_path(name)
+        mode = path.stat().st_mode
+        if mode & 0o077 and seems_to_hold_secret(read_text(path, "profile", _LARGEST)):
+            path.chmod(mode & 0o700)
 
 
 def edit_profile(name: str, edits: Edits, *, unless_changed_from: Profile | None = None) -> Profile:
@@ -149,7 +169,7 @@ def _write(name: str, profile: Profile, earlier: str) -> Profile:
     text = render_profile(profile, earlier, profile_path(name))  # before any key file is touched
     check_size(profile_path(name), text, _LARGEST)
     write_secrets(profile.secrets, key_path(name), secret_env_path(name))
-    write_atomically(profile_path(name), text)
+    write_atomically(profile_path(name), text, private=seems_to_hold_secret(text))
     return profile.replace(secrets=Secrets())
 
 
@@ -157,8 +177,7 @@ def keep_secrets(name: str, secrets: Secrets) -> None:
     """Before a profile is used: write the secrets that were typed into it, and make it private."""
     if secrets != Secrets():
         write_secrets(secrets, key_path(name), secret_env_path(name))
-        with contextlib.suppress(OSError):
-            profile_path(name).chmod(0o600)
+    guard_secrets(name)
 
 
 def duplicate_profile(name: str, new_name: str, edits: Edits | None = None) -> Profile:

@@ -1,16 +1,24 @@
 """API keys and tokens, kept in files that only their owner can read."""
 
 import contextlib
+import os
+import re
 import secrets
 from pathlib import Path
 
 from llamakiln import paths
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, KilnError
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Argument
 from llamakiln.profiles.profile import Profile, Secrets
 from llamakiln.toolbox.documents import read_document
-from llamakiln.toolbox.files import checked_name, read_text, write_atomically
+from llamakiln.toolbox.files import checked_name, read_bytes, read_text, write_atomically
+from llamakiln.toolbox.text import is_secret, without_credentials
 from llamakiln.values import Value
+
+_KEY_FILE = "file of API keys"
+_SETTING = re.compile(r"""(?<![\w-])([\w-]+)["']? *= *["']?([^\s"']+)""")
+_FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
 
 
 class SecretVariables(Value):
@@ -35,8 +43,32 @@ def new_key() -> str:
 
 
 def read_keys(path: Path) -> list[str]:
-    lines = read_text(path, "file of API keys").splitlines()
-    return [line for line in lines if line.strip() and not line.startswith("#")]
+    lines = (line.strip() for line in read_text(path, _KEY_FILE).split("\n"))
+    keys = [line for line in lines if line and not line.startswith("#")]
+    if not all(map(_can_be_sent, keys)):
+        message = f"{path} is not a {_KEY_FILE}: it holds characters that no request could send."
+        raise BadInput("file-invalid", message, "Write one key on each line, as plain text.")
+    return keys
+
+
+def _can_be_sent(key: str) -> bool:
+    return key.isprintable() and "\N{REPLACEMENT CHARACTER}" not in key
+
+
+def is_misread(key_file: Path) -> bool:
+    """llama.cpp takes a byte-order mark, a CR or a blank at either end for part of the key."""
+    with contextlib.suppress(KilnError):
+        lines = read_bytes(key_file, _KEY_FILE).split(b"\n")
+        theirs = [line for line in lines if line and not line.startswith(b"#")]
+        return theirs != [key.encode() for key in read_keys(key_file)]
+    return False
+
+
+def key_files_of(profile: Profile) -> list[Path]:
+    """Those that it names, less the one that is still to be written."""
+    settings = profile.settings
+    files = [settings.path(one) for one in settings.texts(options.API_KEY_FILE) if one]
+    return files[1:] if profile.secrets.api_keys and profile.api_key_file else files
 
 
 def read_secret_env(path: Path) -> dict[str, str]:
@@ -44,16 +76,40 @@ def read_secret_env(path: Path) -> dict[str, str]:
 
 
 def _write_private(path: Path, content: str) -> None:
-    with contextlib.suppress(OSError, UnicodeDecodeError):
-        if path.read_text() == content and not path.stat().st_mode & 0o077:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == content.encode() and not path.stat().st_mode & 0o077:
             return
     path.parent.mkdir(parents=True, exist_ok=True)
     path.parent.chmod(0o700)
     write_atomically(path, content, private=True)
 
 
+def seems_to_hold_secret(text: str) -> bool:
+    """Of a profile's text, which need not be valid."""
+    settings = _SETTING.findall(text)
+    if any(is_secret(name.replace("-", "_").upper(), value) for name, value in settings):
+        return True
+    for flag in _FLAG.findall(text):
+        option = options.BY_FLAG.get(flag) or options.secret_meant_by(flag)
+        if option in (options.API_KEY, options.TOKEN) or Argument(flag).is_named_secret:
+            return True
+    return without_credentials(text) != text
+
+
+def with_files_found(profile: Profile) -> Profile:
+    """Its private files are named by their whole path, which a move of our folders outdates."""
+    for key in ("api_key_file", "secret_env_file"):
+        named = Path(getattr(profile, key) or "")
+        was_ours = named.parent.parts[-2:] in (("config", "keys"), ("llamakiln", "keys"))
+        here = keys_dir() / named.name
+        if was_ours and not os.path.exists(profile.settings.path(str(named))) and here.is_file():  # noqa: PTH110
+            profile = profile.replace(**{key: str(here)})
+    return profile
+
+
 def with_secrets_apart(name: str, profile: Profile) -> Profile:
     """The profile as it will be stored, naming its own private files. Nothing is written yet."""
+    profile = with_files_found(profile)
     args, env, typed = profile.without_secrets()
     keys = typed.api_keys or profile.secrets.api_keys
     variables = profile.secrets.variables | typed.variables
@@ -84,10 +140,10 @@ def _is_anothers(held: Path, own: Path) -> bool:
 
 def write_secrets(secrets: Secrets, key_file: Path | None, env_file: Path | None) -> None:
     """Keys go in llama.cpp's own format: one on each line, and nothing else."""
-    if any(key.startswith("#") or len(key.splitlines()) != 1 for key in secrets.api_keys):
+    if any(key.startswith("#") or not _can_be_sent(key) for key in secrets.api_keys):
         raise BadInput(
             "profile-invalid",
-            "An API key cannot start with # or span lines: llama.cpp would not read it.",
+            "An API key cannot start with #, span lines or hold control characters.",
             "Choose another key.",
         )
     if secrets.api_keys and key_file:

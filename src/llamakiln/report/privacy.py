@@ -10,16 +10,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.settings import arguments_in
-from llamakiln.toolbox.text import is_secret_name, without_credentials
-
-REMOVED = "[removed]"
+from llamakiln.llamacpp.settings import arguments_in, as_written
+from llamakiln.toolbox.text import REMOVED, is_secret, without_credentials
 
 _KEY_FLAGS = "|".join(
     flag
     for option in (options.API_KEY, options.TOKEN, options.CONNECT_CODE)
     for flag in option.on_flags
 )
+_LIKE_A_KEY_FLAG = r"(?<!\S)(?i:--?(?:[a-z]+[-_]?)?(?:keys?|token|password|secret))"
 _PROMPT_FLAGS = "|".join((*options.PROMPT.on_flags, *options.SYSTEM_PROMPT.on_flags))
 _VALUE = r"""(?:"[^"\n]*"|'[^'\n]*'|[^\s"']+)"""
 # Names so common in logs that removing them would only destroy the text.
@@ -36,7 +35,7 @@ _SYSLOG_TIME = r"\w+\.? +\d+ [\d:.]{8,}|\d{4}-\d\d-\d\dT\S+"
 _RULES = tuple(
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
-        (rf"((?:{_KEY_FLAGS})[= ]+){_VALUE}", rf"\1{REMOVED}"),
+        (rf"((?:{_KEY_FLAGS}|{_LIKE_A_KEY_FLAG})[= ]+){_VALUE}", rf"\1{REMOVED}"),
         (rf"""((?<!\S)(?:{_PROMPT_FLAGS})[= ]+)(?=["']){_VALUE}""", rf"\1{REMOVED}"),
         (r"(?i)(\bBearer |\bapi[_-]?keys?\"?: *\"?|[?&](?:token|key)=)[^\s\"']+", rf"\1{REMOVED}"),
         (r"\b(?:hf_|sk-|ghp_|github_pat_)[\w-]{16,}", REMOVED),
@@ -51,7 +50,7 @@ _RULES = tuple(
         (r"(GPU Board Serial Number: )\S+", rf"\1{REMOVED}"),
     )
 )
-_ASSIGNMENT = re.compile(rf"(?<![\w])([A-Za-z_]\w*)={_VALUE}")
+_ASSIGNMENT = re.compile(rf"(?<![\w])([A-Za-z_]\w*)=({_VALUE})")
 _ADDRESS = re.compile(
     r"(?<![\w.:-])(?:[0-9a-fA-F]{0,4}:){3,7}[0-9a-fA-F]{0,4}(?![\w.:])"
     r"|(?<![\w.-])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\w)"
@@ -65,7 +64,7 @@ class Scrubber:
     def __init__(
         self, secrets: Iterable[str] = (), hosts: Iterable[str] = (), cards: Sequence[str] = ()
     ) -> None:
-        inherited = [value for name, value in os.environ.items() if is_secret_name(name)]
+        inherited = [value for name, value in os.environ.items() if is_secret(name, value)]
         values = {part for value in (*secrets, *inherited) for part in (value, *value.split(","))}
         self._secrets = sorted((one for one in values if len(one) > 3), key=len, reverse=True)
         self._cards = list(cards)
@@ -96,13 +95,16 @@ def without_private_values(argv: Sequence[str]) -> list[str]:
     """A command line whose prompts and keys are gone, whatever they look like."""
     words: list[str] = []
     for argument in arguments_in(argv):
-        is_private = argument.option and argument.option.is_private
-        words += (argument.flag, REMOVED) if is_private else argument.written
+        meant = argument.option or options.secret_meant_by(argument.flag)
+        if meant and meant.is_private:
+            words += (argument.flag, REMOVED)
+        else:
+            words += as_written([argument.without_secret])
     return words
 
 
 def _unless_secret(found: re.Match[str]) -> str:
-    return f"{found[1]}={REMOVED}" if is_secret_name(found[1]) else found[0]
+    return f"{found[1]}={REMOVED}" if is_secret(found[1], found[2].strip("\"'")) else found[0]
 
 
 def _unless_private(found: re.Match[str]) -> str:

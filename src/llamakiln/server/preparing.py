@@ -1,15 +1,24 @@
 """A profile and a build, resolved into exactly what will be started."""
 
+import contextlib
 import os
+from dataclasses import replace
+from pathlib import Path
 
 from llamakiln import paths
-from llamakiln.findings import Finding
+from llamakiln.findings import Finding, KilnError
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags, check_flags
 from llamakiln.llamacpp.settings import Argument, Settings
 from llamakiln.llamacpp.translation import translate
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.secrets import key_path, with_secrets_apart
+from llamakiln.profiles.secrets import (
+    is_misread,
+    key_files_of,
+    key_path,
+    read_keys,
+    with_secrets_apart,
+)
 from llamakiln.server.launch import KEY_FILE_VARIABLE, Launch, is_loopback
 from llamakiln.store.abilities import flags_of
 from llamakiln.store.manifest import Build
@@ -29,11 +38,16 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
     settings, secrets = profile.settings, profile.secrets
     key_file = settings.file(options.API_KEY_FILE)
     inherited_keys = [key for key in os.environ.get(options.KEY_VARIABLE, "").split(",") if key]
+    copy = paths.state_dir() / "keys" / key_path(name).name
+    key_files = key_files_of(profile)
     if not key_file and inherited_keys:  # kept, so that our own client finds one later
-        key_file = paths.state_dir() / "keys" / key_path(name).name
-        secrets = secrets.replace(api_keys=inherited_keys)
+        key_file, secrets = copy, secrets.replace(api_keys=inherited_keys)
     elif not key_file and (inherited_file := os.environ.get(KEY_FILE_VARIABLE)):
         key_file = settings.path(inherited_file)
+        key_files = [key_file]
+    if any(map(is_misread, key_files)) and (keys := _keys_in(key_files)):
+        key_file, secrets = copy, secrets.replace(api_keys=(*secrets.api_keys, *keys))
+        settings = _with_key_file(settings, copy)
     arguments, findings = arguments_for(settings, build)
     guarded = is_loopback(settings.host) or bool(key_file)
     arguments += _endpoints(settings, flags_of(build), guarded=guarded)
@@ -58,6 +72,18 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
         findings=tuple(findings),
         secrets=secrets,
     )
+
+
+def _keys_in(files: list[Path]) -> list[str]:
+    """None at all if one cannot be read, which the checks will say."""
+    with contextlib.suppress(KilnError):
+        return [key for file in files for key in read_keys(file)]
+    return []
+
+
+def _with_key_file(settings: Settings, file: Path) -> Settings:
+    others = (one for one in settings.arguments if one.option is not options.API_KEY_FILE)
+    return replace(settings, arguments=(*others, Argument.of(options.API_KEY_FILE, file)))
 
 
 def _endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:

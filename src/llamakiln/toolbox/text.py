@@ -7,15 +7,27 @@ from collections.abc import Iterable
 
 MIB = 1 << 20
 GIB = 1 << 30
+REMOVED = "[removed]"
 
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])"
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_URL_CREDENTIALS = re.compile(r"(\bhttps?://)[^/\s]*@", re.IGNORECASE)
+_URL_CREDENTIALS = re.compile(
+    r"(\bhttps?://)[^/\s]*@|(\b[a-z][a-z\d+.-]{1,20}://)[^/\s:@]*:[^/\s]*@", re.IGNORECASE
+)
+_QUERY_SECRET = re.compile(
+    r"([?&](?:\w*token|\w*key|sig|[\w-]*signature)=)[^\s\"'&]+", re.IGNORECASE
+)
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY)$", re.IGNORECASE
+    r"(?i:(^|_)(TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIALS?|API_?KEYS?)$|_KEY$)"
+    r"|(^|_)(KEY|PASS|AUTH)$|_PWD$|PASSWORD$"
+    r"|(^|_)(HF_TOKEN|SECRET|PASSWORD|API_?KEY)_(?!\w*(FILE|PATH|DIR)$)"
+)
+_SWITCH_VALUES = ("", "0", "1", "true", "false", "on", "off", "yes", "no")
+_SECRET_VALUE = re.compile(
+    r"(?:hf_|sk-|ghp_|github_pat_)[\w-]{16,}|[^\s/:@]+:[^\s/]+@[\w.-]+(:\d+)?/?"
 )
 
 
@@ -45,11 +57,17 @@ def last_lines(text: str, count: int = 6) -> str:
 
 def without_credentials(text: str) -> str:
     """Text whose web addresses carry no user name, password or token."""
-    return _URL_CREDENTIALS.sub(r"\1", text)
+    return _QUERY_SECRET.sub(r"\1", _URL_CREDENTIALS.sub(r"\1\2", text))
 
 
 def is_secret_name(variable: str) -> bool:
     return bool(_SECRET_NAME.search(variable))
+
+
+def is_secret(variable: str, value: str) -> bool:
+    """By its name, or by a value such as a token or a proxy's address with a password."""
+    by_value = _SECRET_VALUE.fullmatch(value) or without_credentials(value) != value
+    return value.lower() not in _SWITCH_VALUES and (is_secret_name(variable) or bool(by_value))
 
 
 def size(count: float) -> str:

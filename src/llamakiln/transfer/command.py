@@ -46,6 +46,8 @@ class Command:
     findings: tuple[Finding, ...] = ()
     unset: tuple[str, ...] = ()
     """Variables that were read without having a value."""
+    unread: tuple[str, ...] = ()
+    """A sentence for each sourced file that was left out, and so may have set them."""
     refusal: BadInput | None = None
     """Why it cannot be imported. That matters only if it is the one chosen."""
 

@@ -5,8 +5,8 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import yaml
@@ -14,9 +14,10 @@ import yaml
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, note, warning, worst_first
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_HOST, Argument
+from llamakiln.llamacpp.translation import for_the_newest
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
-from llamakiln.profiles.secrets import secret_variables_of
+from llamakiln.profiles.secrets import is_misread, key_files_of, secret_variables_of
 from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
@@ -165,7 +166,8 @@ def preset(start: Start) -> tuple[str, list[Finding]]:
     findings.append(
         note("export-usage", f"Serve it with: llama-server {options.MODELS_PRESET.flag} FILE")
     )
-    lines = ["version = 1", "", f"[{start.name}]", *(f"{k} = {v}" for k, v in settings.items())]
+    # No `version` above the section: some routers would list a model named "default" for it.
+    lines = [f"[{start.name}]", *(f"{k} = {v}" for k, v in settings.items())]
     return "\n".join(lines) + "\n", findings
 
 
@@ -209,6 +211,7 @@ def export_profile(name: str, profile: Profile, form: str, build: Build | None) 
         fix = suggestion(form, FORMS) or f"Use {listed(FORMS, 'or')}."
         raise BadInput("export-unsupported", f"There is no export named {form}.", fix)
     start, findings = _start(name, profile, build)
+    start = replace(start, arguments=[argument.without_secret for argument in start.arguments])
     text, remarks = _WRITERS[form](start)
     return Export(text=text, findings=worst_first([*findings, *remarks, *_secrets(profile)]))
 
@@ -223,7 +226,7 @@ def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, lis
     cwd, env = settings.cwd, dict(settings.env)
     if build is None:
         remark = note("build-missing", "There is no build, so it starts the llama-server on PATH.")
-        start = Start(name, "llama-server", list(settings.arguments), env, "", cwd, profile.restart)
+        start = Start(name, "llama-server", for_the_newest(settings), env, "", cwd, profile.restart)
         return start, [remark]
     arguments, findings = arguments_for(settings, build)
     program, libraries = build.server, build.library_path()
@@ -245,10 +248,19 @@ def _moved(libraries: str, old: Path, new: Path) -> str:
     return ":".join(str(new) if folder == str(old) else folder for folder in libraries.split(":"))
 
 
-def _secrets(profile: Profile) -> list[Finding]:
+def _secrets(profile: Profile) -> Iterator[Finding]:
     names = [options.KEY_VARIABLE] if profile.without_secrets()[2].api_keys else []
     with contextlib.suppress(KilnError):
         names += secret_variables_of(profile)
-    message = f"The export leaves out the secret {listed(names)}."
-    fix = "Set that in the environment where the server starts."
-    return [warning("secret-left-out", message, fix)] if names else []
+    if names:
+        message = f"The export leaves out the secret {listed(names)}."
+        fix = "Set that in the environment where the server starts."
+        yield warning("secret-left-out", message, fix)
+    for argument in profile.settings.arguments:
+        if argument.without_secret != argument:
+            message = f"The export leaves out the secret in the value of {argument.flag}."
+            yield warning("secret-left-out", message, "Put it back by hand.")
+    for file in filter(is_misread, key_files_of(profile)):
+        message = f"Started this way, llama-server would misread {file} and reject its keys."
+        fix = "Save it as UTF-8 with LF line endings, no byte-order mark and no blanks."
+        yield warning("file-invalid", message, fix)

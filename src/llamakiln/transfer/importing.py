@@ -30,10 +30,11 @@ _LIKE_A_FILE = re.compile(r"\.\.?/.*|[^\s=]+\.[a-z]{3,5}")
 
 
 _SHELL, _UNIT, _YAML, _PRESET = "shell script", "systemd unit", "YAML file", "router preset"
-_BATCH, _POWERSHELL = "Windows batch file", "PowerShell script"
+_BATCH, _POWERSHELL, _QUADLET = "Windows batch file", "PowerShell script", "Podman quadlet"
 _MODEL_FLAGS = "|".join(options.MODEL.on_flags)
 _SIGNS = (
     (_SHELL, "", r"\A#!.*\b(ba|z|da|k)?sh\b|<<-?\s*['\"]?[A-Z]+\b"),
+    (_QUADLET, ".container", r"^ *\[Container\]"),
     (_UNIT, ".service", r"^ *(\[Service\]|ExecStart *=)"),
     (_YAML, ".yaml .yml", r"^(services|models|macros):|^ *cmd:"),
     (_PRESET, ".ini", r"^\[[^\s\]][^\]\n]*\]([ \t]+[;#].*)?[ \t]*$"),
@@ -44,6 +45,9 @@ _SIGNS = (
 _OTHER_LANGUAGES = (
     ("a Python program", r"\A#!.*python|^import \w+$|^from [\w.]+ import "),
     ("a Dockerfile", r"^FROM \S+"),
+    ("a systemd unit that starts no program itself", r"^\[(Unit|Socket|Timer|Pod|Kube)\]"),
+    ("a supervisord configuration", r"^\[program:"),
+    ("a desktop entry", r"^\[Desktop Entry\]"),
     ("a fish script", r"\A#!.*fish|^set -[gl]?x [A-Z]"),
     ("a JSON file", r'\A\s*\{\s*"'),
     ("a llamakiln profile: copy it into the profiles folder", r"^format = \d+\s*$"),
@@ -114,12 +118,16 @@ def _unset(command: Command, profile: Profile) -> list[Finding]:
         return []
     subject = f"{listed(names)} {'is' if len(names) == 1 else 'are'} not set"
     fix = "Set variables in the environment, and give a script's own arguments after --."
+
+    def refusal(gap: str) -> BadInput:
+        return unsupported(" ".join([f"{subject}, which leaves {gap}.", *command.unread]), fix)
+
     for argument in arguments_in(command.argv):
         option = argument.option
         if option and (option.key or option.is_free_text) and not argument.text:
-            raise unsupported(f"{subject}, which leaves {argument.flag} without a value.", fix)
+            raise refusal(f"{argument.flag} without a value")
     if not profile.settings.names_a_model:
-        raise unsupported(f"{subject}, which leaves the command without a model.", fix)
+        raise refusal("the command without a model")
     return [warning("import-assumed", f"{subject}, and so stood for nothing.", fix)]
 
 
@@ -194,9 +202,9 @@ def import_text(
     try:
         command = _chosen(_commands(form, text, source, arguments), entry, form)
         if command.container and not from_container:
+            kind = form if form == _QUADLET else "Docker container (docker run or Compose)"
             raise unsupported(
-                "This is a Docker container (docker run or Compose), so its paths and its port "
-                "are not this machine's.",
+                f"This is a {kind}, so its paths and its port are not this machine's.",
                 Fix.by(
                     "retry", "Have its mounts and published port translated.", from_container=""
                 ),
@@ -225,6 +233,8 @@ def _form_of(text: str, source: Path | None) -> str:
 def _commands(form: str, text: str, source: Path | None, arguments: Sequence[str]) -> list[Command]:
     if form == _UNIT:
         return systemd.commands_in_unit(text, source, os.environ)
+    if form == _QUADLET:
+        return systemd.commands_in_quadlet(text, source, os.environ)
     if form == _YAML:
         return commands_in_yaml(text, source, os.environ)
     if form == _PRESET:

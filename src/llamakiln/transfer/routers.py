@@ -9,17 +9,26 @@ from typing import Any
 
 import yaml
 
-from llamakiln.findings import BadInput, note
+from llamakiln.findings import BadInput, Finding, note, warning
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.llamacpp.values import on_off_or_auto, switch
+from llamakiln.toolbox.text import listed
 from llamakiln.transfer.command import Command, Container, read_beside, settings_in, unsupported
 from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.scope import check_length
 from llamakiln.transfer.shell.script import commands_in_words
 
-_ROUTER_ONLY = ("version", "load-on-startup", "stop-timeout", "dedup-cache-models")
+_ROUTER_ONLY = ("load-on-startup", "stop-timeout", "dedup-cache-models")
 
+# Those that an import uses, or that only tell llama-swap how to reach and to list the server.
+_SWAP_ENTRY_KEYS = ("cmd", "env", "macros", "proxy", "checkEndpoint", "name", "description")
+_SWAP_BEHAVIOUR = ("groups", "matrix", "hooks", "globalTTL", "apiKeys")
+_INSTEAD_OF_SWAPS = {
+    "apiKeys": "Give the profile a key of its own.",
+    "aliases": "The server answers to any name, and the profile's alias is the one it reports.",
+    "ttl": f"{options.SLEEP_SECONDS.flag} in args frees the cards of an idle server.",
+}
 _FIRST_SWAP_PORT = 5800
 _DEEPEST_MACRO = 10
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
@@ -34,7 +43,7 @@ def commands_in_preset(text: str) -> list[Command]:
             section = header[1].strip()
             sections[section] = {}
         elif setting := re.match(r"\s*([A-Za-z_][\w.-]*)\s*=([^;#]*)", line):
-            if setting[1] not in _ROUTER_ONLY:
+            if setting[1] != "version":
                 sections.setdefault(section, {})[setting[1]] = setting[2].strip()
         elif line.strip()[:1] not in ("", ";", "#"):
             message = f"Line {number} of this router preset is not a section or a setting."
@@ -50,12 +59,16 @@ def _command(name: str, settings: dict[str, str]) -> Command:
     for key, value in settings.items():
         if key.isupper() and "_" in key:
             env[key] = value
-        else:
+        elif key not in _ROUTER_ONLY:
             argv += _words(key, value)
     given = Settings.of(argv, env)
     if "/" in name and options.MODEL not in given and options.REPOSITORY not in given:
         argv += [options.REPOSITORY.flag, name]
-    return Command("", tuple(argv), env, label=name)
+    findings = []
+    if lost := [key for key in settings if key in _ROUTER_ONLY]:
+        message = f"A profile has no place for the router's {listed(lost)}."
+        findings.append(warning("import-dropped", message))
+    return Command("", tuple(argv), env, label=name, findings=tuple(findings))
 
 
 def _words(key: str, value: str) -> list[str]:
@@ -136,8 +149,22 @@ def _swap_entries(document: dict[str, Any], inherited: Mapping[str, str]) -> lis
         if "${PORT}" in line:
             chosen = note("import-assumed", f"${{PORT}} became {taken}, as it would in llama-swap.")
             command = replace(command, findings=(*command.findings, chosen))
-        found.append(replace(command, label=name))
+        dropped = _dropped_from_swap(name, entries[name], document if "models" in document else {})
+        found.append(replace(command, label=name, findings=(*command.findings, *dropped)))
     return found
+
+
+def _dropped_from_swap(name: str, entry: dict[str, Any], document: dict[str, Any]) -> list[Finding]:
+    """What llama-swap itself does for a model, which is no part of its command."""
+    lost = [key for key in entry if key not in _SWAP_ENTRY_KEYS and entry[key]]
+    for key in _SWAP_BEHAVIOUR:
+        groups = _table(document.get(key)).values() if key == "groups" else ()
+        is_member = any(name in map(_text, _list(_table(one).get("members"))) for one in groups)
+        if document.get(key) and (is_member or key != "groups"):
+            lost.append(key)
+    fixes = [fix for key, fix in _INSTEAD_OF_SWAPS.items() if key in lost]
+    message = f"A profile has no place for llama-swap's {listed(lost)}."
+    return [warning("import-dropped", message, " ".join(fixes))] if lost else []
 
 
 def _with_macros(text: str, macros: Mapping[str, str]) -> str:

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import pwd
 import re
 import socket
 from collections.abc import Mapping
@@ -10,11 +11,21 @@ from pathlib import Path
 
 from llamakiln.findings import Finding, note, warning
 from llamakiln.transfer.command import Command, read_beside, settings_in, unsupported
+from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.script import commands_in_words
 from llamakiln.transfer.shell.syntax import unescaped
 
 _WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\\.|[^\s"'\\])+|(\S)""")
 _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'|((?:\\.|[^"'\\])+)""")
+_PODMAN_FLAGS = {
+    "Volume": "--volume",
+    "Mount": "--mount",
+    "PublishPort": "--publish",
+    "Network": "--network",
+    "Environment": "--env",
+    "EnvironmentFile": "--env-file",
+    "Entrypoint": "--entrypoint",
+}
 _LOST = re.compile(r"ExecStartPre|ExecStartPost|CPUAffinity|NUMA\w+|Nice|Limit\w+|Memory\w+")
 
 
@@ -32,27 +43,36 @@ def _escape(found: re.Match[str]) -> str:
     return {"\\s": " ", "\\;": ";"}.get(found[0]) or unescaped(found[0])
 
 
-def _service_section(text: str) -> dict[str, list[str]]:
+def _section(text: str, wanted: str) -> dict[str, list[str]]:
     """Every value of each key. An empty one starts the list again, as in a drop-in."""
     lines = [line.strip() for line in text.split("\n") if not line.lstrip().startswith(("#", ";"))]
-    section, values = "[Service]", dict[str, list[str]]()
+    section, values = wanted, dict[str, list[str]]()
     for line in re.sub(r"(?<!\\)((?:\\\\)*)\\(\n|\Z)", r"\1 ", "\n".join(lines)).split("\n"):
         key, equals, value = (part.strip() for part in line.partition("="))
         if line.startswith("["):
             section = line
-        elif equals and section == "[Service]":
+        elif equals and section == wanted:
             values[key] = [*values.get(key, ()), value] if value else []
     return values
 
 
+def _account(named: str) -> tuple[str, str]:
+    """The name and the home of the user that a unit runs as."""
+    if named in ("", "%u", "%U"):
+        return getpass.getuser(), os.path.expanduser("~")  # noqa: PTH111
+    try:
+        entry = pwd.getpwuid(int(named)) if named.isdecimal() else pwd.getpwnam(named)
+    except (KeyError, OverflowError):
+        return named, f"/home/{named}"
+    return entry.pw_name, entry.pw_dir
+
+
 class _Unit:
     def __init__(self, text: str, path: Path | None, inherited: Mapping[str, str]) -> None:
-        self.values = _service_section(text)
+        self.values = _section(text, "[Service]")
         self.findings: list[Finding] = []
-        user = self.last("User") or getpass.getuser()
-        home = os.path.expanduser(f"~{user}" if self.last("User") else "~")  # noqa: PTH111
-        home = f"/home/{user}" if home.startswith("~") else home
         stem = path.stem if path else ""
+        user, home = _account(self.last("User").replace("%i", stem.partition("@")[2]))
         self.given = {"HOME": home, "USER": user, "LOGNAME": user}
         """What systemd itself puts in the environment."""
         self._specifiers = {
@@ -129,6 +149,25 @@ def commands_in_unit(text: str, path: Path | None, inherited: Mapping[str, str])
         )
         for command in commands_in_words([program, *rest], env, unit.folder(), unit.given)
     ]
+
+
+def commands_in_quadlet(
+    text: str, path: Path | None, inherited: Mapping[str, str]
+) -> list[Command]:
+    """As the `podman run` that Podman makes of it."""
+    unit, container = _Unit(text, path, inherited), _section(text, "[Container]")
+
+    def words(key: str) -> list[str]:
+        return [
+            unit.specified(word) for line in container.get(key, ()) for word in unit_words(line)
+        ]
+
+    given = [f"{flag}={word}" for key, flag in _PODMAN_FLAGS.items() for word in words(key)]
+    run = ["run", *given, *words("PodmanArgs"), *words("Image")[-1:], *words("Exec")]
+    command = containers.from_run(run, inherited)
+    if command is None:
+        raise unsupported("This Podman quadlet starts no image of llama.cpp's server.")
+    return [replace(command, restart=unit.last("Restart") not in ("", "no"))]
 
 
 def _expanded(word: str, env: Mapping[str, str], unset: list[str]) -> list[str]:

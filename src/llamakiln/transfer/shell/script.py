@@ -133,6 +133,7 @@ class Script(Flow):
         super().__init__(scope)
         self._pasted = pasted
         self._unset: list[str] = []
+        self._unread: list[str] = []
         self._locals: list[dict[str, dict[str, str] | None]] = []
         self._after_server = False
         self.last_server_line = 0
@@ -218,9 +219,12 @@ class Script(Flow):
         statements = parse(text or "", line).parts
         if text is not None and all(statement.kind in _ONLY_SETTINGS for statement in statements):
             return self.run_all(statements)
-        shown = "A file" if why_unknown(path) else path
-        why = "could not be read" if text is None else "does more than set variables"
-        message = f"{shown}, sourced on line {line}, {why}, so it was left out."
+        if why_unknown(path):
+            message = f"The source on line {line} reads what only running the script would tell."
+        else:
+            why = "could not be read" if text is None else "does more than set variables"
+            message = f"{path}, sourced on line {line}, {why}, so it was left out."
+        self._unread.append(message)
         self.findings.append(
             warning("import-dropped", message, "Add any variables that the server needs to [env].")
         )
@@ -271,6 +275,7 @@ class Script(Flow):
                 label=str(line),
                 findings=(*command.findings, *inner.findings),
                 unset=(*self._unset, *unset),
+                unread=tuple(self._unread),
             )
             self.commands.append(_checked(command))
             self._after_server = True
@@ -300,7 +305,9 @@ class Script(Flow):
         """The servers that were started, each with the findings about the whole script."""
         if not self.commands:
             raise unsupported(
-                f"There is no llama-server command here. {self.near_miss}".strip(),
+                " ".join(
+                    ["There is no llama-server command here.", *self._unread, self.near_miss]
+                ).strip(),
                 Fix.by(
                     "import-running",
                     "Give the script its own arguments, paste the command alone, "
