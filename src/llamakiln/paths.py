@@ -38,6 +38,17 @@ def state_dir() -> Path:
     return _folder("state", platformdirs.user_state_dir(_APP))
 
 
+def after_a_move(path: Path, folder: Path) -> Path:
+    """Where a path into one of our folders leads now, if it was recorded before they were moved."""
+    owners = (_APP, "config", "data")
+    for above in path.parents:
+        if above.name == folder.name and above.parent.name in owners:
+            moved = folder / path.relative_to(above)
+            if os.path.exists(moved) and not os.path.exists(path):  # noqa: PTH110
+                return moved
+    return path
+
+
 def bundled(name: str) -> Path:
     """A folder that ships with the product, in a wheel or in a checkout."""
     package = Path(__file__).resolve().parent

@@ -54,6 +54,19 @@ def test_a_runtime_that_is_here_serves_the_next_build_with_no_network(archive, h
     assert ask("builds", "import", archive, "--name", "again")["ok"]
 
 
+@pytest.mark.parametrize("leaves_a_link", [True, False])
+def test_a_build_keeps_its_fetched_runtime_when_the_folders_move(
+    archive, home, tmp_path, monkeypatch, leaves_a_link
+):
+    call("builds", "import", archive, "--fetch")
+    if leaves_a_link:
+        (home / "data").symlink_to(shutil.move(home / "data", tmp_path / "larger"))
+    else:
+        monkeypatch.setenv("LLAMAKILN_HOME", str(shutil.move(home, tmp_path / "larger")))
+    assert ask("verify", "theirs")["ok"]
+    call("toolchain", "remove", toolchains()[0].name, "--force", status=1)
+
+
 async def test_the_app_offers_it_too(archive):
     async with opened("builds") as pilot:
         await until(pilot, "No builds yet")

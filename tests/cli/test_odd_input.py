@@ -37,13 +37,13 @@ def test_a_profile_is_never_written_too_large_to_read_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", [("profile", "export", "chat"), ("report", "chat"), ("detect",)]
+    "command", ["profile export chat -o", "builds export b", "explain", "profile import"]
 )
 def test_a_link_that_loops_is_a_bad_path(tmp_path, command):
     saved_profile(tmp_path)
+    stored("b")
     (loop := tmp_path / "loop").symlink_to(loop)
-    flag = "--save" if command == ("detect",) else "-o"
-    said = call(*command, flag, loop, status=2)
+    said = call(*command.split(), loop, status=2)
     assert "symbolic links" in said.stderr
     assert loop.is_symlink()
 
@@ -56,13 +56,13 @@ def test_words_that_follow_no_flag_are_refused(tmp_path):
     assert (load_profile("chat"), profile_names()) == (before, ["chat"])
 
 
-@pytest.mark.parametrize("number", [13, 28])
-def test_only_trouble_with_our_own_folders_is_mended_by_moving_them(tmp_path, number):
+@pytest.mark.parametrize(("number", "words"), [(13, "LLAMAKILN_HOME"), (28, "llamakiln's folders")])
+def test_only_trouble_with_our_own_folders_is_mended_by_moving_them(tmp_path, number, words):
     def advice(path):
         return from_os_error(OSError(number, "No", str(path))).finding.fix.text
 
-    assert "LLAMAKILN_HOME" in advice(profile_path("chat"))
-    assert "LLAMAKILN_HOME" not in advice(tmp_path / "someone else's.log")
+    assert words in advice(profile_path("chat"))
+    assert words not in advice(tmp_path / "someone else's.log")
 
 
 def test_a_draft_is_shown_with_the_flag_that_turns_it_on(tmp_path):

@@ -119,7 +119,9 @@ def test_the_server_still_gets_a_variable_that_was_put_away():
 def test_nothing_else_of_llama_cpps_is_taken_for_a_secret(generation):
     variables = set(re.findall(r"env: (\w+)", (HELP / f"{generation}.txt").read_text()))
     variables |= {"PWD", "TOKENIZERS_PARALLELISM", "HF_TOKEN_PATH", "SSH_AUTH_SOCK"}
-    assert {name for name in variables if is_secret(name, "1")} == {"HF_TOKEN", "LLAMA_API_KEY"}
+    assert not is_secret("LLAMA_ARG_CORS_CREDENTIALS", "true")
+    hidden = {name for name in variables - {"LLAMA_ARG_CORS_CREDENTIALS"} if is_secret(name, "x")}
+    assert hidden == {"HF_TOKEN", "LLAMA_API_KEY"}
     others = [flag for flag in flags(generation).by_name if flag not in options.BY_FLAG]
     assert len(others) > 50
     assert not [
@@ -127,17 +129,19 @@ def test_nothing_else_of_llama_cpps_is_taken_for_a_secret(generation):
     ]
 
 
-@pytest.mark.parametrize("mistake", ["context = lots", "contxt = 1", 'context = "lots"'])
+@pytest.mark.parametrize(
+    "mistake", ["context = lots", "contxt = 1", 'context = "lots"', 'build = "gone"']
+)
 @pytest.mark.parametrize("key", ['api_key = "hush"', 'args = ["--api-key", "hush"]'])
 def test_a_profile_with_a_key_is_made_private_whatever_else_is_wrong(key, mistake):
     path = written(f'model = "m.gguf"\n{key}\n{mistake}\n')
-    said = call("profile", "check", "p", status=2)
+    said = call("profile", "check", "p", status=(1, 2))
     assert (path.stat().st_mode & 0o777, "hush" in said.stderr) == (0o600, False)
 
 
 def test_a_profile_without_one_keeps_its_mode():
     path = written('# The key is elsewhere.\nmodel = "m"\napi_key_file = "k"\nargs = "--top-k 4"\n')
-    saved.load_profile("p")
+    call("profile", "check", "p", status=(1, 2))
     assert path.stat().st_mode & 0o777 == 0o644
 
 

@@ -15,7 +15,7 @@ _BAD_PATH = (errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 MAKE_ROOM = Fix.by(
     "prune",
-    "Move llamakiln's folders to a larger disk and point LLAMAKILN_HOME there, or free some space.",
+    "Move llamakiln's folders to a larger disk, with links in their place, or free some space.",
 )
 
 

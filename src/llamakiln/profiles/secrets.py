@@ -1,7 +1,6 @@
 """API keys and tokens, kept in files that only their owner can read."""
 
 import contextlib
-import os
 import re
 import secrets
 from pathlib import Path
@@ -100,10 +99,8 @@ def with_files_found(profile: Profile) -> Profile:
     """Its private files are named by their whole path, which a move of our folders outdates."""
     for key in ("api_key_file", "secret_env_file"):
         named = Path(getattr(profile, key) or "")
-        was_ours = named.parent.parts[-2:] in (("config", "keys"), ("llamakiln", "keys"))
-        here = keys_dir() / named.name
-        if was_ours and not os.path.exists(profile.settings.path(str(named))) and here.is_file():  # noqa: PTH110
-            profile = profile.replace(**{key: str(here)})
+        if named.is_absolute() and (moved := paths.after_a_move(named, keys_dir())) != named:
+            profile = profile.replace(**{key: str(moved)})
     return profile
 
 

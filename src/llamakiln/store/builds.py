@@ -76,7 +76,11 @@ def existing_name(name: str) -> str:
 def get_build(name: str = CURRENT) -> Build:
     folder = builds_dir() / existing_name(name)
     fix = Fix.by("remove-build", "Remove it.", folder.name)
-    return Build(path=folder, manifest=read_document(folder / MANIFEST, Manifest, "manifest", fix))
+    manifest = read_document(folder / MANIFEST, Manifest, "manifest", fix)
+    libraries = [paths.after_a_move(one, paths.toolchains_dir()) for one in manifest.library_dirs]
+    if tuple(libraries) != manifest.library_dirs:
+        manifest = manifest.replace(library_dirs=libraries)
+    return Build(path=folder, manifest=manifest)
 
 
 def build_if_any(name: str) -> Build | None:

@@ -304,10 +304,9 @@ class Script(Flow):
     def found(self) -> list[Command]:
         """The servers that were started, each with the findings about the whole script."""
         if not self.commands:
+            reasons = " ".join([*self._unread, self.near_miss])
             raise unsupported(
-                " ".join(
-                    ["There is no llama-server command here.", *self._unread, self.near_miss]
-                ).strip(),
+                f"There is no llama-server command here. {reasons}".strip(),
                 Fix.by(
                     "import-running",
                     "Give the script its own arguments, paste the command alone, "
