@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import signal
 import subprocess
 import sys
 import threading
@@ -125,13 +126,16 @@ def test_a_hundred_kills_leave_the_store_whole(tree, home):
     started = time.monotonic()
     assert start_build(tree, "--name", "first").wait() == 0
     span, moments = time.monotonic() - started, random.Random(9)
+    mid_build = 0
     for _ in range(100):
         command = start_build(tree)
         with contextlib.suppress(subprocess.TimeoutExpired):
             assert command.wait(moments.uniform(0.2, 1.0) * span) == 0
+        was_compiling = bool(processes_in(home / "cache/work"))
         command.kill()
-        command.wait()
+        mid_build += command.wait() == -signal.SIGKILL and was_compiling
         eventually(lambda: not processes_in(home))
+    assert mid_build >= 10
     whole, broken = builds.list_builds()
     assert (broken, builds.current_name()) == ({}, "first")
     for one in whole:

@@ -42,10 +42,7 @@ def test_tells_cuda_13_from_cuda_12_without_a_runtime_to_go_by(sample):
     toolkits = {
         image.toolkit for one in read_binary(FATBINS / sample).containers for image in one.images
     }
-    if sample == "cuda13.5-concat.fatbin" or not sample.startswith("cuda13"):
-        assert toolkits <= {Version.of(int(sample[4:6])), None}
-    else:
-        assert toolkits == {Version.of(13)}
+    assert toolkits == {Version.of(int(sample[4:6]))}
 
 
 def test_agrees_with_cuobjdump_on_a_real_llama_cpp_backend(lab):

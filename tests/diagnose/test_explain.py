@@ -137,7 +137,7 @@ def test_a_kill_means_what_its_surroundings_say():
         ("CUDA error: a PTX JIT compilation failed", "ptx-too-new"),
         ("CUDA error: the library was not initialized", "gpu-out-of-memory"),
         ("CUDA error: uncorrectable ECC error encountered", "gpu-lost"),
-        ("ggml-cuda/fattn.cu:88: fatal error", "kv-type-unsupported"),
+        ("ggml-cuda/fattn.cu:88: fatal error", "assertion-failed"),
         ("invalid value for main_gpu: 0 (available devices: 0)", "no-gpu-visible"),
     ],
 )
@@ -229,7 +229,8 @@ def test_an_excerpt_is_numbered_like_the_log(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"GGUF\x03\0\0\0", b"\x7fELF\x02", gzip.compress(FILLER.encode() * 999)[:-30]]
+    "content",
+    [b"GGUF\x03\0\0\0", b"\x7fELF\x02", gzip.compress(FILLER.encode() * 999, mtime=0)[:-30]],
 )
 def test_what_is_not_a_whole_log_is_refused(content, tmp_path):
     (tmp_path / "file").write_bytes(content)
@@ -267,7 +268,8 @@ def test_the_command_reads_a_file_or_a_pipe(kiln, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b" \r\n\n", "".encode("utf-8-sig"), "\n".encode("utf-16"), gzip.compress(b"")]
+    "content",
+    [b"", b" \r\n\n", "".encode("utf-8-sig"), "\n".encode("utf-16"), gzip.compress(b"", mtime=0)],
 )
 def test_an_empty_log_gets_no_clean_bill(content, kiln, tmp_path):
     (tmp_path / "empty.log").write_bytes(content)
@@ -279,3 +281,26 @@ def test_an_empty_log_gets_no_clean_bill(content, kiln, tmp_path):
 def test_only_a_log_with_nothing_to_report_gets_a_tick(kiln):
     assert "✓ No failure" in kiln("explain", "-", input=READY).stdout
     assert "✓" not in kiln("explain", "-", input=f"{MARKED}\n{READY}").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("#3  0x00007f01 in ggml_abort () from libggml-base.so", "assertion-failed"),
+        (
+            "#3  0x7f in ggml_abort ()\n#4  0x7f in ggml_backend_rpc_synchronize ()",
+            "rpc-worker-failed",
+        ),
+        ("  Could not find GIT_EXE using the following names: git", "dependency-missing"),
+        ("     Active: failed (Result: exit-code) since Tue", "unknown"),
+        ("mold: error: undefined symbol: frobnicate", "unknown"),
+        (
+            "/a/compiler_compat/ld: a.so: undefined reference to `cudaFree@libcudart.so.12'",
+            "conda-toolchain",
+        ),
+        ("allocating 900.00 MiB on device 0: cudaMalloc failed: ou", "gpu-out-of-memory"),
+        ('response: {"error":{"code":404,"message":"File Not Found"}}', "request-failed"),
+    ],
+)
+def test_a_fragment_of_a_failure_is_a_failure(text, cause):
+    assert gist(text)[0][:2] == (cause, "error")

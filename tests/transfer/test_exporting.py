@@ -1,8 +1,10 @@
+import contextlib
 import os
 import re
 import shlex
 import subprocess
 
+import httpx
 import pytest
 import yaml
 from hypothesis import given, settings
@@ -11,10 +13,12 @@ from hypothesis import strategies as st
 from llamakiln.findings import Refused
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile
+from llamakiln.server.launch import spare_port
 from llamakiln.transfer.exporting import FORMS, export_profile
 from llamakiln.transfer.importing import import_text
 from support.lab import program
 from support.launches import meaning, really_run, recorder, recording_build
+from support.serving import eventually
 
 AWKWARD = [
     "it's",
@@ -104,6 +108,24 @@ def test_a_preset_imports_as_the_same_options():
     back = import_text(export_profile("p", profile, "preset", None).text).profile
     expected = profile.changed(args="-fa on --jinja -ot a=CPU,b=CPU")
     assert meaning(back.settings.argv) == meaning(expected.settings.argv)
+
+
+def test_a_real_router_finds_one_model_in_an_exported_preset(lab, tmp_path):
+    file, port = tmp_path / "p.ini", spare_port()
+    file.write_text(export_profile("p", Profile(model="/m.gguf"), "preset", None).text)
+    argv = [lab("server-apr") / "bin/llama-server", "--models-preset", file, "--port", str(port)]
+
+    def listed():
+        with contextlib.suppress(httpx.HTTPError):
+            answer = httpx.get(f"http://127.0.0.1:{port}/models").raise_for_status()
+            return [model["id"] for model in answer.json()["data"]]
+
+    with subprocess.Popen(argv, env={"HOME": str(tmp_path)}, stderr=subprocess.DEVNULL) as router:
+        try:
+            eventually(listed, 60)
+            assert listed() == ["p"]
+        finally:
+            router.terminate()
 
 
 @pytest.mark.parametrize(("form", "value"), [("preset", "top_k;temp"), ("llama-swap", "${x}")])

@@ -58,6 +58,8 @@ LANDMARKS = {
         r"CMake Error|Configuring incomplete|CMake Generate step failed",
         r"ninja: build stopped: [^i]|ninja: error",
         r"make(\[\d+\])?: \*\*\* .*(Error|Stop|Killed)",
+        r"\b(mold|ld\.(lld|gold|bfd)|lld): (error|fatal): ",
+        r"Active: failed |\(code=(dumped|killed), signal=(SEGV|ABRT|BUS|FPE|ILL|KILL)\)",
         r"ld returned \d+ exit status|errors? detected in the compilation|Failed building wheel",
         r"exiting due to |model_load_failed|main: error: |Failed to load model from file",
         r"failed to (initialize (router models|HTTP server)|load models on startup)",

@@ -62,7 +62,8 @@ class Argument:
     @property
     def is_named_secret(self) -> bool:
         """A flag that we do not know, such as some fork's --password."""
-        return not self.option and is_secret_name(self.flag.lstrip("-").replace("-", "_").upper())
+        name = self.flag.lstrip("-").replace("-", "_").upper()
+        return not self.option and is_secret_name(name) and not name.endswith("CORS_CREDENTIALS")
 
     @property
     def without_secret(self) -> "Argument":
