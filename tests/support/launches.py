@@ -39,6 +39,7 @@ def recorder(folder, generation=None):
     show_help = f'[ "$1" = --help ] && exec cat "{HELP}/{generation}.txt"\n' if generation else ""
     program.write_text(
         f"#!/bin/sh\n{show_help}"
+        '[ -n "$RECORD" ] || exit 0\n'
         'printf "%s\\0" "$@" > "$RECORD.argv"; env -0 > "$RECORD.env"; pwd > "$RECORD.cwd"\n'
     )
     program.chmod(0o755)
