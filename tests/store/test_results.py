@@ -26,7 +26,7 @@ from support.cli import ask, call
 from support.failing import saved_profile, serve_requests
 from support.lab import model_file, ready_server
 from support.serving import eventually
-from support.tui import click_on, opened, until
+from support.tui import click_on, opened, shows, until
 from support.upstream import CODE, CUDA, quick_request, upstream
 
 FORMATS = Path(__file__).parents[1] / "data/formats"
@@ -122,6 +122,7 @@ def test_a_real_server_is_tested_by_its_first_answer_and_blamed_for_a_fault(tmp_
     finally:
         servers.stop(server)
     assert standings() == {"real": "crashed"}
+    assert "SIGSEGV" in call("builds", "show", "real").stdout
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
@@ -187,6 +188,14 @@ async def test_so_does_the_app(crashed):
         assert builds.current_name() == "good"
         await click_on(pilot, "Use it")
         await until(pilot, lambda: builds.current_name() == "bad")
+
+
+async def test_a_crashed_build_is_never_called_ready(crashed):
+    builds.use_build("bad")
+    assert "✓" not in call("profile", "check", "chat").stdout
+    async with opened("launch") as pilot:
+        await until(pilot, "launch it all the same")
+        assert not shows(pilot, "Ready")
 
 
 def test_the_fix_that_goes_back_warns_like_any_other_choice(crashed, nvml):

@@ -233,7 +233,7 @@ def check(
 ) -> None:
     """Run the checks before launch, and start nothing."""
     from llamakiln.cli import output
-    from llamakiln.launch.run import check_launch
+    from llamakiln.launch.run import check_launch, is_doubtful
     from llamakiln.store.builds import get_build
 
     prepared = check_launch(name, build=get_build(build) if build else None)
@@ -242,7 +242,9 @@ def check(
         output.print_json(found)
     else:
         output.show_findings(prepared.findings)
-        if prepared.ok:
+        if prepared.ok and is_doubtful(prepared.findings):
+            output.show(output.marked("note", f"{name} can be launched all the same."))
+        elif prepared.ok:
             output.show(output.marked("ok", f"{name} can start on build {prepared.build.name}."))
     if not prepared.ok:
         raise typer.Exit(prepared.refusal().exit_status)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from llamakiln import diagnose
@@ -50,6 +50,12 @@ _BAD_FILES = (
 )
 _DOWNLOAD_POLL_SECONDS = 0.5
 _START_OF_LOG = 4 * MIB
+
+
+def is_doubtful(findings: Iterable[Finding]) -> bool:
+    """Whether a warning, which bars no launch, is a reason to expect that it will fail."""
+    doubts = ("build-failed-here", "gpu-out-of-memory", "host-out-of-memory")
+    return any(one.severity == "warning" and one.cause in doubts for one in findings)
 
 
 @dataclass(frozen=True)

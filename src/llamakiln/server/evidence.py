@@ -12,7 +12,14 @@ from llamakiln.diagnose.explain import CPU_FALLBACK
 from llamakiln.server.history import last_good_build
 from llamakiln.server.supervisor.records import ENOUGH_REQUESTS, Run
 from llamakiln.store.builds import get_build
-from llamakiln.store.results import Failure, MachineResult, Pass, is_builds_fault, record_run
+from llamakiln.store.results import (
+    Failure,
+    MachineResult,
+    Pass,
+    is_builds_fault,
+    record_run,
+    what_went_wrong,
+)
 
 
 def evidence_of(run: Run, log: Path, *, needs_gpu: bool) -> Failure | Pass | None:
@@ -36,7 +43,7 @@ def _failure(run: Run) -> Failure | None:
         work="run",
         symptom="crash",
         cause=cause,
-        message=run.error.message,
+        message=what_went_wrong(cause, run.error.message, run.status),
         requests=run.requests,
     )
 

@@ -15,6 +15,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.store.builds import Work, store_lock
 from llamakiln.store.manifest import Build, Moment
 from llamakiln.toolbox.documents import read_document, write_document
+from llamakiln.toolbox.text import describe_exit
 from llamakiln.values import Value
 
 RESULTS = "machines.json"
@@ -56,6 +57,11 @@ def is_builds_fault(cause: str, status: int | None, *, ready: bool, works_elsewh
         return False
     # llama.cpp also refuses settings by aborting, but only while it loads.
     return works_elsewhere or status == -signal.SIGSEGV or (ready and bool(status))
+
+
+def what_went_wrong(cause: str, message: str, status: int | None) -> str:
+    """Where the log names no cause, how the server died says more."""
+    return f"The server {describe_exit(status)}." if cause == "unknown" and status else message
 
 
 def _occasion(work: str, profile: str | None) -> str:
@@ -141,6 +147,10 @@ class MachineResult(Value):
     steps: tuple[Step, ...] = ()
     failures: tuple[Failure, ...] = ()
     """The latest of each profile that no pass has cleared, oldest first."""
+
+    @property
+    def has_failed_check(self) -> bool:
+        return any(step.status == "failed" for step in self.steps)
 
     @property
     def is_ruled_out(self) -> bool:
@@ -229,7 +239,7 @@ def record_run(build: Build, machine: MachineResult, run: Failure | Pass) -> Non
         note = f"It answered requests {_occasion(run.work, run.profile)}."
         result = machine.replace(status="tested", note=note, when=datetime.now(UTC))
         disproved = earlier.profile == run.profile or earlier.status == "excluded"
-        outdated = disproved and any(step.status == "failed" for step in earlier.steps)
+        outdated = disproved and earlier.has_failed_check
         if earlier.driver == machine.driver and not outdated:
             result = result.replace(profile=earlier.profile, steps=earlier.steps)
         return result.with_failures(*failures)

@@ -28,7 +28,15 @@ from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import Work, claimed
 from llamakiln.store.manifest import Build
-from llamakiln.store.results import Failure, Pass, Symptom, is_builds_fault, new_result, record_run
+from llamakiln.store.results import (
+    Failure,
+    Pass,
+    Symptom,
+    is_builds_fault,
+    new_result,
+    record_run,
+    what_went_wrong,
+)
 from llamakiln.toolbox.files import new_log
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import describe_exit, last_lines
@@ -109,7 +117,7 @@ class Trial(Judged):
             work=work,
             symptom=self.verdict,
             cause=why.cause,
-            message=why.message,
+            message=what_went_wrong(why.cause, why.message, self.status),
             requests=len(self.answers),
         )
 

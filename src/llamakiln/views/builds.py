@@ -62,7 +62,7 @@ def standing(build: Build, machine: Machine, result: MachineResult | None) -> tu
         return "error", "toolkit gone"
     if result and result.status == "excluded":
         return "error", "excluded" if result.is_ruled_out else result.failures[-1].word
-    if result and any(step.status == "failed" for step in result.steps):
+    if result and result.has_failed_check:
         return "warning", "failed verify"
     if result and result.status == "tested":
         same = result.driver == machine.driver_version

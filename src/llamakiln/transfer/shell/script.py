@@ -304,9 +304,11 @@ class Script(Flow):
     def found(self) -> list[Command]:
         """The servers that were started, each with the findings about the whole script."""
         if not self.commands:
-            reasons = " ".join([*self._unread, self.near_miss])
+            told = "There is no llama-server command here."
+            if self._unread:
+                told = " ".join(["No llama-server command could be reached.", *self._unread])
             raise unsupported(
-                f"There is no llama-server command here. {reasons}".strip(),
+                f"{told} {self.near_miss}".strip(),
                 Fix.by(
                     "import-running",
                     "Give the script its own arguments, paste the command alone, "

@@ -135,8 +135,10 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
             yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x cancels)", "bold")
         return
     here = next((result for result in entry.results if result.key == machine.identity), None)
-    if here and not any(step.status == "failed" for step in here.steps):
+    others = entry.results
+    if here and here.failures and not (here.is_ruled_out or here.has_failed_check):
         yield from (("error", f"It {one.told}. {one.message}") for one in reversed(here.failures))
+        others = tuple(result for result in others if result is not here)
     for card in judge_build(entry.build, machine):
         yield gpu_entry(card)
     if machine.visible_gpus and not entry.build.has_cuda:
@@ -145,7 +147,7 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
         yield from _checks(here.steps)
     elif not machine.from_file:
         yield "note", "Not verified on this machine. Press v."
-    yield from ((result.mark, result.summary) for result in entry.results)
+    yield from ((result.mark, result.summary) for result in others)
 
 
 def _checks(steps: Sequence[Step]) -> Iterator[Entry]:

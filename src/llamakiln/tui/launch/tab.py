@@ -18,7 +18,7 @@ from llamakiln.launch.editing import edits_from
 from llamakiln.launch.fit import fit_goals, fit_now
 from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
-from llamakiln.launch.run import Started, launch
+from llamakiln.launch.run import Started, is_doubtful, launch
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate
 from llamakiln.profiles.profile import Edits, Profile
@@ -309,6 +309,10 @@ class LaunchTab(KilnTab):
         if errors_in(findings):
             return list(findings)
         ready: Entry = ("ok", self.ready_line())
+        if is_doubtful(findings) and self.name_shown not in self.running:
+            if self.machine.from_file:
+                return list(findings)
+            ready = ("note", "Press l to launch it all the same.")
         warned = any(finding.severity == "warning" for finding in findings)
         return [*findings, ready] if warned else [ready, *findings]
 
