@@ -70,6 +70,8 @@ def test_a_clean_file_is_passed_as_it_is_and_a_typed_key_joins_an_untidy_one(tmp
     server = launch("p", force=True).server
     servers.stop(server)
     assert secrets.read_keys(servers.launch_of(server).api_key_file) == ["typed", "first"]
+    call("profile", "remove", "p", "--yes")
+    assert (servers.launch_of(server).api_key_file.exists(), file.exists()) == (False, True)
 
 
 @pytest.mark.parametrize("content", [b"\0" * 64, b"\0" * 63, b"key\0\0\0\n", b"a\x1bb\n"])

@@ -193,9 +193,9 @@ async def test_so_does_the_app(crashed):
 async def test_a_crashed_build_is_never_called_ready(crashed):
     builds.use_build("bad")
     assert "✓" not in call("profile", "check", "chat").stdout
-    async with opened("launch") as pilot:
+    async with opened("launch", size=(120, 40)) as pilot:
         await until(pilot, "launch it all the same")
-        assert not shows(pilot, "Ready")
+        assert not shows(pilot.app, "Ready")
 
 
 def test_the_fix_that_goes_back_warns_like_any_other_choice(crashed, nvml):

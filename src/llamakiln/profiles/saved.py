@@ -12,6 +12,7 @@ from llamakiln.findings.errors import from_os_error
 from llamakiln.profiles.file import parse_profile, render_profile
 from llamakiln.profiles.profile import Edits, Profile, Secrets
 from llamakiln.profiles.secrets import (
+    copied_keys_path,
     key_path,
     secret_env_path,
     seems_to_hold_secret,
@@ -196,7 +197,7 @@ def delete_profile(name: str) -> None:
             with contextlib.suppress(KilnError):
                 text = read_text(profile_path(other), "profile", _LARGEST)
                 own = [key for key in own if f"/{key.name}" not in text]
-        for key in own:
+        for key in (*own, copied_keys_path(name)):
             key.unlink(missing_ok=True)
 
 

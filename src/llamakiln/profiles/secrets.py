@@ -33,6 +33,11 @@ def key_path(name: str) -> Path:
     return keys_dir() / f"{checked_name(name, 'profile')}.key"
 
 
+def copied_keys_path(name: str) -> Path:
+    """For keys that a launch takes from the environment, or from a file that would be misread."""
+    return paths.state_dir() / "keys" / key_path(name).name
+
+
 def secret_env_path(name: str) -> Path:
     return keys_dir() / f"{checked_name(name, 'profile')}.json"
 

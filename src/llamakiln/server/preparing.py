@@ -5,7 +5,6 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from llamakiln import paths
 from llamakiln.findings import Finding, KilnError
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags, check_flags
@@ -13,9 +12,9 @@ from llamakiln.llamacpp.settings import Argument, Settings
 from llamakiln.llamacpp.translation import translate
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import (
+    copied_keys_path,
     is_misread,
     key_files_of,
-    key_path,
     read_keys,
     with_secrets_apart,
 )
@@ -38,7 +37,7 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
     settings, secrets = profile.settings, profile.secrets
     key_file = settings.file(options.API_KEY_FILE)
     inherited_keys = [key for key in os.environ.get(options.KEY_VARIABLE, "").split(",") if key]
-    copy = paths.state_dir() / "keys" / key_path(name).name
+    copy = copied_keys_path(name)
     key_files = key_files_of(profile)
     if not key_file and inherited_keys:  # kept, so that our own client finds one later
         key_file, secrets = copy, secrets.replace(api_keys=inherited_keys)
