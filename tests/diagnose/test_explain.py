@@ -137,7 +137,6 @@ def test_a_kill_means_what_its_surroundings_say():
         ("CUDA error: a PTX JIT compilation failed", "ptx-too-new"),
         ("CUDA error: the library was not initialized", "gpu-out-of-memory"),
         ("CUDA error: uncorrectable ECC error encountered", "gpu-lost"),
-        ("ggml-cuda/fattn.cu:88: fatal error", "assertion-failed"),
         ("invalid value for main_gpu: 0 (available devices: 0)", "no-gpu-visible"),
     ],
 )
@@ -299,7 +298,7 @@ def test_only_a_log_with_nothing_to_report_gets_a_tick(kiln):
             "conda-toolchain",
         ),
         ("allocating 900.00 MiB on device 0: cudaMalloc failed: ou", "gpu-out-of-memory"),
-        ('response: {"error":{"code":404,"message":"File Not Found"}}', "request-failed"),
+        ("/src/ggml-cuda/fattn.cu:412: fatal error", "assertion-failed"),
     ],
 )
 def test_a_fragment_of_a_failure_is_a_failure(text, cause):
