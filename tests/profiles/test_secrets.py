@@ -126,9 +126,7 @@ def test_nothing_else_of_llama_cpps_is_taken_for_a_secret(generation):
     assert hidden == {"HF_TOKEN", "LLAMA_API_KEY"}
     others = [flag for flag in flags(generation).by_name if flag not in options.BY_FLAG]
     assert len(others) > 50
-    assert not [
-        one for one in others if options.secret_meant_by(one) or Argument(one).is_named_secret
-    ]
+    assert not [one for one in others if options.meant_by(one) or Argument(one).is_named_secret]
 
 
 @pytest.mark.parametrize(

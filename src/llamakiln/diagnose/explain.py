@@ -17,6 +17,7 @@ from llamakiln.toolbox.text import describe_exit
 _NEARBY_LINES = 20
 CPU_FALLBACK: tuple[CauseId, ...] = ("no-gpu-visible", "driver-too-old", "driver-mismatch")
 """The causes after which llama.cpp carries on without its cards."""
+LACK_OF_MEMORY: tuple[CauseId, ...] = ("gpu-out-of-memory", "host-out-of-memory")
 
 _ASK = Fix.by(
     "report", "Read the log around this line. A report gathers what a maintainer would ask for."

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
+from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import Finding, Fix, error
 from llamakiln.values import Value
-from llamakiln.verify.trial import LACK_OF_MEMORY, Judged, Trial
+from llamakiln.verify.trial import Judged, Trial
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from llamakiln import diagnose
 from llamakiln.advice.fixes import name_of
 from llamakiln.advice.servers import advise_server, latest_failure
-from llamakiln.diagnose.explain import CPU_FALLBACK
+from llamakiln.diagnose.explain import CPU_FALLBACK, LACK_OF_MEMORY
 from llamakiln.findings import (
     BadInput,
     Cancelled,
@@ -54,7 +54,7 @@ _START_OF_LOG = 4 * MIB
 
 def is_doubtful(findings: Iterable[Finding]) -> bool:
     """Whether a warning, which bars no launch, is a reason to expect that it will fail."""
-    doubts = ("build-failed-here", "gpu-out-of-memory", "host-out-of-memory")
+    doubts = ("build-failed-here", *LACK_OF_MEMORY)
     return any(one.severity == "warning" and one.cause in doubts for one in findings)
 
 

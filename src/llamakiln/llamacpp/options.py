@@ -271,6 +271,7 @@ _OTHERS: tuple[Option[Any], ...] = (
     Option("--grammar-file", text, is_path=True),
     Option("--json-schema-file", text, is_path=True),
     Option("--ssl-cert-file", text, is_path=True),
+    Option("--cors-credentials", switch, off="--no-cors-credentials"),  # no secret, for its name
     Option("--slot-save-path", text, is_path=True),
     Option("-r --reverse-prompt", text, is_free_text=True, is_private=True),
     Option("--in-prefix", text, is_private=True),
@@ -319,8 +320,10 @@ def spellings_of(flag: str, speculation: str = "") -> tuple[str, ...]:
 
 
 @cache
-def secret_meant_by(flag: str) -> Option[str] | None:
-    """For a flag that no build has, such as --apikey. Taken as typed, its value would be shown."""
+def meant_by(flag: str) -> Option[Any] | None:
+    """Its option, or the secret's that it misspells: as typed, --apikey's value would be shown."""
+    if flag in BY_FLAG:
+        return BY_FLAG[flag]
     near = {option.long_flag.replace("-", ""): option for option in (API_KEY, TOKEN, API_KEY_FILE)}
     found = difflib.get_close_matches(re.sub("[-_]", "", flag.lower()), near, n=1, cutoff=0.8)
     return near[found[0]] if found and near[found[0]] is not API_KEY_FILE else None

@@ -63,7 +63,7 @@ class Argument:
     def is_named_secret(self) -> bool:
         """A flag that we do not know, such as some fork's --password."""
         name = self.flag.lstrip("-").replace("-", "_").upper()
-        return not self.option and is_secret_name(name) and not name.endswith("CORS_CREDENTIALS")
+        return not self.option and is_secret_name(name)
 
     @property
     def without_secret(self) -> "Argument":

@@ -163,7 +163,7 @@ class Profile(Value):
         env, kept = dict(self.env), []
         listings = [env.pop(options.KEY_VARIABLE, "")]
         for argument in arguments_in(self.args):
-            meant = argument.option or options.secret_meant_by(argument.flag)
+            meant = options.meant_by(argument.flag)
             if meant is options.API_KEY and argument.values:
                 listings += argument.values
             elif meant is options.TOKEN and argument.values:

@@ -94,7 +94,7 @@ def seems_to_hold_secret(text: str) -> bool:
     if any(is_secret(name.replace("-", "_").upper(), value) for name, value in settings):
         return True
     for flag in _FLAG.findall(text):
-        option = options.BY_FLAG.get(flag) or options.secret_meant_by(flag)
+        option = options.meant_by(flag)
         if option in (options.API_KEY, options.TOKEN) or Argument(flag).is_named_secret:
             return True
     return without_credentials(text) != text

@@ -95,7 +95,7 @@ def without_private_values(argv: Sequence[str]) -> list[str]:
     """A command line whose prompts and keys are gone, whatever they look like."""
     words: list[str] = []
     for argument in arguments_in(argv):
-        meant = argument.option or options.secret_meant_by(argument.flag)
+        meant = options.meant_by(argument.flag)
         if meant and meant.is_private:
             words += (argument.flag, REMOVED)
         else:

@@ -23,7 +23,7 @@ _ROUTER_ONLY = ("load-on-startup", "stop-timeout", "dedup-cache-models")
 
 # Those that an import uses, or that only tell llama-swap how to reach and to list the server.
 _SWAP_ENTRY_KEYS = ("cmd", "env", "macros", "proxy", "checkEndpoint", "name", "description")
-_SWAP_BEHAVIOUR = ("groups", "matrix", "hooks", "globalTTL", "apiKeys")
+_SWAP_BEHAVIOUR = ("matrix", "hooks", "globalTTL", "apiKeys")
 _INSTEAD_OF_SWAPS = {
     "apiKeys": "Give the profile a key of its own.",
     "aliases": "The server answers to any name, and the profile's alias is the one it reports.",
@@ -157,11 +157,10 @@ def _swap_entries(document: dict[str, Any], inherited: Mapping[str, str]) -> lis
 def _dropped_from_swap(name: str, entry: dict[str, Any], document: dict[str, Any]) -> list[Finding]:
     """What llama-swap itself does for a model, which is no part of its command."""
     lost = [key for key in entry if key not in _SWAP_ENTRY_KEYS and entry[key]]
-    for key in _SWAP_BEHAVIOUR:
-        groups = _table(document.get(key)).values() if key == "groups" else ()
-        is_member = any(name in map(_text, _list(_table(one).get("members"))) for one in groups)
-        if document.get(key) and (is_member or key != "groups"):
-            lost.append(key)
+    groups = _table(document.get("groups")).values()
+    if any(name in map(_text, _list(_table(group).get("members"))) for group in groups):
+        lost.append("groups")
+    lost += [key for key in _SWAP_BEHAVIOUR if document.get(key)]
     fixes = [fix for key, fix in _INSTEAD_OF_SWAPS.items() if key in lost]
     message = f"A profile has no place for llama-swap's {listed(lost)}."
     return [warning("import-dropped", message, " ".join(fixes))] if lost else []

@@ -97,6 +97,10 @@ class _Unit:
     def last(self, key: str) -> str:
         return (self.values.get(key) or [""])[-1]
 
+    @property
+    def restarts(self) -> bool:
+        return self.last("Restart") not in ("", "no")
+
     def specified(self, text: str) -> str:
         def meaning(found: re.Match[str]) -> str:
             if not self._specifiers.get(found[1]):
@@ -143,7 +147,7 @@ def commands_in_unit(text: str, path: Path | None, inherited: Mapping[str, str])
     return [
         replace(
             command,
-            restart=unit.last("Restart") not in ("", "no"),
+            restart=unit.restarts,
             findings=(*command.findings, *unit.findings),
             unset=(*command.unset, *unset),
         )
@@ -167,7 +171,7 @@ def commands_in_quadlet(
     command = containers.from_run(run, inherited)
     if command is None:
         raise unsupported("This Podman quadlet starts no image of llama.cpp's server.")
-    return [replace(command, restart=unit.last("Restart") not in ("", "no"))]
+    return [replace(command, restart=unit.restarts)]
 
 
 def _expanded(word: str, env: Mapping[str, str], unset: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from llamakiln import diagnose, paths
-from llamakiln.diagnose.explain import CPU_FALLBACK
+from llamakiln.diagnose.explain import CPU_FALLBACK, LACK_OF_MEMORY
 from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, error, errors_in, warning
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.llamacpp.settings import DEFAULT_HOST
@@ -43,7 +43,6 @@ from llamakiln.toolbox.text import describe_exit, last_lines
 from llamakiln.values import Value
 from llamakiln.verify.requests import Request, TrialPlan, own_requests
 
-LACK_OF_MEMORY = ("gpu-out-of-memory", "host-out-of-memory")
 TrialVerdict = Literal["passed", "crash", "hang", "garbage", "failed", "not-tested"]
 """failed: it refused its flags or a request, fell back to the CPU, or the judge said no."""
 
