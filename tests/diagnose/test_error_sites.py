@@ -111,7 +111,10 @@ def test_no_error_that_llama_cpp_marks_goes_unseen(lab):
 
 
 def log_of(program, flags, request, folder):
-    """Until it ends by itself, or has answered."""
+    """Until it ends by itself, or has answered.
+
+    When its child dies at once, April's router can hang, and then it neither answers nor leaves.
+    """
     (folder / "m.gguf").symlink_to(model_file())
     for name, text in FILES.items():
         (folder / name).write_text(text)
@@ -121,15 +124,19 @@ def log_of(program, flags, request, folder):
     with (
         log.open("w") as file,
         subprocess.Popen(argv, cwd=folder, env=env, stdout=file, stderr=file) as server,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
     ):
         try:
             while server.poll() is None and not is_ready(client):
                 time.sleep(0.1)
             if request:
-                client.post(request[0], json=request[1])
+                with contextlib.suppress(httpx.ReadTimeout):
+                    client.post(request[0], json=request[1])
         finally:
             server.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                server.wait(10)
+            server.kill()
     return log.read_text(errors="replace")
 
 
