@@ -4,13 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamakiln.machine.bandwidth import bandwidth
 from llamakiln.models.fit import Choice, context_presets, fit
 from llamakiln.models.memory import Draft, Load, Projector, estimate
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import read_shape
 from llamakiln.toolbox.text import GIB
-from support.machines import described_machine
 from support.models import SAMPLES, cards, sample_model
 
 EVERYTHING = frozenset(get_args(Choice))
@@ -112,11 +110,3 @@ def test_given_enough_host_memory_there_is_always_a_fit(shapes, name, free, cont
 
 def test_presets_run_from_4k_to_the_models_limit(shapes):
     assert context_presets(shapes["qwen3"]) == [4096, 8192, 16384, 32768, 40960]
-
-
-def test_cards_rank_by_bandwidth_and_not_by_age():
-    card = described_machine("two-cards").gpus[0]
-    older = card.replace(name="NVIDIA GeForce RTX 3090 Ti", compute_capability="8.6")
-    unlisted = card.replace(name="Future 48GB", memory_mib=49152)
-    assert bandwidth(unlisted) > bandwidth(older) > bandwidth(card)
-    assert bandwidth(card.replace(bandwidth_gbs=5)) == 5

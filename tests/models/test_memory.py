@@ -1,6 +1,6 @@
 import pytest
 
-from llamakiln.models.memory import DEVICE_RESERVE, Draft, Load, Projector, estimate
+from llamakiln.models.memory import Draft, Load, Projector, estimate
 from llamakiln.models.placement import Device, Hardware, place
 from llamakiln.models.setup import AUGUST_2025, Override, Setup
 from llamakiln.models.shape import read_shape
@@ -111,7 +111,7 @@ def test_only_the_exact_parts_can_make_an_error(shape):
         return [finding.severity for finding in estimate(load, cards(free / GIB)).findings]
 
     assert severities(exact - MIB) == ["error"]
-    assert severities(exact + DEVICE_RESERVE) == ["warning"]
+    assert severities(exact + use.overhead) == ["warning"]
     assert severities(use.total) == []
 
 

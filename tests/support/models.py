@@ -10,7 +10,8 @@ import gguf
 import numpy as np
 
 from llamakiln.launch.run import launch
-from llamakiln.models.placement import Device, Hardware
+from llamakiln.machine.specs import Specs
+from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.server.launch import spare_port
 from llamakiln.server.servers import stop
 from llamakiln.toolbox.text import GIB
@@ -129,11 +130,18 @@ def write_projector(path, width=512, mib=1, stated=None):
 
 
 def cards(*free_gib, speeds=(), host_gib=256):
+    """Cards like an RTX 3060, or as many times as fast as `speeds` say."""
     devices = tuple(
-        Device(f"CUDA{i}", f"card {i}", f"GPU-{i}", free=int(free * GIB), speed=speed)
+        Device(
+            f"CUDA{i}",
+            f"card {i}",
+            f"GPU-{i}",
+            free=int(free * GIB),
+            specs=Specs(360 * speed, round(3584 * speed), 1777, 31.5, threads=43008),
+        )
         for i, (free, speed) in enumerate(zip(free_gib, [*speeds, *[1] * 16], strict=False))
     )
-    return Hardware(devices, host_gib * GIB, host_gib * GIB)
+    return Hardware(devices, host_gib * GIB, host_gib * GIB, Cpu(60, 8, 8))
 
 
 def launched_once(profile, build, name="measured"):

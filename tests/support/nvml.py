@@ -43,6 +43,10 @@ class Card:
     reserved_mib: int = 0
     bus_width: int | None = 192
     memory_clock_mhz: int | None = 7501
+    cores: int | None = None
+    pcie_generation: int | None = None
+    lanes: int | None = None
+    most_lanes: int | None = None
     utilisation: int | None = 0
     temperature: int | None = 40
     power_w: float | None = 15
@@ -65,6 +69,10 @@ class Card:
             "CudaComputeCapability": self.compute_capability,
             "MemoryBusWidth": self.bus_width,
             "MaxClockInfo": self.memory_clock_mhz,
+            "NumGpuCores": self.cores,
+            "MaxPcieLinkGeneration": self.pcie_generation,
+            "CurrPcieLinkWidth": self.lanes,
+            "MaxPcieLinkWidth": self.most_lanes,
             "UtilizationRates": None if self.mig is not None else self.utilisation,
             "Temperature": self.temperature,
             "TemperatureV": self.temperature,

@@ -133,6 +133,10 @@ int nvmlDeviceGetMigDeviceHandleByIndex(device card, unsigned index, device *han
     int nvmlDeviceGet##call(device d, type *value) { return scan(#call, d, format, value); }
 NUMBER(Index, unsigned, "%u")
 NUMBER(MemoryBusWidth, unsigned, "%u")
+NUMBER(NumGpuCores, unsigned, "%u")
+NUMBER(MaxPcieLinkGeneration, unsigned, "%u")
+NUMBER(CurrPcieLinkWidth, unsigned, "%u")
+NUMBER(MaxPcieLinkWidth, unsigned, "%u")
 NUMBER(PowerUsage, unsigned, "%u")
 NUMBER(EnforcedPowerLimit, unsigned, "%u")
 NUMBER(PowerManagementLimit, unsigned, "%u")

@@ -13,10 +13,10 @@ from llamakiln.findings import Finding, Fix, error, note, warning
 from llamakiln.fitting.loads import load_of, model_path
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
-from llamakiln.machine.bandwidth import bandwidth
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import Order, order_assumed, visible_to
+from llamakiln.machine.specs import specs_of
 from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Choice, Fitted
@@ -157,7 +157,7 @@ def hardware_of(
 
 
 def _device(gpu: Gpu, name: str, host_memory: int, host_free: int) -> Device:
-    device = Device(name, f"GPU {gpu.index} ({gpu.short_name})", gpu.uuid, speed=bandwidth(gpu))
+    device = Device(name, f"GPU {gpu.index} ({gpu.short_name})", gpu.uuid, specs=specs_of(gpu))
     if gpu.memory_mib is None:
         return replace(device, memory=host_memory, free=host_free, shares_host=True)
     free_mib = gpu.memory_mib if gpu.free_mib is None else gpu.free_mib

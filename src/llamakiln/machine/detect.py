@@ -15,6 +15,7 @@ from llamakiln.machine.gpus import GpuProbe, probe_gpus
 from llamakiln.machine.libraries import find_libraries
 from llamakiln.machine.model import Compiler, Machine, Toolkit, read_machine
 from llamakiln.machine.order import as_cuda_sees
+from llamakiln.machine.read_rate import known_read_rate
 from llamakiln.machine.system import probe_system
 from llamakiln.machine.toolkits import each_once, probe_toolkit
 from llamakiln.toolbox.background import in_background
@@ -88,6 +89,7 @@ def _start_probing_gpus() -> Future[GpuProbe]:
 
 def _with_gpus(probe: Future[GpuProbe]) -> Machine:
     system = probe_system()
+    system = system.replace(memory_read_gbs=known_read_rate(system))
     try:
         cards = probe.result(NVML_SECONDS)
     except TimeoutError:

@@ -1,6 +1,7 @@
 """The cards and their driver, from NVML. A fault costs one field or one card, never the rest."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from llamakiln.cuda.releases import version_from_number
 from llamakiln.findings import Finding, error, warning
 from llamakiln.machine.model import Driver, Gpu
 from llamakiln.machine.nvml import ask, ask_first, call, nvml_session
+from llamakiln.machine.specs import link_gbs, specs_of
 from llamakiln.toolbox.text import MIB
 
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -57,10 +59,22 @@ def _cards_at(index: int) -> list[Gpu]:
         compute_capability=Capability(*capability) if capability and capability[0] else None,
         pci_bus_id=pci.busId if pci else None,
         bandwidth_gbs=_bandwidth(handle),
+        cores=ask("nvmlDeviceGetNumGpuCores", handle) or None,
+        pcie_gbs=_link(handle),
         **_identity(handle, index),
     )
-    instances = [card.replace(mig=True, **_identity(one, index)) for one in _mig_handles(handle)]
-    return instances or [card]
+    return [_instance(card, one) for one in _mig_handles(handle)] or [card]
+
+
+def _instance(card: Gpu, handle: Any) -> Gpu:
+    """It has about the same share of the card's bandwidth and cores as of its memory."""
+    instance = card.replace(mig=True, **_identity(handle, card.index))
+    if not (instance.memory_mib and card.memory_mib):
+        return instance
+    share, whole = instance.memory_mib / card.memory_mib, specs_of(card)
+    return instance.replace(
+        bandwidth_gbs=round(whole.bandwidth_gbs * share), cores=math.ceil(whole.cores * share)
+    )
 
 
 def _unless_lost(function: str, handle: Any) -> Any | None:
@@ -87,6 +101,13 @@ def _bandwidth(handle: Any) -> float | None:
     megahertz = ask("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_MEM)
     transfers_per_cycle = 2
     return round(bits / 8 * megahertz * transfers_per_cycle / 1000) if bits and megahertz else None
+
+
+def _link(handle: Any) -> float | None:
+    """An idle link drops to a lower generation, and a card in a narrow slot claims every lane."""
+    generation = ask("nvmlDeviceGetMaxPcieLinkGeneration", handle)
+    lanes = ask("nvmlDeviceGetCurrPcieLinkWidth", handle)
+    return link_gbs(generation, lanes) if generation and lanes else None
 
 
 def _mig_handles(handle: Any) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
@@ -17,6 +17,10 @@ from llamakiln.values import Value, Version
 
 Layout = Literal["nvidia", "debian", "conda", "wheel", "hpc-sdk"]
 LibraryName = Literal["openssl", "curl", "nccl"]
+
+# Left out of a file where they are not known.
+_Count = Annotated[int | None, Field(ge=1, le=1 << 24, exclude_if=lambda count: count is None)]
+_Rate = Annotated[float | None, Field(ge=0.01, le=1e6, exclude_if=lambda rate: rate is None)]
 
 _ARCHES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
 _FAMILIES = {"g++": "gcc", "gnu": "gcc", "clang++": "clang", "llvm": "clang"}
@@ -56,6 +60,12 @@ class System(Value):
     distributions: tuple[str, ...] = ()
     """The os-release id and those it is like, as in ("ubuntu", "debian")."""
     wsl: bool = False
+    physical_cores: _Count = None
+    """Of `cores`, those worth a thread: no second thread of a core, and no efficiency core."""
+    memory_bandwidth_gbs: _Rate = None
+    """The nominal peak: transfers a second × 8 bytes × channels."""
+    memory_read_gbs: _Rate = None
+    """A measured rate, which is preferred."""
 
 
 class Driver(Value):
@@ -76,8 +86,13 @@ class Gpu(Value):
     pci_bus_id: str | None = None
     cuda_index: int | None = Field(default=None, exclude_if=lambda index: index is None)
     """Where CUDA puts it among unlike cards, when CUDA could be asked."""
-    bandwidth_gbs: float | None = None
+    bandwidth_gbs: float | None = Field(default=None, ge=0, le=1e6)
     """Peak memory bandwidth, which decides how fast a card generates."""
+    cores: _Count = None
+    boost_mhz: _Rate = None
+    """The published boost clock. NVML knows only the maximum, which is higher."""
+    pcie_gbs: _Rate = None
+    """The link's nominal rate in one direction."""
     visible: bool = True
     """False when CUDA_VISIBLE_DEVICES hides it."""
     mig: bool = False

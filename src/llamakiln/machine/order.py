@@ -9,9 +9,9 @@ from llamakiln import paths
 from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.cuda.architectures import Capability
 from llamakiln.findings import Finding, errors_in, note, warning
-from llamakiln.machine.bandwidth import bandwidth
 from llamakiln.machine.gpus import GpuProbe
 from llamakiln.machine.model import Gpu, Machine
+from llamakiln.machine.specs import specs_of
 from llamakiln.toolbox.documents import try_read, try_write
 from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.processes import run
@@ -68,7 +68,7 @@ def cuda_order(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Order:
 
 
 def _likely_speed(gpu: Gpu) -> tuple[float, Capability]:
-    return bandwidth(gpu), gpu.compute_capability or Capability(0, 0)
+    return specs_of(gpu).bandwidth_gbs, gpu.compute_capability or Capability(0, 0)
 
 
 def visible_to(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> Order:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,7 +17,8 @@ def probe_system(root: Path = Path("/")) -> System:
     cpu = _fields(root / "proc/cpuinfo")
     memory = _fields(root / "proc/meminfo")
     total, free = (_kib(memory.get(name)) for name in ("MemTotal", "MemAvailable"))
-    cores = len(os.sched_getaffinity(0))
+    allowed = os.sched_getaffinity(0)
+    cores = len(allowed)
     for group in _control_groups(root):
         cores = min(cores, _cpu_quota(group) or cores)
         if limit := _memory_limit(group):
@@ -33,7 +35,21 @@ def probe_system(root: Path = Path("/")) -> System:
         os=release.get("PRETTY_NAME", ""),
         distributions=tuple(f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split()),
         wsl="microsoft" in _text(root / "proc/sys/kernel/osrelease").lower(),
+        physical_cores=min(_physical_cores(root, allowed), cores),
     )
+
+
+def _physical_cores(root: Path, allowed: set[int]) -> int:
+    """Threads work in step, so one on an efficiency core would hold up the rest."""
+    efficient: set[int] = set()
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", _text(root / "sys/devices/cpu_atom/cpus")):
+        efficient.update(range(int(first), int(last or first) + 1))
+    folder = root / "sys/devices/system/cpu"
+    siblings = {
+        _text(folder / f"cpu{number}/topology/thread_siblings_list") or number
+        for number in allowed - efficient or allowed
+    }
+    return len(siblings)
 
 
 def _text(path: Path) -> str:

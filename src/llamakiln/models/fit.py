@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from llamakiln.models.cache import context_by_layer
 from llamakiln.models.estimate import Estimate
-from llamakiln.models.memory import Load, context_by_layer, estimate
+from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Device, Hardware, offloaded_range, weights_of
 from llamakiln.models.shape import Shape
 from llamakiln.toolbox.text import GIB
@@ -48,7 +49,13 @@ def _with_slack(hardware: Hardware) -> Hardware:
 
 def _choices(devices: Sequence[Device]) -> Iterator[list[int]]:
     usable = [index for index, device in enumerate(devices) if device.free]
-    fastest = sorted(usable, key=lambda i: (-devices[i].speed, -(devices[i].free or 0)))
+    fastest = sorted(
+        usable,
+        key=lambda i: (
+            -_speed(devices[i]),
+            -(devices[i].free or 0),
+        ),
+    )
     roomiest = sorted(fastest, key=lambda i: -(devices[i].free or 0))
     yield from ([index] for index in fastest)
     for count in range(2, len(usable) + 1):
@@ -75,7 +82,7 @@ def _settled(
     devices = hardware.devices
     ends = [0, *itertools.accumulate(_layer_costs(load))]
     rooms = [
-        max((device.free or 0) - load.corrections.reserve(device), 0) if index in chosen else 0
+        max((device.free or 0) - load.reserve(device), 0) if index in chosen else 0
         for index, device in enumerate(devices)
     ]
     for _ in range(_ATTEMPTS + len(chosen)):
@@ -123,7 +130,7 @@ def _fastest(
         for start, (time, counts) in plans.items():
             for stop in range(start, _reach(ends, start, room) + 1):
                 held = ends[stop] - ends[start]
-                total = time + held / device.speed * (1 + _EVENNESS * held / max(room, 1))
+                total = time + held / _speed(device) * (1 + _EVENNESS * held / max(room, 1))
                 if total < extended.get(stop, (math.inf,))[0]:
                     extended[stop] = (total, (*counts, stop - start))
         plans = extended
@@ -290,3 +297,7 @@ def _concessions(ideal: Load, chosen: Load, hardware: Hardware) -> Iterator[str]
             f"Only {after.gpu_layers} of {shape.offloadable} layers are on {where}, "
             "which is much slower."
         )
+
+
+def _speed(device: Device) -> float:
+    return device.specs.bandwidth_gbs if device.specs else 1

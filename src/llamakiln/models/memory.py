@@ -5,116 +5,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from llamakiln.findings import Finding, note
+from llamakiln.models.cache import context_by_layer
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.models.placement import Device, Hardware, offloaded_range, place, weights_of
-from llamakiln.models.setup import Setup, round_up
-from llamakiln.models.shape import Layer, Shape
-from llamakiln.models.tensor_types import CACHE_TYPES
+from llamakiln.models.scratch import scratch_for
+from llamakiln.models.setup import Setup
+from llamakiln.models.shape import Shape
 from llamakiln.toolbox.text import MIB
 
-_SMALLEST_ROTATION = 64
-
-_F32, _F16 = 4, 2
-_PIPELINE_COPIES = 4
-
-DEVICE_RESERVE = 768 * MIB
-"""Kept clear on each device in use: CUDA's context and pools, and a margin for compute."""
+_CUDA_BYTES, _BYTES_PER_THREAD = 48 * MIB, 3 * 1024
+_POOL_BYTES = 2
+"""For each value of a micro-batch's widest activations, which CUDA converts in its own pool."""
+_WORKER_RESERVE = 768 * MIB
 HOST_RESERVE = 512 * MIB
 PROJECTOR_COMPUTE = 512 * MIB
 """Encoding an image. It varies with the projector and the image, until a launch measures it."""
 
 _Ledger = defaultdict[int | None, Counter[str]]
-
-
-def window_cells(shape: Shape, setup: Setup) -> int:
-    """The tokens that each stream holds in a sliding-window layer."""
-    if setup.swa_full:
-        return setup.cells
-    windows = shape.window * (setup.parallel if setup.unified else 1)
-    return min(setup.cells, round_up(windows + min(setup.ubatch, setup.context), setup.padding))
-
-
-def context_by_layer(shape: Shape, setup: Setup, *, mtp: bool = False) -> list[int]:
-    """Bytes for each block. MTP blocks are cached apart from the rest, and only when drafting."""
-    counts = [0] * len(shape.layers)
-    cached = range(shape.trunk, len(counts)) if mtp else range(0 if shape.encoder else shape.trunk)
-    for layer, places in shape.kinds.items():
-        count = _layer_bytes(shape, setup, layer)
-        for index in filter(cached.__contains__, places):
-            counts[index] = count
-    return counts
-
-
-def _layer_bytes(shape: Shape, setup: Setup, layer: Layer) -> int:
-    state = layer.state_bytes * setup.parallel * (1 + setup.drafted)
-    if not layer.kv_heads:
-        return state
-    keys, values = CACHE_TYPES[setup.cache_type_k], CACHE_TYPES[setup.cache_type_v]
-    if shape.latent and not setup.rules.latent_values:
-        value_width = 0
-    elif setup.flash_attention:
-        value_width = layer.value_width
-    else:  # transposed values need the same width in every layer
-        value_width = max(other.value_width for other in shape.kinds)
-    cells = window_cells(shape, setup) if layer.sliding else setup.cells
-    cache = cells * setup.streams * (keys.size(layer.key_width) + values.size(value_width))
-    return state + cache + (_rotation_bytes(setup, layer, value_width) * setup.rules.rotations)
-
-
-def _rotation_bytes(setup: Setup, layer: Layer, value_width: int) -> int:
-    sides = []
-    if CACHE_TYPES[setup.cache_type_k].quantised and layer.key_length % _SMALLEST_ROTATION == 0:
-        sides.append(layer.key_length & -layer.key_length)  # the largest power of two in it
-    rotates_values = value_width and layer.value_length % _SMALLEST_ROTATION == 0
-    if CACHE_TYPES[setup.cache_type_v].quantised and rotates_values:
-        sides.append(_SMALLEST_ROTATION)
-    return sum(4 * side * side for side in sides)
-
-
-@dataclass(frozen=True)
-class Scratch:
-    blocks: int
-    """On any device that holds a block."""
-    output: int
-    """What the output layer adds to that."""
-    host: int
-    """On the host, when it only prepares the inputs."""
-
-
-def scratch_for(shape: Shape, setup: Setup, *, pipelined: bool) -> Scratch:
-    """`pipelined`: several cards hold everything, so inputs are queued for each of them."""
-    tokens = min(setup.ubatch, setup.context)
-    hidden = tokens * shape.embedding * _F32
-    inputs = (hidden + _mask_bytes(shape, setup, tokens)) * (_PIPELINE_COPIES if pipelined else 1)
-    routed = 2 * shape.experts_used * hidden
-    feed_forward = max(3 * tokens * shape.feed_forward * _F32, routed)
-    work = 3 * hidden + max(feed_forward, _attention_bytes(shape, setup, tokens))
-    outputs = setup.parallel * (1 + setup.drafted) if setup.rules.lean_graphs else tokens
-    logits = 0 if shape.encoder else hidden + min(outputs, tokens) * shape.vocabulary * _F32
-    return Scratch(blocks=inputs + work, output=max(logits - work, 0), host=inputs + hidden)
-
-
-def _mask_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
-    kinds = {layer.sliding for layer in shape.kinds if layer.kv_heads}
-    cells = sum(window_cells(shape, setup) if sliding else setup.cells for sliding in kinds)
-    if not setup.flash_attention:
-        return cells * tokens * _F32
-    return cells * tokens * (_F16 if setup.rules.lean_graphs else _F32 + _F16)
-
-
-def _attention_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
-    largest = 0
-    for layer in (layer for layer in shape.kinds if layer.kv_heads):
-        cells = window_cells(shape, setup) if layer.sliding else setup.cells
-        needed = 3 * tokens * layer.heads * layer.key_length * _F32
-        if shape.encoder or not setup.flash_attention:  # every token's score against every cell
-            needed += (tokens if shape.encoder else cells) * tokens * layer.heads * _F32
-        else:  # CUDA's kernels for long batches read a 16-bit copy of any other cache
-            keys = layer.key_width * (setup.cache_type_k != "f16")
-            values = layer.value_width * (setup.cache_type_v != "f16" and not shape.latent)
-            needed += cells * setup.streams * (keys + values) * _F16
-        largest = max(largest, needed)
-    return largest
 
 
 @dataclass(frozen=True)
@@ -144,9 +51,6 @@ class Corrections:
     reserves: dict[str, int] = field(default_factory=dict)
     """By card UUID."""
 
-    def reserve(self, device: Device) -> int:
-        return self.reserves.get(device.uuid or "", DEVICE_RESERVE)
-
 
 @dataclass(frozen=True)
 class Load:
@@ -166,6 +70,16 @@ class Load:
     def alone(self) -> Self:
         """The main model, uncorrected: the part that llama.cpp's own reports cover."""
         return replace(self, projector=None, draft=None, corrections=Corrections())
+
+    def reserve(self, device: Device) -> int:
+        """Kept clear on a device in use: CUDA's context and pools, and a margin for compute."""
+        if device.uuid in self.corrections.reserves:
+            return self.corrections.reserves[device.uuid]
+        if not device.specs:
+            return _WORKER_RESERVE
+        widest = max(self.shape.feed_forward, self.shape.experts_used * self.shape.embedding)
+        pool = min(self.setup.ubatch, self.setup.context) * widest * _POOL_BYTES
+        return _CUDA_BYTES + _BYTES_PER_THREAD * device.specs.threads + pool
 
 
 def estimate(load: Load, hardware: Hardware) -> Estimate:
@@ -214,7 +128,7 @@ def _use(load: Load, device: Device, parts: Counter[str], host: Use) -> Use:
         label=device.label,
         uuid=device.uuid,
         **_corrected(parts, load.corrections),
-        overhead=load.corrections.reserve(device) if parts.total() else 0,
+        overhead=load.reserve(device) if parts.total() else 0,
         memory=device.memory,
         free=max((device.free or 0) - host.total, 0) if device.shares_host else device.free,
     )

@@ -8,10 +8,6 @@ from dataclasses import dataclass, replace
 from llamakiln.models.fit import Choice, Fitted, fit
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Hardware
-from llamakiln.toolbox.text import MIB
-
-_CUDA_CONTEXT = 512 * MIB
-"""About what a card has lost by the time that llama.cpp asks how much is free."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,8 @@ def _with_margins(load: Load, hardware: Hardware, margins: tuple[int, ...]) -> H
     """Devices on which our estimate fits just when llama.cpp's target is met."""
     devices = []
     for device, margin in zip(hardware.devices, margins, strict=True):
-        taken = margin + (_CUDA_CONTEXT if device.uuid else 0) - load.corrections.reserve(device)
+        # A card has lost about its reserve by the time that llama.cpp asks how much is free.
+        taken = margin if device.uuid else margin - load.reserve(device)
         devices.append(replace(device, free=max((device.free or 0) - taken, 0)))
     return replace(hardware, devices=tuple(devices))
 

@@ -5,9 +5,12 @@ import functools
 import re
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from llamakiln.machine.specs import Specs
+from llamakiln.models.gguf import Tensor
 from llamakiln.models.setup import Override, Rules, Setup
 from llamakiln.models.shape import Shape
 
@@ -16,7 +19,6 @@ _LARGEST_SHARE = 1e30
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
-_EXPERTS = re.compile(EXPERTS)
 _INPUT = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
 _FIRST_LAYER = ("token_embd_norm.", "rope_")
 _PROJECTION = ("per_layer_model_proj.", "per_layer_proj_norm.")
@@ -31,8 +33,8 @@ class Device:
     memory: int | None = None
     """In bytes, like `free`. None where it is not known."""
     free: int | None = None
-    speed: float = 1.0
-    """Memory bandwidth, which only has to rank the devices."""
+    specs: Specs | None = None
+    """None for an RPC worker, which does not say what it is."""
     shares_host: bool = False
     """Unified memory: whatever the host takes, this device loses."""
     buffer: str | None = None
@@ -44,11 +46,20 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Cpu:
+    read_gbs: float | None
+    """None until it is needed, and so measured."""
+    cores: int
+    threads: int
+
+
+@dataclass(frozen=True)
 class Hardware:
     devices: tuple[Device, ...]
     """In the split's order."""
     host_memory: int
     host_free: int
+    cpu: Cpu = Cpu(None, 1, 1)
 
 
 def _float32(value: float) -> float:
@@ -103,56 +114,81 @@ class Weights:
     """The largest tensor that was sent to the host from a block."""
 
 
-def weights_of(shape: Shape, setup: Setup) -> Weights:
-    earlier = setup.overrides[: setup.overrides_before_moe]
-    return _weights(shape, setup.overrides, earlier, setup.cpu_moe_layers, setup.mtp, setup.rules)
+class Placed(NamedTuple):
+    tensor: Tensor
+    layer: int | None
+    """None for the input, which llama.cpp always reads on the host."""
+    override: Override | None
+
+
+class Moves(NamedTuple):
+    """The part of a setup that takes tensors away from their layers, or leaves them unloaded."""
+
+    overrides: tuple[Override, ...]
+    before_moe: int
+    cpu_moe_layers: int
+    mtp: bool
+    rules: Rules
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Moves":
+        before_moe, layers = setup.overrides_before_moe, setup.cpu_moe_layers
+        return cls(setup.overrides, before_moe, layers, setup.mtp, setup.rules)
+
+
+def loaded_tensors(shape: Shape, moves: Moves) -> Iterator[Placed]:
+    unused = range(0) if moves.mtp else range(shape.trunk, len(shape.layers))
+    earlier, to_the_host = moves.overrides[: moves.before_moe], Override(EXPERTS, None)
+    matches = [_matched(shape, override.pattern) for override in moves.overrides]
+    experts = _matched(shape, EXPERTS)
+    first = {
+        name: override
+        for override, names in zip(moves.overrides[::-1], matches[::-1], strict=True)
+        for name in names
+    }
+    for tensor, layer in zip(shape.tensors, _layers_of(shape, moves.rules), strict=True):
+        if layer is not None and layer in unused:
+            continue
+        override = first.get(tensor.name)
+        moved = layer is not None and layer < moves.cpu_moe_layers and tensor.name in experts
+        yield Placed(tensor, layer, to_the_host if moved and override not in earlier else override)
 
 
 @functools.lru_cache(maxsize=64)
-def _weights(
-    shape: Shape,
-    overrides: tuple[Override, ...],
-    before_moe: tuple[Override, ...],
-    cpu_moe_layers: int,
-    mtp: bool,
-    rules: Rules,
-) -> Weights:
+def _matched(shape: Shape, pattern: str) -> frozenset[str]:
+    search = re.compile(pattern).search
+    return frozenset(tensor.name for tensor in shape.tensors if search(tensor.name))
+
+
+@functools.lru_cache(maxsize=16)
+def _layers_of(shape: Shape, rules: Rules) -> list[int | None]:
+    return [_layer_of(tensor.name, len(shape.layers), rules) for tensor in shape.tensors]
+
+
+def weights_of(shape: Shape, setup: Setup) -> Weights:
+    return _weights(shape, Moves.of(setup))
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(shape: Shape, moves: Moves) -> Weights:
     output = len(shape.layers)
     by_layer, largest = [0] * (output + 1), [0] * (output + 1)
     pinned: Counter[str | None] = Counter()
     largest_on_host = 0
-    for layer, expert, override, size in _sorted_tensors(shape, overrides, rules):
-        if layer is not None and shape.trunk <= layer < output and not mtp:
-            continue
-        if expert and layer is not None and layer < cpu_moe_layers and override not in before_moe:
-            override = Override(EXPERTS, None)
+    for tensor, layer, override in loaded_tensors(shape, moves):
         if layer is None or override:
             device = override.device if override else None
-            pinned[device] += size
+            pinned[device] += tensor.size
             if layer is not None and layer < output and device is None:
-                largest_on_host = max(largest_on_host, size)
+                largest_on_host = max(largest_on_host, tensor.size)
         else:
-            by_layer[layer] += size
-            largest[layer] = max(largest[layer], size)
-    tied = _tied(shape, overrides)
+            by_layer[layer] += tensor.size
+            largest[layer] = max(largest[layer], tensor.size)
+    tied = _tied(shape, moves.overrides)
     return Weights(tuple(by_layer), dict(pinned), tied, tuple(largest[:-1]), largest_on_host)
 
 
-@functools.lru_cache(maxsize=16)
-def _sorted_tensors(
-    shape: Shape, overrides: tuple[Override, ...], rules: Rules
-) -> list[tuple[int | None, bool, Override | None, int]]:
-    """For each tensor: its layer, whether it holds experts, its override and its size."""
-    facts = []
-    for tensor in shape.tensors:
-        layer = _layer_of(tensor.name, len(shape.layers), rules)
-        is_expert = bool(_EXPERTS.search(tensor.name))
-        facts.append((layer, is_expert, _override_of(tensor.name, overrides), tensor.size))
-    return facts
-
-
 def _layer_of(name: str, output: int, rules: Rules) -> int | None:
-    """None for the input, which llama.cpp always reads on the host."""
     if block := _BLOCK.match(name):
         return min(int(block[1]), output)
     if name.startswith(_INPUT):
@@ -163,13 +199,10 @@ def _layer_of(name: str, output: int, rules: Rules) -> int | None:
     return 0 if early else output
 
 
-def _override_of(name: str, overrides: tuple[Override, ...]) -> Override | None:
-    return next((override for override in overrides if re.search(override.pattern, name)), None)
-
-
 def _tied(shape: Shape, overrides: tuple[Override, ...]) -> int:
     sizes = {tensor.name: tensor.size for tensor in shape.tensors}
     # An override sends both uses of the embeddings to one place, where they are stored once.
-    if shape.encoder or "output.weight" in sizes or _override_of("token_embd.weight", overrides):
+    is_moved = any(re.search(override.pattern, "token_embd.weight") for override in overrides)
+    if shape.encoder or "output.weight" in sizes or is_moved:
         return 0
     return sizes.get("token_embd.weight", 0)
