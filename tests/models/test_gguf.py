@@ -11,11 +11,10 @@ from llamakiln.findings import BadInput
 from llamakiln.models.fit import fit
 from llamakiln.models.gguf import Skipped, read_header
 from llamakiln.models.memory import Load, estimate
-from llamakiln.models.placement import Device, Hardware
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import read_shape
 from llamakiln.models.tensor_types import FILE_TYPES, TENSOR_TYPES
-from support.models import SAMPLES, sample_model, write_gguf, write_model
+from support.models import SAMPLES, cards, sample_model, write_gguf, write_model
 
 
 def refusal(path):
@@ -132,7 +131,7 @@ def test_any_damage_is_refused_or_estimated(hybrid, damage):
     path = folder / f"{hash(bytes(data))}.gguf"
     path.write_bytes(data)
     os.truncate(path, size)
-    hardware = Hardware((Device("CUDA0", "a", free=1 << 30),) * 2, 1 << 34, 1 << 34)
+    hardware = cards(1, 1, host_gib=16)
     with contextlib.suppress(BadInput):
         load = Load(read_shape(path), Setup(4096))
         choose = frozenset(("context", "gpu_layers", "tensor_split", "cache_type"))

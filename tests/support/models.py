@@ -141,7 +141,7 @@ def cards(*free_gib, speeds=(), host_gib=256):
         )
         for i, (free, speed) in enumerate(zip(free_gib, [*speeds, *[1] * 16], strict=False))
     )
-    return Hardware(devices, host_gib * GIB, host_gib * GIB, Cpu(60, 8, 8))
+    return Hardware(devices, host_gib * GIB, host_gib * GIB, Cpu(lambda: 60, 90, 8, 16))
 
 
 def launched_once(profile, build, name="measured"):

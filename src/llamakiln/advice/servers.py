@@ -14,7 +14,8 @@ from llamakiln.builder.tree import UNDEMANDING, Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
-from llamakiln.fitting.fit import estimate_profile, fit_profile, given_settings
+from llamakiln.fitting.choosing import Fitting, given_settings
+from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.loads import model_path
 from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
 from llamakiln.llamacpp import options
@@ -262,7 +263,7 @@ def less_memory(case: Case) -> Iterator[Finding | Fix]:
         yield estimate.findings[0].replace(severity="note", fix="")
     if context := _largest_context(case, estimate.context):
         yield case.setting(f"Use a context of {context:,}, the most that fits", context=context)
-    fit = fit_profile(case.profile, case.machine, case.build)
+    fit = Fitting(case.profile, case.machine, case.build).fit()
     if fit.estimate.fits and fit.profile != case.profile:
         title = f"Let the fit choose the rest, for a context of {fit.estimate.context:,}"
         yield case.setting(title, " ".join(fit.gave_up), **case.profile.edits_to(fit.profile))

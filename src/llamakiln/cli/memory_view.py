@@ -1,18 +1,24 @@
-"""How a profile's memory is printed."""
+"""How a profile's memory and speed are printed."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from llamakiln.cli import output
+from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import Fit
+from llamakiln.fitting.speed import Forecast
+from llamakiln.launch.fit import PREFERENCES, FitChoice, merged
+from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import shell_line
 from llamakiln.models.estimate import Use
 from llamakiln.toolbox.text import MIB
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary, trust
+from llamakiln.views.speed import CHOICE_HEADERS, choice_figures, speed_row, speed_sources
 
 
-def fit_document(result: Fit) -> dict[str, Any]:
+def fit_document(result: Fit, *, at_depth: bool) -> dict[str, Any]:
     estimate = result.estimate
+    settings, speeds = result.profile.settings, result.forecast.speeds
     same = estimate.cache_type_k == estimate.cache_type_v
     return {
         "fits": estimate.fits,
@@ -23,7 +29,19 @@ def fit_document(result: Fit) -> dict[str, Any]:
         "argv": result.argv,
         "env": result.profile.settings.env,
         "measured": result.measurement,
+        "ubatch": settings.or_default(options.UBATCH),
+        "threads": settings[options.THREADS],
+        "speed": speeds[-1 if at_depth else 0] if speeds else None,
+        "speeds": speeds,
+        "no_speed": result.forecast.why_not or None,
+        "prefer": result.prefer,
+        "choices": [_choice_document(one, at_depth=at_depth) for one in result.choices],
     }
+
+
+def _choice_document(choice: Fit, *, at_depth: bool) -> dict[str, Any]:
+    whole = fit_document(choice, at_depth=at_depth)
+    return {key: whole[key] for key in ("prefer", "context", "speed", "gave_up")}
 
 
 def show_fit(result: Fit) -> None:
@@ -43,9 +61,30 @@ def show_fit(result: Fit) -> None:
         output.show()
         show_comparison(result.measurement)
     output.show()
+    _show_forecast(result.forecast)
+    output.show()
+    _show_choices(result.choices)
     output.show_findings(estimate.findings)
     if estimate.fits:
         output.show(shell_line("llama-server", result.argv, result.profile.settings.env))
+
+
+def _show_forecast(forecast: Forecast) -> None:
+    if not forecast.speeds:
+        output.show(f"  Its speed is not forecast. {forecast.why_not}", "dim")
+        return
+    output.show_table(("tok/s", "generation", "prompt"), map(speed_row, forecast.speeds), indent=2)
+    output.show(f"  For one request at a time: {speed_sources(forecast.speeds)}.", "dim")
+
+
+def _show_choices(fits: Sequence[Fit]) -> None:
+    choices = merged([FitChoice(PREFERENCES[one.prefer], one) for one in fits if one.prefer])
+    if len(choices) < 2:
+        return
+    rows = [(title, *choice_figures(fit), ", ".join(fit.gave_up_briefly)) for title, fit in choices]
+    output.show_table((*CHOICE_HEADERS, "gives up"), rows, indent=2)
+    output.show("  --prefer speed, balanced or context takes one of these.", "dim")
+    output.show()
 
 
 def _use_row(use: Use) -> tuple[object, ...]:

@@ -1,7 +1,7 @@
 """`models` and `fit`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -98,7 +98,7 @@ def _show_library(library: "Library", known: dict[str, bool | None], build: str 
         "llamakiln fit ~/models/model.gguf",
         "llamakiln fit model.gguf --context 32k --parallel 2 --machine server.json",
         "llamakiln fit model.gguf --tensor-split 3,2 -- -ot 'ffn_up_exps=CPU' -ub 2048",
-        "llamakiln fit chat --refit --keep cache_type --save",
+        "llamakiln fit chat --refit --prefer balanced --keep cache_type --save",
     )
 )
 def fit(
@@ -120,6 +120,17 @@ def fit(
     cpu_moe_layers: Annotated[
         int | None, option("N", "Layers whose experts stay on the CPU.")
     ] = None,
+    ubatch: Annotated[str | None, option("N", "The micro-batch.")] = None,
+    flash_attention: Annotated[str | None, option("on|off", "Flash attention.")] = None,
+    gpus: Annotated[
+        str | None, option("LIST|any", "Pin these cards, by nvidia-smi's numbers or by UUID.")
+    ] = None,
+    margin: Annotated[str | None, option("SIZE", "To leave free on each card, as in 2G.")] = None,
+    prefer: Annotated[
+        Literal["speed", "balanced", "context"] | None,
+        typer.Option(help="What to choose the context for.", metavar="speed|balanced|context"),
+    ] = None,
+    depth: Annotated[str | None, option("N", "Tokens already in the cache, for the speed.")] = None,
     mmproj: Annotated[str | None, option("FILE", "A projector to make room for.")] = None,
     draft_model: Annotated[str | None, option("FILE", "A draft model to make room for.")] = None,
     afresh: Annotated[
@@ -133,12 +144,12 @@ def fit(
     machine: MachineFile = None,
     as_json: Json = False,
 ) -> None:
-    """Show a model's memory on each card. Values given are kept; the rest are chosen to fit."""
+    """Show a model's memory and speed. Values given are kept; the rest are chosen to fit."""
     from llamakiln.cli import memory_view, output
     from llamakiln.findings import BadInput
-    from llamakiln.fitting.fit import given_settings, kept_from
+    from llamakiln.fitting.choosing import given_settings, kept_from
     from llamakiln.launch import editing
-    from llamakiln.launch.fit import fit_now
+    from llamakiln.launch.fit import depth_from, fit_now
     from llamakiln.machine.model import read_machine
     from llamakiln.profiles.profile import Profile
     from llamakiln.profiles.saved import edit_profile
@@ -155,17 +166,23 @@ def fit(
         "cache_type_k": cache_type,
         "cache_type_v": cache_type,
         "cpu_moe_layers": cpu_moe_layers,
+        "ubatch": ubatch,
+        "flash_attention": flash_attention,
+        "margin_mib": margin,
         "mmproj": editing.readable_model(mmproj),
         "draft_model": editing.readable_model(draft_model),
         "build": build,
     }
     given = {key: value for key, value in typed.items() if value is not None}
+    described = read_machine(machine) if machine else None
+    if gpus:
+        given |= editing.edits_from({"gpus": "" if gpus == "any" else gpus}, described)
     profile = editing.with_arguments(saved, args or ()).changed(**given)
     asked_for = editing.with_arguments(Profile(), args or ()).changed(**given)
-    kept = given_settings(asked_for if afresh else profile) | kept_from(keep or ())
-    result = fit_now(name, profile, kept, read_machine(machine) if machine else None)
+    kept = given_settings(asked_for if afresh or prefer else profile) | kept_from(keep or ())
+    result = fit_now(name, profile, kept, described, prefer, depth_from(depth))
     if as_json:
-        output.print_json(memory_view.fit_document(result))
+        output.print_json(memory_view.fit_document(result, at_depth=depth is not None))
     else:
         memory_view.show_fit(result)
     if not result.estimate.fits:

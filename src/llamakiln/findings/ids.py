@@ -55,5 +55,6 @@ CauseId = Literal[
     "trials-busy", "unfinished", "https-missing", "web-ui-missing", "nccl-missing",
     "download-failed", "download-damaged", "toolchain-unavailable", "toolchain-missing",
     "toolchain-in-use", "source-stale", "newer-line",
-    "server-not-started", "server-not-stopped", "build-failed-here",
+    "faster-settings", "margin-not-kept", "model-too-large", "prompt-cache-too-large",
+    "slower-than-forecast", "server-not-started", "server-not-stopped", "build-failed-here",
 ]  # fmt: skip

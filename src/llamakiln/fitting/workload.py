@@ -1,5 +1,6 @@
 """A profile on a machine with a build: the devices that it will see, and what it asks of them."""
 
+import functools
 import os
 import re
 import socket
@@ -16,24 +17,32 @@ from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import Order, order_assumed, visible_to
+from llamakiln.machine.read_rate import read_rate
 from llamakiln.machine.specs import specs_of
 from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
-from llamakiln.models.fit import Choice, Fitted
+from llamakiln.models.fit import Fitted
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.own_fit import OwnFit, as_llama_cpp_fits
-from llamakiln.models.placement import Device, Hardware
+from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.models.reports import worker_buffer
+from llamakiln.models.search import Choice
 from llamakiln.server.history import running_server
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.processes import run
-from llamakiln.toolbox.text import MIB, counted, listed
+from llamakiln.toolbox.text import MIB, counted, listed, size
 
 _SYSTEM_KEEPS_MIB = 2048
 """Of a machine whose free memory is not known."""
 _WORKER_SECONDS = 10
+
+# For a machine file that does not say.
+_FEW_CORES = 8
+"""More than these are taken to be two threads for each physical core."""
+_USUAL_GBS = 76.8
+"""Two channels of DDR5-4800."""
 
 _CONNECT_SECONDS = 3
 _LISTED_WORKER = re.compile(r"^\s*RPC\S*: (.+) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
@@ -153,7 +162,25 @@ def hardware_of(
         message = f"Build {build.name} has no CUDA code, so the cards are left out."
         remarks.append(note("build-without-cuda", message, Fix.by("build", "Make one that has.")))
     remarks += split_mismatch(settings, len(chosen))
-    return Hardware(tuple(chosen), memory, free), remarks
+    return Hardware(tuple(chosen), memory, free, _cpu(settings, machine)), remarks
+
+
+def _cpu(settings: Settings, machine: Machine) -> Cpu:
+    system, threads = machine.system, settings[options.THREADS]
+    in_pairs = system.arch == "x86_64" and system.cores > _FEW_CORES
+    cores = system.physical_cores or (system.cores // 2 if in_pairs else system.cores)
+
+    shared = [specs_of(gpu).bandwidth_gbs for gpu in machine.gpus if gpu.memory_mib is None]
+    nominal = system.memory_bandwidth_gbs or max(shared, default=_USUAL_GBS)
+
+    @functools.cache
+    def read_gbs() -> float | None:
+        return system.memory_read_gbs or (None if machine.from_file else read_rate(system))
+
+    if threads is not None and threads < 1:  # llama.cpp then takes every one
+        threads = system.cores
+    lends = settings.or_default(options.OP_OFFLOAD)
+    return Cpu(read_gbs, nominal, cores, system.cores, threads, lends)
 
 
 def _device(gpu: Gpu, name: str, host_memory: int, host_free: int) -> Device:
@@ -200,7 +227,23 @@ class Workload:
 
     def estimate(self) -> Estimate:
         outcome = estimate(self.load, self.hardware)
-        return outcome.replace(may_spill=self.may_spill, remarks=(*outcome.remarks, *self.remarks))
+        remarks = (*outcome.remarks, *self.remarks, *self._prompt_cache_remarks(outcome))
+        return outcome.replace(may_spill=self.may_spill, remarks=remarks)
+
+    def _prompt_cache_remarks(self, outcome: Estimate) -> list[Finding]:
+        """It starts empty and grows with use, so it never stops a launch."""
+        option, left = options.PROMPT_CACHE, (outcome.host.free or 0) - outcome.host.total
+        has_one = self.load.setup.rules.fits_itself and not self.load.shape.encoder
+        mib = self.settings.or_default(option)
+        if not has_one or left < 0 or 0 <= mib * MIB <= left:
+            return []
+        limit = "without limit" if mib < 0 else f"to {size(mib * MIB)}"
+        message = (
+            f"The server's prompt cache may grow {limit}, "
+            f"and only {size(left)} of system memory is left for it."
+        )
+        fix = f"Add {option.flag} {left // 2 // MIB} to the arguments."
+        return [warning("prompt-cache-too-large", message, fix)]
 
     def estimate_alone(self) -> Estimate:
         return estimate(self.load.alone(), self.hardware)
@@ -222,13 +265,17 @@ class Workload:
             choices |= {"gpu_layers", "tensor_split", "cpu_moe_layers"}
         return frozenset(choices)
 
+    @property
+    def own_fit_margins(self) -> tuple[int, ...]:
+        """The bytes that llama.cpp's own fit leaves free on each device."""
+        given = self.settings.or_default(options.OWN_FIT_MARGINS)
+        usual = given if len(given) == 1 else options.OWN_FIT_MARGINS.default or ()
+        count = len(self.hardware.devices)
+        return tuple(int(mib) * MIB for mib in (*given, *usual * count)[:count])
+
     def as_the_server_fits(self) -> Fitted | None:
         """None where it will take the settings as they are."""
-        settings, hardware = self.settings, self.hardware
-        given = settings.or_default(options.OWN_FIT_MARGINS)
-        usual = given if len(given) == 1 else options.OWN_FIT_MARGINS.default or ()
-        count = len(hardware.devices)
-        margins = tuple(int(mib) * MIB for mib in (*given, *usual * count)[:count])
+        settings, hardware, margins = self.settings, self.hardware, self.own_fit_margins
         if self.may_spill:  # it then takes each card to be as roomy as the host
             roomy = (replace(one, free=hardware.host_free) for one in hardware.devices)
             hardware = replace(hardware, devices=tuple(roomy))

@@ -9,6 +9,7 @@ from llamakiln.findings import BadInput, Finding, Fix, KilnError, warning
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.machine.detect import detect_gpus
+from llamakiln.machine.model import Machine
 from llamakiln.models.library import downloaded, is_repository
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.file import normal_key
@@ -37,7 +38,7 @@ def assignments_in(typed: Sequence[str]) -> dict[str, str]:
     return {key: value for key, _, value in (text.partition("=") for text in typed)}
 
 
-def edits_from(typed: Mapping[str, str]) -> dict[str, Any]:
+def edits_from(typed: Mapping[str, str], described: Machine | None = None) -> dict[str, Any]:
     """Typed values, made to mean the same from any folder. An empty one is the default."""
     edits: dict[str, Any] = {}
     for written, value in typed.items():
@@ -53,7 +54,7 @@ def edits_from(typed: Mapping[str, str]) -> dict[str, Any]:
         elif key in _PATH_KEYS:
             edits[key] = str(user_path(value))
         elif key == "gpus":
-            edits[key] = _uuids(value)
+            edits |= {"gpus": _uuids(value, described), "pin_gpus": edits.get("pin_gpus", True)}
         else:
             edits[key] = value
     if edits.get("model") or edits.get("hf"):
@@ -89,12 +90,12 @@ def readable_model(typed: str | None) -> str | None:
     return str(read_model(user_path(typed)).path) if typed else None
 
 
-def _uuids(typed: str) -> list[str]:
+def _uuids(typed: str, described: Machine | None) -> list[str]:
     """Numbers are nvidia-smi's, and are looked up once, here."""
     entries = re.split(r"[,\s]+", typed.strip())
     if not any(entry.isdecimal() for entry in entries):
         return entries
-    cards = {str(gpu.index): gpu.uuid for gpu in reversed(detect_gpus().gpus)}
+    cards = {str(gpu.index): gpu.uuid for gpu in reversed((described or detect_gpus()).gpus)}
     if absent := [entry for entry in entries if entry.isdecimal() and entry not in cards]:
         message = f"This machine has no GPU {listed(absent, 'or')}."
         raise BadInput("no-gpu-visible", message, Fix.by("detect", "See its cards."))

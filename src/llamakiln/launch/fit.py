@@ -1,10 +1,11 @@
 """Fitting a profile to the machine."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from llamakiln.findings import BadInput
-from llamakiln.fitting.fit import Fit, Kept, fit_profile, given_settings, last_measured
+from llamakiln.findings import BadInput, Refused
+from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
+from llamakiln.fitting.fit import last_measured
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import (
     gpus_seen,
@@ -13,52 +14,99 @@ from llamakiln.fitting.workload import (
     usable_gpus,
     with_workers,
 )
+from llamakiln.launch.speed_checks import check_speed
 from llamakiln.llamacpp.settings import as_written
 from llamakiln.llamacpp.translation import for_the_newest
+from llamakiln.llamacpp.values import number_from
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import cuda_order, order_assumed, possible_orders
+from llamakiln.models.fit import Preference
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import build_if_any
 from llamakiln.store.manifest import Build
-from llamakiln.toolbox.text import counted
+from llamakiln.toolbox.text import counted, listed
+
+PREFERENCES: dict[Preference, str] = {
+    "speed": "fastest",
+    "balanced": "balanced",
+    "context": "longest",
+}
 
 
-class FitGoal(NamedTuple):
+class FitChoice(NamedTuple):
     title: str
-    keep: frozenset[Kept]
+    fit: Fit
 
 
-def fit_goals(profile: Profile, machine: Machine) -> list[FitGoal]:
-    """The fits that make sense for a profile, the usual one first. A chosen cache type stays."""
-    goals = [FitGoal("The largest context", frozenset({"cache_type"}))]
+def fit_choices(name: str, profile: Profile, described: Machine | None = None) -> list[FitChoice]:
+    """The fits that make sense for a profile, the usual one first. Those that agree are one.
+
+    A cache type and pinned cards stay, except in a choice that says otherwise.
+    """
+    choices = []
     if context := profile.value("context"):
-        keep: frozenset[Kept] = frozenset({"context", "cache_type"})
-        goals.insert(0, FitGoal(f"The best split for {context:,} tokens", keep))
-    if profile.gpus and len(profile.gpus) < len(machine.visible_gpus):
-        goals += [
-            FitGoal(f"{title}, on its present cards", keep | {"gpus"}) for title, keep in goals
-        ]
+        same = fit_now(name, profile, ("context", "cache_type"), described)
+        choices.append(FitChoice(f"best for {context:,} tokens", same))
+    balanced = fit_now(name, profile, ("cache_type",), described, "balanced")
+    usual_first = sorted(balanced.choices or [balanced], key=lambda fit: fit.prefer != "balanced")
+    choices += [FitChoice(PREFERENCES[fit.prefer or "balanced"], fit) for fit in usual_first]
+    others: dict[str, tuple[Profile, tuple[Kept, ...]]] = {}
+    if profile.gpus and profile.pin_gpus:
+        others["on any card"] = (profile.changed(pin_gpus=False), ("cache_type",))
     if "cache_type" in given_settings(profile):
-        goals.append(FitGoal("The largest context, choosing the cache type too", frozenset()))
-    return goals
+        others["with any cache"] = (profile, ())
+    for how, (freed, keep) in others.items():
+        fit = fit_now(name, freed, keep, described, "balanced", with_choices=False)
+        if fit.estimate != balanced.estimate:
+            choices.append(FitChoice(f"balanced, {how}", fit))
+    fitting = [choice for choice in choices if choice.fit.estimate.fits]
+    if not fitting:
+        raise Refused.of(balanced.estimate.findings)
+    return merged(fitting)
+
+
+def merged(choices: Sequence[FitChoice]) -> list[FitChoice]:
+    titles: dict[str, list[str]] = {}
+    fits = {}
+    for title, fit in choices:
+        titles.setdefault(repr(fit.profile), []).append(title)
+        fits[repr(fit.profile)] = fit
+    return [FitChoice(listed(titles[key]), fits[key]) for key in fits]
 
 
 def fit_now(
-    name: str | None, profile: Profile, keep: Collection[Kept], described: Machine | None = None
+    name: str | None,
+    profile: Profile,
+    keep: Collection[Kept],
+    described: Machine | None = None,
+    prefer: Preference | None = None,
+    depth: int | None = None,
+    *,
+    with_choices: bool = True,
 ) -> Fit:
     """Choose what is not in `keep`. Without a name, the profile stands for a bare model."""
     build = build_if_any(profile.build)
     machine = with_workers(machine_for(name, described), profile.settings, build)
     asked = profile if name else _for_a_bare_model(profile, machine, build)
-    fit = fit_profile(asked, machine, build, keep)
+
+    def fitting_on(ordered: Machine) -> Fitting:
+        return Fitting(asked, ordered, build, keep, depth, tunes=prefer is not None)
+
+    fitting = fitting_on(machine)
+    fit = fitting.fit(prefer)
+    is_open = "context" not in set(keep) & given_settings(asked)
+    if with_choices and is_open and fit.estimate.fits:
+        fit = fit.replace(choices=[fitting.fit(one) for one in PREFERENCES])
     if not fit.estimate.fits and gpus_seen(fit.profile.settings, machine, build).guessed:
-        fit = _in_another_order(fit, asked, machine, build, keep)
+        fit = _in_another_order(fit, machine, lambda ordered: fitting_on(ordered).fit(prefer))
     settings = fit.profile.settings
     arguments, faults = arguments_for(settings, build) if build else (for_the_newest(settings), [])
     faults += check_overrides(settings, hardware_of(settings, machine, build)[0].devices)
     # They do not change whether it fits, but the command would not run as it is shown.
     cautions = [one.as_warning() for one in faults if one.severity != "note"]
+    if name and {"gpu_layers", "tensor_split", "cpu_moe_layers", "ubatch"} & set(keep):
+        cautions += check_speed(name, fit.profile, machine, build)
     return fit.replace(
         estimate=fit.estimate.replace(remarks=(*cautions, *fit.estimate.remarks)),
         measurement=last_measured(fit.profile, machine, build),
@@ -69,7 +117,7 @@ def fit_now(
 def _for_a_bare_model(profile: Profile, machine: Machine, build: Build | None) -> Profile:
     """One slot unless more are asked for, and a split that counts the machine's cards in order."""
     profile = profile.changed(parallel=profile.value("parallel") or 1)
-    uuids = [gpu.uuid for gpu in usable_gpus(machine, build) if gpu.visible]
+    uuids = profile.gpus or [gpu.uuid for gpu in usable_gpus(machine, build) if gpu.visible]
     shares, count = profile.value("tensor_split"), len(profile.settings.workers) + len(uuids)
     if len(shares) > max(count, 1):
         message = f"The split has {len(shares)} shares for {counted(count, 'card')}."
@@ -77,12 +125,10 @@ def _for_a_bare_model(profile: Profile, machine: Machine, build: Build | None) -
     return profile.changed(gpus=uuids) if shares else profile
 
 
-def _in_another_order(
-    guess: Fit, profile: Profile, machine: Machine, build: Build | None, keep: Collection[Kept]
-) -> Fit:
+def _in_another_order(guess: Fit, machine: Machine, fit_on: Callable[[Machine], Fit]) -> Fit:
     """A guess at how CUDA numbers the cards is no reason to say that a profile cannot fit."""
     for ordered in possible_orders(machine):
-        other = fit_profile(profile, ordered, build, keep)
+        other = fit_on(ordered)
         if other.estimate.fits:
             order = ", ".join(gpu.short_name for gpu in cuda_order(ordered.gpus, {}).gpus)
             message = f"CUDA could not be asked how it numbers the cards. It fits as: {order}."
@@ -94,3 +140,11 @@ def _in_another_order(
                 estimate=fit.estimate.replace(exact=False, remarks=(doubt, *remarks))
             )
     return guess
+
+
+def depth_from(typed: str | None) -> int | None:
+    try:
+        return number_from(0)(typed)
+    except ValueError as failure:
+        message = f"That is not a depth: {failure}."
+        raise BadInput("option-invalid", message, "Give a number of tokens, such as 16k.") from None

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from llamakiln.findings import BadInput, Finding, Fix, Refused, note
-from llamakiln.fitting.fit import Kept, fit_profile, given_settings
+from llamakiln.fitting.choosing import Fitting, Kept, given_settings
 from llamakiln.fitting.workload import machine_for
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
@@ -19,10 +19,6 @@ from llamakiln.store.builds import build_if_any
 
 if TYPE_CHECKING:
     from llamakiln.transfer.importing import Imported
-
-
-_AMPLE_CONTEXT = 32_768
-"""Enough for most work, without taking every card for a model that needs one."""
 
 
 def propose(
@@ -44,12 +40,13 @@ def propose(
     if profile.context and model.trained_context and "context" not in given:
         longest = model.trained_context * max(profile.parallel or 1, 1)
         profile = profile.changed(context=min(profile.context, longest))
-    keep: set[Kept] = {"context", "cache_type"}
+    keep: set[Kept] = {"context", "cache_type", "ubatch", "threads"}
     keep |= {setting for setting in given_settings(profile) if setting in given}
     if profile.settings.keeps_to_cpu:
         keep |= {"gpu_layers", "gpus"}
-    fitted = fit_profile(profile, machine, build_if_any(profile.build), keep, _AMPLE_CONTEXT)
-    return fitted.profile, fitted.concessions
+    fit = Fitting(profile, machine, build_if_any(profile.build), keep).fit("balanced")
+    too_large = [fit.estimate.too_large.as_warning()] if fit.estimate.too_large else []
+    return fit.profile, [*too_large, *fit.concessions]
 
 
 def save_imported(

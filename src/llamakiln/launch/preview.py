@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import Preset, estimate_profile, last_measured, presets_for
+from llamakiln.fitting.fit import Preset, as_launched, estimate_profile, last_measured, presets_for
 from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.speed import Forecast, forecast_of
 from llamakiln.fitting.workload import machine_for, with_workers
 from llamakiln.launch.run import check_launch
+from llamakiln.launch.speed_checks import check_speed
 from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate
@@ -22,6 +24,7 @@ class Outlook:
     build: Build | None = None
     model: Model | None = None
     estimate: Estimate | None = None
+    forecast: Forecast | None = None
     presets: tuple[Preset, ...] = ()
     measurement: Measurement | None = None
     problem: Finding | None = None
@@ -46,6 +49,7 @@ def outlook_of(profile: Profile, machine: Machine, *, probe: bool) -> Outlook:
         return replace(
             outlook,
             estimate=estimate_profile(profile, machine, build, probe=probe),
+            forecast=forecast_of(as_launched(profile, machine, build)),
             presets=tuple(presets_for(profile, machine, build)),
             measurement=last_measured(profile, machine, build),
         )
@@ -61,8 +65,12 @@ def preview(name: str, profile: Profile, described: Machine | None) -> Preview:
     memory = outlook.estimate.findings if outlook.estimate else filter(None, [outlook.problem])
     command = command_for_no_build(profile.settings)
     if machine.from_file:
-        message = f"{machine.name} is known only from its machine file: only memory is checked."
-        findings = [*memory, note("on-paper", message)]
+        message = f"{machine.name} is known only from its machine file: only memory and speed are checked."
+        findings = [
+            *memory,
+            *check_speed(name, profile, machine, outlook.build),
+            note("on-paper", message),
+        ]
     else:
         try:
             checked = check_launch(name, profile, machine=machine)

@@ -21,9 +21,11 @@ from llamakiln.findings import (
     worst_first,
 )
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import record_measured
+from llamakiln.fitting.fit import as_launched, record_measured
+from llamakiln.fitting.speed import expected_of, timing_orders
 from llamakiln.fitting.workload import held_by, machine_for, with_workers
 from llamakiln.launch.checks import preflight
+from llamakiln.launch.speed_checks import check_speed
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import download_folders, is_repository
 from llamakiln.profiles.profile import Profile
@@ -101,6 +103,8 @@ def check_launch(
     planned = prepare_launch(name, profile, build)
     machine = machine or machine_for(name)
     findings = (*preflight(planned, profile, build, machine), *failures_here(build, machine, name))
+    if not errors_in(findings):
+        findings = (*findings, *check_speed(name, profile, machine, build))
     return CheckedLaunch(planned, profile, build, worst_first(findings))
 
 
@@ -138,7 +142,7 @@ def launch(
     with claimed(prepared.build, "run"):
         if replace_running:
             servers.stop_named(name)
-        server = servers.start(prepared.launch, machine)
+        server = _start(prepared, machine)
     try:
         server = _ready(server, prepared, on_progress or (lambda _: None), cancel)
         fallback = _cpu_fallback(server, prepared, force=force)
@@ -154,6 +158,14 @@ def launch(
         findings.append(fallback)
         tell(fallback)
     return Started(server, tuple(findings), _measure(server, prepared, machine))
+
+
+def _start(prepared: CheckedLaunch, machine: Machine) -> Server:
+    planned, timings = prepared.launch, None
+    with contextlib.suppress(KilnError):  # a model that has yet to be downloaded
+        workload = as_launched(prepared.profile, machine, prepared.build)
+        planned, timings = planned.replace(expected=expected_of(workload)), timing_orders(workload)
+    return servers.start(planned, machine, timings=timings)
 
 
 def _ready(

@@ -169,6 +169,7 @@ OWN_FIT = Option("-fit --fit", values.on_off_or_auto, "FIT", needless="off")
 OWN_FIT_MARGINS: Option[tuple[float, ...]] = Option(
     "--fit-target -fitt", values.shares, "FIT_TARGET", default=(1024,))
 OWN_FIT_CONTEXT = Option("--fit-ctx -fitc", _count, "FIT_CTX", default=4096)
+OP_OFFLOAD = Option("--op-offload", switch, off="--no-op-offload", default=True, needless="on")
 MOE_CACHE = Option("--moe-cache-mib", _count, "MOE_CACHE_MIB")
 METADATA_OVERRIDE = Option("--override-kv", text, adds_up=True)
 
@@ -180,6 +181,7 @@ KV_OFFLOAD = Option(
     "-kvo --kv-offload", switch, "KV_OFFLOAD", off="-nkvo --no-kv-offload", default=True,
     needless="on")
 SWA_FULL = Option("--swa-full", switch, "SWA_FULL")
+PROMPT_CACHE = Option("--cache-ram -cram", _count_or_auto, "CACHE_RAM", default=8192, needless="0")
 
 # Loading.
 LOAD_MODE = Option("--load-mode -lm", text, "LOAD_MODE")
@@ -215,6 +217,7 @@ CONTROL_VECTOR_SCALED = Option("--control-vector-scaled", text)
 API_KEY = Option("--api-key", text, adds_up=True, is_free_text=True, is_private=True)
 TOKEN = Option("-hft --hf-token", text, is_free_text=True, is_private=True)
 CONNECT_CODE = Option("--connect-code", text, is_private=True)
+EMBEDDINGS = Option("--embedding --embeddings", switch, "EMBEDDINGS")
 API_PREFIX = Option("--api-prefix", text, "API_PREFIX")
 PROJECTOR_URL = Option("--mmproj-url -mmu", text)
 WEB_UI = Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on")
@@ -257,15 +260,12 @@ _OTHERS: tuple[Option[Any], ...] = (
     Option("--warmup", switch, off="--no-warmup", needless="on"),
     Option("--context-shift", switch, off="--no-context-shift", needless="on"),
     Option("--perf", switch, off="--no-perf", needless="on"),
-    Option("--op-offload", switch, off="--no-op-offload", needless="on"),
     Option("--cache-prompt", switch, off="--no-cache-prompt", needless="on"),
     Option("--prefill-assistant", switch, off="--no-prefill-assistant", needless="on"),
     Option("--log-prefix", switch, off="--no-log-prefix", needless="off"),
     Option("--log-timestamps", switch, off="--no-log-timestamps", needless="off"),
     Option("-cb --cont-batching", switch, off="-nocb --no-cont-batching"),
-    Option("--embedding --embeddings", switch),
     Option("--props", switch),
-    Option("--cache-ram -cram", text, needless="0"),
     Option("--reasoning -rea", values.on_off_or_auto, needless="auto"),
     Option("--chat-template-file", text, is_path=True),
     Option("--grammar-file", text, is_path=True),

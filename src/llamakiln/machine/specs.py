@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from llamakiln.cuda.architectures import Capability
 from llamakiln.machine.model import Gpu
 
-Arithmetic = Literal["plain", "pascal", "volta", "ampere"]
-"""How it multiplies matrices. Volta's way lasted until the A100, and Ampere's ever since."""
+Arithmetic = Literal["plain", "pascal", "volta", "a100", "ampere"]
+"""How it multiplies matrices. Turing does as Volta did, and later cards as consumer Ampere did."""
 
 
 @dataclass(frozen=True, order=True)
@@ -133,7 +133,7 @@ _GENERATIONS = {
     Capability(6, 1): _Generation("pascal", 16, 3, 1600, 8),
     Capability(7, 0): _Generation("volta", 32, 3, 1400, 6),
     Capability(7, 5): _Generation("volta", 16, 3, 1650, 6),
-    Capability(8, 0): _Generation("volta", 32, 4, 1400, 4),
+    Capability(8, 0): _Generation("a100", 32, 4, 1400, 4),
     Capability(8, 6): _Generation("ampere", 12, 4, 1700, 12),
     Capability(8, 9): _Generation("ampere", 12, 4, 2400, 15),
     Capability(9, 0): _Generation("ampere", 16, 5, 1900, 5),

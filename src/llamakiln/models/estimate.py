@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from llamakiln.findings import Finding, Fix, error, warning
 from llamakiln.toolbox.text import size
@@ -57,6 +57,8 @@ class Estimate(Value):
     """CUDA's unified memory is on, so what a card cannot hold goes to system memory."""
     remarks: tuple[Finding, ...] = ()
     """What was assumed, and why the figures are not exact."""
+    too_large: Finding | None = Field(default=None, exclude=True)
+    """Given by a fit that has tried everything, so that no finding advises another."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -71,7 +73,10 @@ class Estimate(Value):
             _spilling(use) if spills and use.uuid else _short_device(use, exact=self.exact)
             for use in over
         ]
-        return (*short, *([_short_host(self.host)] if self.host.shortfall else ()), *self.remarks)
+        short += [_short_host(self.host)] if self.host.shortfall else []
+        if self.too_large:
+            short = [self.too_large, *(finding.replace(fix="") for finding in short)]
+        return (*short, *self.remarks)
 
     @property
     def _host_room(self) -> int:

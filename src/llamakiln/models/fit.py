@@ -1,147 +1,43 @@
-"""The settings that were left open, the split among them, chosen against free memory."""
+"""The trade between context, speed and accuracy, for the settings that were left open."""
 
 import bisect
-import itertools
-import math
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from llamakiln.models.cache import context_by_layer
-from llamakiln.models.estimate import Estimate
-from llamakiln.models.memory import Load, estimate
-from llamakiln.models.placement import Device, Hardware, offloaded_range, weights_of
+from llamakiln.models.memory import Load
+from llamakiln.models.placement import Hardware, weights_of
+from llamakiln.models.search import Choice, Placed, Search
 from llamakiln.models.shape import Shape
-from llamakiln.toolbox.text import GIB
+from llamakiln.toolbox.text import MIB, counted, size
 
-_ATTEMPTS = 8
-_SLACK = GIB
-_EVENNESS = 0.02
-"""How much an even fill counts against speed: just enough to decide between equal cards."""
-
-Choice = Literal["context", "gpu_layers", "tensor_split", "cache_type", "cpu_moe_layers"]
+Preference = Literal["speed", "balanced", "context"]
 
 SMALLEST_CONTEXT = 4096
 _WORKING_CONTEXT = 8192
-"""Kept when weights must leave the cards anyway, since a few more layers would not buy much."""
-_CONTEXT_STEP = 1024
+_AGENT_CONTEXTS = (32_768, 49_152, 65_536)
+"""For each slot. A coding agent needs the first, and the others are taken when they come cheap."""
+_CONTEXT_STEP, _LONG_STEP = 1024, 8192
+_DEEPEST_PRICED = 16_384
+_UBATCHES = (512, 1024, 2048, 4096)
+_CUSHION = 384 * MIB
+"""Context that nobody asked for leaves this free, since a desktop's needs come and go."""
+
+# Ratios of the time for a turn.
+_NO_GAIN, _CHEAP, _WORTH_4_BITS, _LONGEST_COSTS = 1.01, 1.05, 1.1, 2
 
 
-def fitting_split(load: Load, hardware: Hardware) -> tuple[int, ...] | None:
-    """Layer counts that fit when every device may be used, or None if there are none."""
-    return _settled(load, hardware, range(len(hardware.devices)), best=False)
-
-
-def best_split(load: Load, hardware: Hardware) -> tuple[int, ...] | None:
-    """Layer counts on as few devices as will do, with as much as possible on the fastest."""
-    for chosen in _choices(hardware.devices):
-        if counts := _settled(load, hardware, chosen, best=False):
-            roomy = _settled(load, _with_slack(hardware), chosen, best=True)
-            return roomy or _settled(load, hardware, chosen, best=True) or counts
-    return None
-
-
-def _with_slack(hardware: Hardware) -> Hardware:
-    """The fastest card is not filled to the brim while another has room to spare."""
-    devices = (replace(d, free=d.free and max(d.free - _SLACK, 0)) for d in hardware.devices)
-    return replace(hardware, devices=tuple(devices))
-
-
-def _choices(devices: Sequence[Device]) -> Iterator[list[int]]:
-    usable = [index for index, device in enumerate(devices) if device.free]
-    fastest = sorted(
-        usable,
-        key=lambda i: (
-            -_speed(devices[i]),
-            -(devices[i].free or 0),
-        ),
-    )
-    roomiest = sorted(fastest, key=lambda i: -(devices[i].free or 0))
-    yield from ([index] for index in fastest)
-    for count in range(2, len(usable) + 1):
-        yield from (sorted(order[:count]) for order in (fastest, roomiest))
-
-
-def _layer_costs(load: Load) -> list[int]:
-    """Weights and context of each offloaded layer, in order."""
-    shape, setup = load.shape, load.setup
-    weights = weights_of(shape, setup)
-    context = [round(n * load.corrections.context) for n in context_by_layer(shape, setup)]
-    beside = [*(context if setup.kv_offload else [0] * len(context)), weights.tied]
-    return [weights.by_layer[i] + beside[i] for i in offloaded_range(len(shape.layers), setup)]
-
-
-def _settled(
-    load: Load, hardware: Hardware, chosen: Sequence[int], *, best: bool
-) -> tuple[int, ...] | None:
-    """Divide the layers, then ask the real estimate what else each device has to hold.
-
-    Compute, a projector, a draft and overrides all depend on the split. A device that turns out
-    too full is offered that much less next time, so every answer has passed the estimate.
-    """
-    devices = hardware.devices
-    ends = [0, *itertools.accumulate(_layer_costs(load))]
-    rooms = [
-        max((device.free or 0) - load.reserve(device), 0) if index in chosen else 0
-        for index, device in enumerate(devices)
-    ]
-    for _ in range(_ATTEMPTS + len(chosen)):
-        counts = _fastest(ends, rooms, devices) if best else _filled(ends, rooms)
-        if counts is None:
-            return None
-        outcome = estimate(load.having(tensor_split=counts), hardware)
-        if not any(use.shortfall for use in outcome.devices):
-            return counts
-        rooms = _tightened(rooms, ends, counts, outcome)
-    return None
-
-
-def _tightened(
-    rooms: list[int], ends: list[int], counts: Sequence[int], outcome: Estimate
-) -> list[int]:
-    cuts = itertools.pairwise([0, *itertools.accumulate(counts)])
-    return [
-        min(room, ends[stop] - ends[start] - use.shortfall) if use.shortfall else room
-        for room, (start, stop), use in zip(rooms, cuts, outcome.devices, strict=True)
-    ]
-
-
-def _reach(ends: list[int], start: int, room: int) -> int:
-    """One past the last layer that a device can hold, counting from `start`."""
-    return bisect.bisect_right(ends, ends[start] + room) - 1 if room > 0 else start
-
-
-def _filled(ends: list[int], rooms: list[int]) -> tuple[int, ...] | None:
-    """Each device in turn takes all that it can."""
-    counts: list[int] = []
-    for room in rooms:
-        start = sum(counts)
-        counts.append(_reach(ends, start, room) - start)
-    return tuple(counts) if sum(counts) == len(ends) - 1 else None
-
-
-def _fastest(
-    ends: list[int], rooms: list[int], devices: Sequence[Device]
-) -> tuple[int, ...] | None:
-    """The division that takes least time to read, as generating a token has to."""
-    plans: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, ())}
-    for room, device in zip(rooms, devices, strict=True):
-        extended: dict[int, tuple[float, tuple[int, ...]]] = {}
-        for start, (time, counts) in plans.items():
-            for stop in range(start, _reach(ends, start, room) + 1):
-                held = ends[stop] - ends[start]
-                total = time + held / _speed(device) * (1 + _EVENNESS * held / max(room, 1))
-                if total < extended.get(stop, (math.inf,))[0]:
-                    extended[stop] = (total, (*counts, stop - start))
-        plans = extended
-    return plans[len(ends) - 1][1] if len(ends) - 1 in plans else None
+class Concession(NamedTuple):
+    brief: str
+    sentence: str
 
 
 @dataclass(frozen=True)
 class Fitted:
-    load: Load
+    placed: Placed
     """The nearest attempt, when nothing fits."""
-    gave_up: tuple[str, ...]
+    gave_up: tuple[Concession, ...]
 
 
 def context_presets(shape: Shape) -> list[int]:
@@ -150,123 +46,207 @@ def context_presets(shape: Shape) -> list[int]:
     return [*(size for size in doubled if size < shape.trained_context), shape.trained_context]
 
 
-def fit(
-    load: Load, hardware: Hardware, choose: frozenset[Choice], ceiling: int | None = None
-) -> Fitted:
-    """The best values for the settings in `choose`; the others are kept as `load` has them.
-
-    `ceiling` is the largest context worth having, where that is less than the model's limit.
-    """
-    search = _Search(hardware, choose)
-    limit = min(load.shape.trained_context, ceiling or load.shape.trained_context)
-    ideal = search.ideal(load, limit)
-    found = next(search.candidates(ideal), None)
-    if found is None:
-        return Fitted(search.arranged(search.starting(ideal, SMALLEST_CONTEXT)), ())
-    chosen = search.arranged(search.grown(found, limit))
-    return Fitted(chosen, tuple(_concessions(ideal, chosen, hardware)))
+def working_depth(load: Load) -> int:
+    """How full a slot usually is."""
+    return min(load.setup.slot_context(load.shape.trained_context) // 2, _DEEPEST_PRICED)
 
 
-@dataclass(frozen=True)
-class _Search:
-    hardware: Hardware
-    choose: frozenset[Choice]
+class Fitter:
+    """The best values for the settings in `choose`; the others are kept as `load` has them."""
 
-    def ideal(self, load: Load, limit: int) -> Load:
-        best: dict[Choice, dict[str, object]] = {
-            "context": {"context": limit},
+    def __init__(
+        self,
+        load: Load,
+        hardware: Hardware,
+        choose: frozenset[Choice],
+        depth: int | None = None,
+        largest_ubatch: int | None = None,
+    ) -> None:
+        self._ubatches = [size for size in _UBATCHES if size <= (largest_ubatch or size)]
+        if not self._ubatches or not hardware.devices:
+            choose -= {"ubatch"}
+        ideals: dict[Choice, dict[str, object]] = {
             "gpu_layers": {"gpu_layers": None},
             "tensor_split": {"tensor_split": ()},
             "cache_type": {"cache_type_k": "f16", "cache_type_v": "f16"},
             "cpu_moe_layers": {"cpu_moe_layers": 0},
+            "ubatch": {"ubatch": _UBATCHES[0]},
         }
-        return load.having(**{k: v for name in self.choose for k, v in best[name].items()})
-
-    def splits(self, load: Load) -> bool:
-        devices = self.hardware.devices
-        return "tensor_split" in self.choose and bool(devices) and load.setup.gpu_layers != 0
-
-    def fits_devices(self, load: Load) -> bool:
-        if self.splits(load):
-            return fitting_split(load, self.hardware) is not None
-        return not any(use.shortfall for use in estimate(load, self.hardware).devices)
-
-    def fits(self, load: Load) -> bool:
-        return self.fits_devices(load) and not estimate(load, self.hardware).host.shortfall
-
-    def arranged(self, load: Load) -> Load:
-        if not self.splits(load):
-            return load
-        counts = best_split(load, self.hardware) or fitting_split(load, self.hardware)
-        return load.having(tensor_split=counts or _by_free_memory(load, self.hardware))
-
-    def starting(self, load: Load, context: int) -> Load:
-        """With the least context that is worth giving anything else up for."""
-        if "context" not in self.choose:
-            return load
-        return load.having(context=min(context, load.setup.context))
-
-    def cached_as(self, load: Load, *kinds: str) -> list[Load]:
-        """The load with each of these cache types that can be chosen for it."""
-        if "cache_type" not in self.choose or not _can_quantise_cache(load):
-            return []
-        return [load.having(cache_type_k=kind, cache_type_v=kind) for kind in kinds]
-
-    def candidates(self, ideal: Load) -> Iterator[Load]:
-        """Loads that fit, those that give up least first."""
-        least = self.starting(ideal, SMALLEST_CONTEXT)
-        yield from filter(self.fits, (least, *self.cached_as(least, "q8_0")))
-        working = self.starting(ideal, _WORKING_CONTEXT)
-        yield from self.least_moved(working, "cpu_moe_layers")
-        if "context" not in self.choose:  # at a short context, 4 bits would save next to nothing
-            yield from filter(self.fits, self.cached_as(ideal, "q4_0"))
-        for load in (working, least):
-            yield from self.least_moved(load, "cpu_moe_layers")
-            yield from self.least_moved(load, "gpu_layers")
-        for load in self.cached_as(least, "q4_0"):
-            moved = (self.moved(load, setting) for setting in ("cpu_moe_layers", "gpu_layers"))
-            yield from filter(None, moved)
-
-    def least_moved(self, load: Load, setting: Choice) -> list[Load]:
-        """An 8-bit cache is worth having here only if it keeps more on the cards."""
-        options = (self.moved(option, setting) for option in (load, *self.cached_as(load, "q8_0")))
-        return sorted(
-            filter(None, options),
-            key=lambda option: (-_offloaded(option), option.setup.cpu_moe_layers),
+        self._ideal = load.having(
+            **{k: v for one in choose for k, v in ideals.get(one, {}).items()}
         )
+        self._hardware, self._choose, self._depth = hardware, choose, depth
+        self._limit = load.shape.trained_context * load.setup.streams
+        self._at = functools.cache(self._best_at)
 
-    def moved(self, load: Load, setting: Choice) -> Load | None:
-        """With as few experts, or as few layers, on the host as will let the rest fit."""
-        shape = load.shape
-        if setting not in self.choose or not self.hardware.devices:
-            return None
-        if setting == "cpu_moe_layers":
-            counts = range(1, shape.trunk + 1) if shape.experts else range(0)
+    def fit(self, preference: Preference | None = None) -> Fitted:
+        """Without a preference: the most context that the cards hold with all the weights."""
+        if "context" not in self._choose:
+            found = self._at(self._ideal.setup.context)
+        elif preference is None:
+            found = self._largest_whole() or self._longest
+        elif preference == "context":
+            found = self._longest
         else:
-            counts = range(shape.offloadable - 1, -1, -1)
-            if shape.experts and "cpu_moe_layers" in self.choose:
-                load = load.having(cpu_moe_layers=shape.trunk)
-        first = bisect.bisect_left(
-            counts, True, key=lambda count: self.fits_devices(load.having(**{setting: count}))
+            found = self._fastest if preference == "speed" else self._balanced
+        if found:
+            return Fitted(found, tuple(_concessions(self._ideal, found)))
+        least = self._ideal
+        if "context" in self._choose:
+            least = least.having(context=self._for_each_slot(SMALLEST_CONTEXT))
+        return Fitted(self._search(least).nearest(), ())
+
+    def runners_up(self) -> list[Placed]:
+        """For the load's own context and cache, the best with each micro-batch, fastest first."""
+        found = filter(None, (self._search(one).fastest() for one in self._batches(self._ideal)))
+        return sorted(found, key=self._seconds)
+
+    def _for_each_slot(self, context: int) -> int:
+        return min(context * self._ideal.setup.streams, self._limit)
+
+    def _search(self, load: Load) -> Search:
+        return Search(load, self._hardware, self._choose, self._priced_at(load))
+
+    def _priced_at(self, load: Load) -> int:
+        return working_depth(load) if self._depth is None else min(self._depth, load.setup.cells)
+
+    def _seconds(self, placed: Placed, like: Placed | None = None) -> float:
+        """As deep as `like` is priced, and with its cache: only the placement differs."""
+        usual = (like or placed).load
+        cache = {key: getattr(usual.setup, key) for key in ("cache_type_k", "cache_type_v")}
+        return replace(placed, load=placed.load.having(**cache)).seconds(self._priced_at(usual))
+
+    def _costs(self, placed: Placed, base: Placed) -> float:
+        return self._seconds(placed, like=base) / self._seconds(base)
+
+    def _batches(self, load: Load) -> list[Load]:
+        if "ubatch" not in self._choose:
+            return [load]
+        sizes = [size for size in self._ubatches if size <= load.setup.cells] or _UBATCHES[:1]
+        return [load.having(ubatch=size) for size in sizes]
+
+    def _batched(self, load: Load, place: Callable[[Search], Placed | None]) -> Placed | None:
+        """A larger micro-batch reads prompts faster, and takes memory from the weights."""
+        found: list[tuple[float, Placed]] = []
+        for batched in self._batches(load):
+            if not (placed := place(self._search(batched))):
+                break
+            found.append((self._seconds(placed), placed))
+        least = min((seconds for seconds, _ in found), default=0)
+        return next((placed for seconds, placed in found if seconds <= least * _NO_GAIN), None)
+
+    def _cached_as(self, load: Load, kind: str) -> Load | None:
+        if "cache_type" not in self._choose or not _can_quantise_cache(load):
+            return None
+        return load.having(cache_type_k=kind, cache_type_v=kind)
+
+    def _best_at(self, context: int) -> Placed | None:
+        """A quantised cache costs accuracy, so it has to buy a clearly better placement."""
+        load = self._ideal.having(context=context)
+        best = self._batched(load, Search.fastest)
+        if best and best.cards <= 1 and not any(_on_the_cpu(load, best)):
+            return best
+        if eight_bits := self._cached_as(load, "q8_0"):
+            best = self._if_better(self._batched(eight_bits, Search.fastest), best, _CHEAP)
+        if four_bits := self._cached_as(load, "q4_0"):
+            if not best:
+                return self._batched(four_bits, Search.fastest)
+            if "context" not in self._choose and not load.shape.experts:
+                return self._if_better(self._batched(four_bits, Search.whole), best, _WORTH_4_BITS)
+        return best
+
+    def _if_better(self, new: Placed | None, old: Placed | None, by: float) -> Placed | None:
+        return new if new and (not old or self._costs(new, old) * by < 1) else old
+
+    def _least(self, *contexts: int) -> Placed | None:
+        """At the first of these contexts for each slot that fits."""
+        return next(filter(None, (self._at(self._for_each_slot(one)) for one in contexts)), None)
+
+    @functools.cached_property
+    def _fastest(self) -> Placed | None:
+        found = self._least(_WORKING_CONTEXT, SMALLEST_CONTEXT)
+        return found and _grown(found, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
+
+    @functools.cached_property
+    def _balanced(self) -> Placed | None:
+        fastest, base = self._fastest, self._least(_AGENT_CONTEXTS[0])
+        if not fastest or not base:
+            return fastest and self._stretched(fastest, lambda _: True)
+        best = base
+        for context in _AGENT_CONTEXTS[1:]:
+            longer = self._least(context)
+            if not longer or self._costs(longer, base) > _CHEAP or _takes_more(longer, base):
+                break
+            best = longer
+        best = _grown(best, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
+        return max(fastest, best, key=lambda placed: placed.load.setup.context)
+
+    @functools.cached_property
+    def _longest(self) -> Placed | None:
+        fastest, balanced = self._fastest, self._balanced
+        if not fastest or not balanced:
+            return None
+        longest = self._stretched(balanced, lambda one: self._costs(one, fastest) <= _LONGEST_COSTS)
+        whole = self._largest_whole() or longest
+        return max(whole, longest, key=lambda placed: placed.load.setup.context)
+
+    def _stretched(self, start: Placed, will_do: Callable[[Placed], bool]) -> Placed:
+        """With the largest context whose best placement will do. Context never buys 4 bits."""
+
+        def placed_at(context: int) -> Placed | None:
+            found = self._at(context)
+            is_coarser = found and found.load.setup.cache_type_k == "q4_0" != start_cache
+            return found if found and not is_coarser and will_do(found) else None
+
+        start_cache, context = start.load.setup.cache_type_k, start.load.setup.context
+        found = _last(
+            placed_at, context - context % _LONG_STEP + _LONG_STEP, self._limit, _LONG_STEP
         )
-        moved = load.having(**{setting: counts[first]}) if first < len(counts) else None
-        return moved if moved and self.fits(moved) else None
+        return _grown(found or start, self._limit)
 
-    def grown(self, load: Load, limit: int) -> Load:
-        """With the largest context that still fits."""
-        if "context" not in self.choose:
-            return load
-        if self.fits(load.having(context=limit)):
-            return load.having(context=limit)
-        larger = range(load.setup.context + _CONTEXT_STEP, limit, _CONTEXT_STEP)
-        fitting = bisect.bisect_left(
-            larger, True, key=lambda context: not self.fits(load.having(context=context))
-        )
-        return load.having(context=larger[fitting - 1]) if fitting else load
+    def _largest_whole(self) -> Placed | None:
+        limit = self._ideal.shape.trained_context
+        for load in filter(None, (self._ideal, self._cached_as(self._ideal, "q8_0"))):
+
+            def whole_at(context: int, load: Load = load) -> Placed | None:
+                return self._search(load.having(context=context)).whole()
+
+            if found := _last(whole_at, SMALLEST_CONTEXT, limit, _CONTEXT_STEP):
+                return self._batched(load.having(context=found.load.setup.context), Search.whole)
+        return None
 
 
-def _offloaded(load: Load) -> int:
-    return len(offloaded_range(len(load.shape.layers), load.setup))
+def _last(
+    placed_at: Callable[[int], Placed | None], start: int, limit: int, step: int
+) -> Placed | None:
+    """At the largest context that has a placement. Halving finds it: memory only grows."""
+    if found := placed_at(limit):
+        return found
+    contexts = range(start, limit, step)
+    if not contexts or not placed_at(start):
+        return None
+    count = bisect.bisect_left(contexts, True, lo=1, key=lambda context: not placed_at(context))
+    return placed_at(contexts[count - 1])
+
+
+def _grown(placed: Placed, limit: int, spare: int = 0) -> Placed:
+    """The same placement, with all the context that there is room for."""
+
+    def placed_at(context: int) -> Placed | None:
+        longer = replace(placed, load=placed.load.having(context=context))
+        uses = (*longer.estimate.devices, longer.estimate.host)
+        roomy = all(use.free is None or use.total + spare <= use.free for use in uses if use.total)
+        return longer if roomy else None
+
+    context = placed.load.setup.context
+    longer = context < limit and _last(placed_at, context + _CONTEXT_STEP, limit, _CONTEXT_STEP)
+    return longer or placed
+
+
+def _takes_more(placed: Placed, base: Placed) -> bool:
+    return (
+        placed.cards > base.cards or placed.load.setup.cache_type_k != base.load.setup.cache_type_k
+    )
 
 
 def _can_quantise_cache(load: Load) -> bool:
@@ -276,28 +256,29 @@ def _can_quantise_cache(load: Load) -> bool:
     return load.setup.flash_attention and bool(cached) and whole
 
 
-def _by_free_memory(load: Load, hardware: Hardware) -> tuple[int, ...]:
-    unsplit = estimate(load.having(tensor_split=()), hardware)
-    return tuple(use.layers for use in unsplit.devices)
+def _concessions(ideal: Load, chosen: Placed) -> Iterator[Concession]:
+    kind = chosen.load.setup.cache_type_k
+    if kind != ideal.setup.cache_type_k:
+        cost = "little" if kind == "q8_0" else "some"
+        sentence = f"The cache is {kind} instead of f16, which costs {cost} accuracy."
+        yield Concession(f"{kind} cache", sentence)
+    yield from _on_the_cpu(ideal, chosen)
 
 
-def _concessions(ideal: Load, chosen: Load, hardware: Hardware) -> Iterator[str]:
-    before, after, shape = ideal.setup, chosen.setup, ideal.shape
-    if after.cache_type_k != before.cache_type_k:
-        cost = "little" if after.cache_type_k == "q8_0" else "some"
-        yield f"The cache is {after.cache_type_k} instead of f16, which costs {cost} accuracy."
-    if after.cpu_moe_layers != before.cpu_moe_layers:
-        yield (
-            f"The experts of {after.cpu_moe_layers} of {shape.trunk} layers stay on the CPU, "
-            "which is slower."
-        )
+def _on_the_cpu(ideal: Load, chosen: Placed) -> Iterator[Concession]:
+    before, after, shape = ideal.setup, chosen.load.setup, ideal.shape
     if after.gpu_layers != before.gpu_layers:
-        where = "the cards" if len(hardware.devices) > 1 else "the card"
-        yield (
-            f"Only {after.gpu_layers} of {shape.offloadable} layers are on {where}, "
-            "which is much slower."
+        where = "the cards" if len(chosen.hardware.devices) > 1 else "the card"
+        yield Concession(
+            f"{counted(shape.offloadable - (after.gpu_layers or 0), 'layer')} on CPU",
+            f"Only {after.gpu_layers} of {shape.offloadable} layers are on {where}.",
         )
-
-
-def _speed(device: Device) -> float:
-    return device.specs.bandwidth_gbs if device.specs else 1
+    if (after.cpu_moe_layers, after.overrides) != (before.cpu_moe_layers, before.overrides):
+        then, now = (weights_of(shape, setup).by_layer for setup in (before, after))
+        layers = sum(new < old for old, new in zip(then, now, strict=True))
+        moved = size(sum(then) - sum(now))
+        short, what = ("experts",) * 2 if shape.experts else ("FFN", "feed-forward weights")
+        yield Concession(
+            f"{moved} of {short} on CPU",
+            f"{moved} of {what}, from {layers} of {shape.trunk} layers, stay on the CPU.",
+        )

@@ -5,9 +5,13 @@ Unlike our fit, it gives up context first, down to a floor, and only then moves 
 
 from dataclasses import dataclass, replace
 
-from llamakiln.models.fit import Choice, Fitted, fit
+from llamakiln.machine.specs import Specs
+from llamakiln.models.fit import Concession, Fitted, Fitter
 from llamakiln.models.memory import Load, estimate
-from llamakiln.models.placement import Hardware
+from llamakiln.models.placement import Cpu, Hardware
+from llamakiln.models.search import Choice, Placed
+
+_ANY_CARD, _ANY_CPU = Specs(500, 5000, 2000, 16), Cpu(lambda: 40, 40, 8, 8)
 
 
 @dataclass(frozen=True)
@@ -27,23 +31,29 @@ def as_llama_cpp_fits(load: Load, hardware: Hardware, own: OwnFit) -> Fitted | N
     shrunk = _with_less_context(load, target, own) if "context" in own.choices else load
     gave_up, placement = [], own.choices - {"context"}
     if shrunk != load:
-        gave_up.append(f"The context shrinks to about {shrunk.setup.context:,} tokens.")
+        sentence = f"The context shrinks to about {shrunk.setup.context:,} tokens."
+        gave_up.append(Concession("less context", sentence))
         if shrunk.setup.cells > own.least_context:  # that made room for all the weights
             placement &= {"tensor_split"}
     if placement and any(use.shortfall for use in estimate(shrunk, target).devices):
-        moved = fit(shrunk, target, placement)
-        return Fitted(moved.load, (*gave_up, *moved.gave_up))
-    return Fitted(shrunk, tuple(gave_up)) if gave_up else None
+        moved = Fitter(shrunk, target, placement, depth=0).fit()
+        shrunk, gave_up = moved.placed.load, [*gave_up, *moved.gave_up]
+    return None if shrunk == load else Fitted(Placed(shrunk, hardware), tuple(gave_up))
 
 
 def _with_margins(load: Load, hardware: Hardware, margins: tuple[int, ...]) -> Hardware:
-    """Devices on which our estimate fits just when llama.cpp's target is met."""
+    """Devices on which our estimate fits just when llama.cpp's target is met.
+
+    It knows nothing of their speeds, so they are all alike.
+    """
     devices = []
     for device, margin in zip(hardware.devices, margins, strict=True):
         # A card has lost about its reserve by the time that llama.cpp asks how much is free.
-        taken = margin if device.uuid else margin - load.reserve(device)
-        devices.append(replace(device, free=max((device.free or 0) - taken, 0)))
-    return replace(hardware, devices=tuple(devices))
+        lost = load.reserve(device) if device.uuid else 0
+        alike = replace(device, uuid=None, specs=_ANY_CARD)
+        free = (device.free or 0) - margin - lost + load.reserve(alike)
+        devices.append(replace(alike, free=max(free, 0)))
+    return Hardware(tuple(devices), hardware.host_memory, hardware.host_free, _ANY_CPU)
 
 
 def _with_less_context(load: Load, target: Hardware, own: OwnFit) -> Load:

@@ -5,7 +5,7 @@ import functools
 import re
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,10 +47,22 @@ class Device:
 
 @dataclass(frozen=True)
 class Cpu:
-    read_gbs: float | None
-    """None until it is needed, and so measured."""
+    read_gbs: Callable[[], float | None]
+    """Asked only when something is read from system memory, since it may have to be measured."""
+    nominal_gbs: float
     cores: int
-    threads: int
+    """Those worth a thread each."""
+    logical_cores: int
+    threads: int | None = None
+    """None leaves it to llama.cpp."""
+    lends_weights: bool = True
+    """For a prompt, the first card fetches the host's weights and works on them itself."""
+
+    @property
+    def useful_threads(self) -> float:
+        """Threads work in step, so any that have to share a core hold up all the others."""
+        threads = self.threads or self.cores
+        return min(threads, self.cores) * min(self.logical_cores / threads, 1)
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,7 @@ class Hardware:
     """In the split's order."""
     host_memory: int
     host_free: int
-    cpu: Cpu = Cpu(None, 1, 1)
+    cpu: Cpu
 
 
 def _float32(value: float) -> float:

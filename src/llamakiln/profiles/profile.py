@@ -102,6 +102,10 @@ class Profile(Value):
     batch: int | None = None
     alias: str | None = None
     draft_hf: str | None = None
+    pin_gpus: bool = True
+    """False where a fit chose `gpus`, so that the next one may choose others."""
+    margin_mib: Annotated[int | None, BeforeValidator(values.mebibytes)] = None
+    """What a fit leaves free on each card, for other programs."""
     secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
 
     @field_validator(*options.BY_KEY, mode="before")

@@ -15,6 +15,7 @@ from pydantic import Field
 from llamakiln.findings import Finding, Fix, KilnError, error
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_HOST, DEFAULT_PORT, Settings, shell_line
+from llamakiln.models.forecast import Curve
 from llamakiln.profiles.profile import Secrets
 from llamakiln.profiles.secrets import read_keys, read_secret_env
 from llamakiln.server.supervisor.health import UNIX_SCHEME
@@ -45,6 +46,8 @@ class Launch(Value):
     """UUIDs in the server's own order, where that is known."""
     expects_gpu: bool = False
     restart: bool = False
+    expected: Curve | None = Field(default=None, exclude_if=lambda curve: curve is None)
+    """Its speed as it was forecast at the launch."""
     findings: tuple[Finding, ...] = Field(default=(), exclude=True)
     """What was translated for this build, and as errors the flags that it would reject."""
     secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)

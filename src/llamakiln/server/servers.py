@@ -39,6 +39,7 @@ from llamakiln.server.launch import Launch, accepted_key, port_problem, process_
 from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId, supervisor_holding
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
+from llamakiln.server.supervisor.timings import TimingOrders
 from llamakiln.store.builds import build_names
 from llamakiln.store.results import new_result
 from llamakiln.toolbox.files import remove_tree
@@ -58,6 +59,7 @@ def start(
     *,
     restarts: RestartPolicy | None = None,
     grace: float = GRACE_SECONDS,
+    timings: TimingOrders | None = None,
 ) -> Server:
     """Start a server that outlives this process. It is still loading when this returns."""
     if running_server(launch.profile):
@@ -68,7 +70,9 @@ def start(
     if launch.build in build_names():
         here = new_result(machine or detect_gpus(), "planned")
         orders = replace(orders, machine=here.model_dump(mode="json"))
-    return _hand_over(replace(orders, history=history, restarts=policy, grace=grace))
+    return _hand_over(
+        replace(orders, history=history, restarts=policy, grace=grace, timings=timings)
+    )
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 from llamakiln.server.supervisor.identity import RUN_VARIABLE, ProcessId, kill_all, processes_of_run
 from llamakiln.server.supervisor.logs import POLL_LINE, Lines, LogReader, RotatingLog
 from llamakiln.server.supervisor.records import Orders, Run
+from llamakiln.server.supervisor.timings import Timekeeper
 
 # It leads the server's process group and waits on a pipe that only the supervisor holds. However
 # the supervisor ends, SIGKILL included, the pipe closes and the group goes with it.
@@ -23,6 +24,7 @@ class Child:
         """Raises OSError where the program cannot be started."""
         self.run, self._log = run, log
         self._lines, self._reader = Lines(), LogReader()
+        self._timekeeper = Timekeeper(orders.timings) if orders.timings else None
         self._switch = subprocess.Popen(
             _DEAD_MANS_SWITCH,
             stdin=subprocess.PIPE,
@@ -66,6 +68,8 @@ class Child:
 
     def _count(self, line: str) -> None:
         event, run = self._reader.event(line), self.run
+        if event and self._timekeeper:
+            self._timekeeper.hear(event)
         # The time for one token alone is zero or noise, and would distort the run's rate.
         if event and event.kind == "prompt" and event.tokens > 1:
             self.run = replace(

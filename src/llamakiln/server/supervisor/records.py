@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, cast
 
 from llamakiln.machine.xids import Xid
 from llamakiln.server.supervisor.identity import ProcessId
+from llamakiln.server.supervisor.timings import TimingOrders
 
 FORMAT = 1
 RECORD = "server.json"
@@ -201,6 +202,7 @@ class Orders:
     restarts: RestartPolicy | None = None
     grace: float = GRACE_SECONDS
     """How long the server has to leave after SIGTERM."""
+    timings: TimingOrders | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), default=str)
@@ -212,4 +214,5 @@ class Orders:
             values[name] = values[name] and Path(values[name])
         values["owner"] = values["owner"] and ProcessId(**values["owner"])
         values["restarts"] = values["restarts"] and RestartPolicy(**values["restarts"])
+        values["timings"] = values["timings"] and TimingOrders(**values["timings"])
         return cls(**values)

@@ -169,8 +169,10 @@ class ProfileForm(RowList, Asking):
 
     def _pick_gpus(self) -> None:
         def picked(gpus: tuple[str, ...]) -> None:
-            if gpus != self.profile.gpus:
-                self._change({"gpus": gpus, "tensor_split": ()})
+            if gpus == self.profile.gpus:
+                self._change({"pin_gpus": True})
+            else:
+                self._change({"gpus": gpus, "pin_gpus": True, "tensor_split": ()})
 
         if self._gpus:
             self.open(GpuPicker(self._gpus, self.profile.gpus), picked)

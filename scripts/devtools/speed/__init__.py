@@ -1,0 +1,1 @@
+"""The forecast of speed, held against public measurements."""

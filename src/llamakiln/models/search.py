@@ -1,0 +1,280 @@
+"""The fastest placement that fits: the cards and their order, the split, and what is spilled."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from llamakiln.models.division import Card, Division, Table, turn_seconds
+from llamakiln.models.estimate import Estimate
+from llamakiln.models.memory import Load, estimate
+from llamakiln.models.placement import Device, Hardware, offloaded_range, place
+from llamakiln.models.speed import Prices, seconds_for, specs_at
+from llamakiln.models.spill import Portion, first_with, with_spill
+
+Choice = Literal[
+    "context",
+    "gpu_layers",
+    "tensor_split",
+    "cache_type",
+    "cpu_moe_layers",
+    "cpu_ffn",
+    "gpus",
+    "ubatch",
+]
+
+_ATTEMPTS = 8
+_FEW_CARDS = 3
+"""Up to this many are tried in every order."""
+_HOST_BYTE_COST = 1e-6
+"""Outweighs any time, but not a card's overflow."""
+
+
+@dataclass(frozen=True)
+class Placed:
+    load: Load
+    hardware: Hardware
+    """With the cards in the order that was chosen, and none that is to be hidden."""
+
+    @functools.cached_property
+    def estimate(self) -> Estimate:
+        return estimate(self.load, self.hardware)
+
+    def seconds(self, depth: int) -> float:
+        """For a usual turn."""
+        return turn_seconds(seconds_for(self.load.shape, self.load.setup, self.hardware, depth))
+
+    @property
+    def cards(self) -> int:
+        return sum(bool(use.layers) for use in self.estimate.devices)
+
+
+class _Lineup(NamedTuple):
+    devices: tuple[Device, ...]
+    first: int
+    """Layers go on the devices from here to `last`."""
+    last: int
+
+    @property
+    def used(self) -> tuple[Device, ...]:
+        return self.devices[self.first : self.last + 1]
+
+
+class _Kind(NamedTuple):
+    """Placements of one kind need the same compute buffers."""
+
+    on_host: range
+    """How many whole layers the host may hold."""
+    spills: bool
+
+
+class _Draft(NamedTuple):
+    cost: float
+    cuts: Sequence[int]
+    spilled: dict[int, Portion]
+
+
+@dataclass(frozen=True)
+class Search:
+    """For one context, cache and micro-batch. What is not in `choose` stays as the load has it."""
+
+    load: Load
+    hardware: Hardware
+    choose: frozenset[Choice]
+    depth: int
+    spares_host: bool = False
+    """As little as can be goes to system memory, whatever that costs."""
+
+    def whole(self) -> Placed | None:
+        """With nothing more sent to the host."""
+        return self._fastest(self._kinds()[:1])
+
+    def fastest(self) -> Placed | None:
+        return self._fastest(self._kinds())
+
+    def nearest(self) -> Placed:
+        """What comes closest where nothing fits."""
+        thrifty = replace(self, spares_host=True)
+        return thrifty._fastest(self._kinds(), host_counts=False) or self._unplaced()
+
+    def _fastest(self, kinds: Sequence[_Kind], *, host_counts: bool = True) -> Placed | None:
+        best: tuple[float, Placed] | None = None
+        host_is_short = False
+        for kind, lineup in itertools.product(kinds, self._lineups()):
+            found = self._settled(kind, lineup, below=best[0] if best else math.inf)
+            if found and host_counts and found[1].estimate.host.shortfall:
+                host_is_short = True
+            elif found:
+                best = found
+        if host_is_short and not best and not self.spares_host:
+            return replace(self, spares_host=True)._fastest(kinds)
+        return best[1] if best else self._without_cards(kinds, host_counts)
+
+    def _without_cards(self, kinds: Sequence[_Kind], host_counts: bool) -> Placed | None:
+        layers = self.load.shape.offloadable
+        if self.hardware.devices and not any(layers in kind.on_host for kind in kinds):
+            return None
+        load = self.load.having(gpu_layers=0) if self.hardware.devices else self.load
+        placed = Placed(load, self.hardware)
+        if "gpus" in self.choose and not placed.estimate.fits:  # too full even to read prompts
+            placed = Placed(load, replace(self.hardware, devices=()))
+        return placed if placed.estimate.fits or not host_counts else None
+
+    def _unplaced(self) -> Placed:
+        placed = Placed(self.load, self.hardware)
+        if "tensor_split" not in self.choose:
+            return placed
+        by_free_memory = tuple(use.layers for use in placed.estimate.devices)
+        return Placed(self.load.having(tensor_split=by_free_memory), self.hardware)
+
+    def _kinds(self) -> list[_Kind]:
+        shape, setup = self.load.shape, self.load.setup
+        given = shape.offloadable - len(offloaded_range(len(shape.layers), setup))
+        kinds = [_Kind(range(given, given + 1), spills=False)]
+        if all(device.shares_host for device in self.hardware.devices):
+            return kinds
+        spills = ("cpu_moe_layers" if shape.experts else "cpu_ffn") in self.choose
+        if spills:
+            kinds.append(kinds[0]._replace(spills=True))
+        if "gpu_layers" in self.choose:
+            kinds.append(_Kind(range(1, shape.offloadable + 1), spills))
+        return kinds
+
+    def _lineups(self) -> Iterator[_Lineup]:
+        devices = self.hardware.devices
+        last = len(devices) - 1
+        if "gpus" in self.choose:
+            for order in _orders([device for device in devices if device.free]):
+                yield _Lineup(_renamed(order), 0, len(order) - 1)
+        elif "tensor_split" in self.choose:
+            spans = itertools.combinations_with_replacement(range(last + 1), 2)
+            for first, end in sorted(spans, key=lambda span: span[1] - span[0]):
+                if (first in (0, end) or end == last) and devices[first].free and devices[end].free:
+                    yield _Lineup(devices, first, end)
+        elif devices:
+            yield _Lineup(devices, 0, last)
+
+    @functools.cached_property
+    def _tables(self) -> dict[object, Table]:
+        return {}
+
+    def _table(self, lineup: _Lineup) -> Table:
+        """Prices depend on the order only through the first card."""
+        first = lineup.devices[0].specs
+        if first not in self._tables:
+            hardware = replace(self.hardware, devices=lineup.devices)
+            prices = Prices(self.load.shape, self.load.setup, hardware, self.depth)
+            byte_cost = _HOST_BYTE_COST * self.spares_host
+            self._tables[first] = Table(self.load, prices, host_byte_cost=byte_cost)
+        return self._tables[first]
+
+    def _settled(self, kind: _Kind, lineup: _Lineup, below: float) -> tuple[float, Placed] | None:
+        """Divide the layers, then ask the real estimate what else each device has to hold.
+
+        Compute, a projector, a draft and overrides all depend on the division. A device that turns
+        out too full is offered that much less next time, so every answer has passed the estimate.
+        """
+        table, count = self._table(lineup), len(lineup.used)
+        splits = "tensor_split" in self.choose
+        most_on_host = self.load.shape.offloadable - (min(count, 2) if splits else 1)
+        on_host = range(kind.on_host.start, min(kind.on_host.stop, most_on_host + 1))
+        if not on_host or (kind.spills and not on_host[0] and not table.spillable[-1]):
+            return None
+        kind = _Kind(on_host, kind.spills)
+        rooms = [self._room(device) for device in lineup.used]
+        for _ in range(_ATTEMPTS + count):
+            cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
+            draft = self._drafted(table, cards, kind)
+            if not draft or draft.cost >= below:
+                return None
+            placed = self._placed(lineup, draft)
+            if not any(use.shortfall for use in placed.estimate.devices):
+                return draft.cost, placed
+            rooms = _tightened(rooms, table, lineup, draft, placed)
+        return None
+
+    def _room(self, device: Device) -> float:
+        if device.free is None:  # it is trusted with a share that the user gave it, and no other
+            return 0 if "tensor_split" in self.choose else math.inf
+        return device.free - self.load.reserve(device)
+
+    def _drafted(self, table: Table, cards: Sequence[Card], kind: _Kind) -> _Draft | None:
+        division = Division(table, cards, spills=kind.spills)
+        if "tensor_split" in self.choose:
+            cuts = division.cheapest(kind.on_host)
+        else:
+            cuts = min((self._given_cuts(count) for count in kind.on_host), key=division.cost)
+        spilled = division.spilled(cuts)
+        if spilled is None:
+            return None
+        cost, first = division.cost(cuts), first_with(table.portions)
+        if kind.spills and not spilled and not cuts[0] and first is not None:
+            # Any override ends the queueing of inputs between cards, and so frees its buffers.
+            spilled = {first: table.portions[first][0]}
+            cost += table.on_card(cards[0].specs, True).portions[first][0]
+        return _Draft(cost, cuts, spilled)
+
+    def _given_cuts(self, on_host: int) -> list[int]:
+        shape, devices = self.load.shape, self.hardware.devices
+        setup = replace(self.load.setup, gpu_layers=shape.offloadable - on_host)
+        places = place(len(shape.layers), setup, devices)
+        counts = (places.count(at) for at in range(len(devices)))
+        return list(itertools.accumulate(counts, initial=on_host))
+
+    def _placed(self, lineup: _Lineup, draft: _Draft) -> Placed:
+        shape, setup, devices = self.load.shape, self.load.setup, lineup.devices
+        counts = [stop - start for start, stop in itertools.pairwise(draft.cuts)]
+        if "gpus" in self.choose:
+            devices = _renamed(list(itertools.compress(devices, counts)))
+            setup = replace(setup, tensor_split=tuple(filter(None, counts)))
+        elif "tensor_split" in self.choose:
+            before, after = [0] * lineup.first, [0] * (len(devices) - lineup.last - 1)
+            setup = replace(setup, tensor_split=(*before, *counts, *after))
+        if "gpu_layers" in self.choose and draft.cuts[0]:
+            setup = replace(setup, gpu_layers=sum(counts))
+        if draft.spilled:
+            setup = with_spill(shape, setup, draft.spilled)
+        return Placed(replace(self.load, setup=setup), replace(self.hardware, devices=devices))
+
+
+def _tightened(
+    rooms: list[float], table: Table, lineup: _Lineup, draft: _Draft, placed: Placed
+) -> list[float]:
+    uses = {use.uuid or use.name: use for use in placed.estimate.devices}
+    spans, tighter = itertools.pairwise(draft.cuts), []
+    for room, device, (start, stop) in zip(rooms, lineup.used, spans, strict=True):
+        use = uses.get(device.uuid or device.name)
+        if use and use.free is not None and stop > start:
+            own = (one for layer, one in draft.spilled.items() if start <= layer < stop)
+            held = table.sizes[stop] - table.sizes[start] - sum(one.matrices.stored for one in own)
+            room = min(room, held + use.free - use.total)
+        tighter.append(room)
+    return tighter
+
+
+def _orders(devices: list[Device]) -> list[list[Device]]:
+    """Only the ends matter: the first card reads prompts, and the last holds the output layer.
+
+    The cards between them may go unused. Those that are alike keep the order that they came in.
+    """
+    ranked = sorted(devices, key=lambda one: (specs_at(one), one.free), reverse=True)
+    if len(ranked) > _FEW_CARDS:
+        firsts = _best_of_each_kind(ranked)
+    else:
+        firsts = list({(one.specs, one.free): one for one in ranked[::-1]}.values())[::-1]
+    orders = [[first] for first in firsts]
+    for first in firsts:
+        rest = [one for one in ranked if one is not first]
+        for last in _best_of_each_kind(rest) if len(ranked) > _FEW_CARDS else rest:
+            orders.append([first, *(one for one in rest if one is not last), last])
+    return orders
+
+
+def _best_of_each_kind(ranked: list[Device]) -> list[Device]:
+    return [next(alike) for _, alike in itertools.groupby(ranked, specs_at)]
+
+
+def _renamed(devices: Sequence[Device]) -> tuple[Device, ...]:
+    return tuple(replace(device, name=f"CUDA{at}") for at, device in enumerate(devices))
