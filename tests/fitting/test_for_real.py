@@ -1,24 +1,27 @@
 """The formulas against the newest llama.cpp itself, with RPC workers standing in for cards."""
 
-import random
+import os
 import re
-import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from llamakiln.fitting.evidence import _ask_fit_params
-from llamakiln.fitting.fit import _workload, estimate_profile, fit_profile
+from llamakiln.fitting.fit import estimate_profile, fit_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
+from llamakiln.models.memory import Load, estimate
+from llamakiln.models.reports import from_fit_params
+from llamakiln.models.setup import Setup
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.history import get_server
-from llamakiln.server.launch import spare_port
 from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
-from support.lab import model_file
+from support.architectures import write_architecture
+from support.lab import model_file, program
 from support.models import (
     SAMPLES,
+    cards,
     launched_once,
     sample_model,
     transformer,
@@ -26,7 +29,7 @@ from support.models import (
     write_model,
     write_shards,
 )
-from support.serving import eventually
+from support.oracle import agrees_with_the_oracle, started_workers
 
 pytestmark = pytest.mark.slow
 
@@ -48,24 +51,10 @@ OTHER_SHAPES = {
 }
 
 
-def listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
 @pytest.fixture
 def workers(lab):
-    program, ports = lab("server-dec") / "bin/ggml-rpc-server", [spare_port() for _ in range(3)]
-    started = [
-        subprocess.Popen([program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"]) for port in ports
-    ]
-    try:
-        eventually(lambda: all(map(listening, ports)))
-        yield [f"127.0.0.1:{port}" for port in ports]
-    finally:
-        for worker in started:
-            worker.kill()
-            worker.wait()
+    with started_workers(lab("server-dec")) as addresses:
+        yield addresses
 
 
 @pytest.fixture
@@ -92,39 +81,6 @@ def test_a_split_server_allocates_what_was_predicted(workers, build, split, slot
         assert actual.compute < predicted.compute + 32 * MIB
     again = estimate_profile(profile, detect_gpus(), build)
     assert (again.basis, again.devices[0].compute) == ("measured", measurement.actual[0].compute)
-
-
-def random_profiles(model, workers, count):
-    draw = random.Random(model.name)
-    for _ in range(count):
-        devices, cache = draw.randint(1, 3), draw.choice(["f16", "q8_0", "q5_1", "q4_0"])
-        flags = ["-ot token_embd=CPU", r"-ot 'blk\.\d*[13]\.ffn_up=CPU'", "--swa-full", "-nkvo"]
-        flags += ["-ncffn 3", "-ub 2048", f"-ot 'attn_q=RPC0[{workers[devices - 1]}]'"]
-        yield Profile(
-            model=str(model),
-            rpc=workers[:devices],
-            tensor_split=[draw.choice([0.3, 1, 2, 7]) for _ in range(devices)],
-            context=draw.choice([300, 10000, 32768, 100001]),
-            parallel=draw.choice([1, 3, 8]),
-            gpu_layers=draw.choice(["all", "all", 0, 1, 9]),
-            flash_attention="off" if cache == "f16" and draw.random() < 0.5 else "on",
-            cache_type_k=cache,
-            cache_type_v=cache,
-            cpu_moe_layers=draw.choice([0, 5]),
-            args=" ".join(draw.sample(flags, draw.randint(0, 2))),
-        )
-
-
-def agrees_with_the_oracle(model, workers, build):
-    for profile in random_profiles(model, workers, 6):
-        workload = _workload(profile, detect_gpus(), build, probe=False)
-        predicted = workload.estimate()
-        assert predicted.exact
-        assert [
-            (use.weights // MIB, use.context // MIB) for use in _ask_fit_params(workload, predicted)
-        ] == [
-            (use.weights // MIB, use.context // MIB) for use in (*predicted.devices, predicted.host)
-        ], profile
 
 
 @pytest.mark.parametrize("architecture", SAMPLES)
@@ -219,7 +175,7 @@ def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, bu
 
 
 @pytest.mark.parametrize(
-    ("architecture", "cards", "room_gib", "slots"),
+    ("architecture", "count", "room_gib", "slots"),
     [
         ("llama", 1, 12, 1),
         ("llama", 2, 7, 2),
@@ -229,14 +185,14 @@ def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, bu
     ],
 )
 def test_an_unset_context_is_about_what_llama_cpp_chooses(
-    tmp_path, workers, build, architecture, cards, room_gib, slots
+    tmp_path, workers, build, architecture, count, room_gib, slots
 ):
     """A wide margin makes a worker, which has all of this machine's memory, into a small card."""
     model, machine = sample_model(tmp_path, architecture), detect_gpus()
     margin = machine.system.memory_mib - (room_gib << 10)
     if margin < 0:
         pytest.skip("this machine has too little memory to stand in for that card")
-    profile = Profile(model=str(model), rpc=workers[:cards], parallel=slots, args=f"-fitt {margin}")
+    profile = Profile(model=str(model), rpc=workers[:count], parallel=slots, args=f"-fitt {margin}")
     argv = [build.program("llama-fit-params"), "-m", model, "--rpc", ",".join(profile.rpc)]
     argv += ["-np", str(slots), *profile.args]
     said = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
@@ -245,3 +201,48 @@ def test_an_unset_context_is_about_what_llama_cpp_chooses(
     assert bool(ours.cpu_moe_layers) == ("_exps" in said or ")exps" in said)
     layers = int(re.search(r"-ngl (-?\d+)", said)[1])
     assert (ours.gpu_layers == "all") == (layers < 0 or layers > families.read_shape(model).trunk)
+
+
+@pytest.fixture(scope="module")
+def as_cards(lab, tmp_path_factory):
+    """An environment in which llama-fit-params schedules as a server does on CUDA."""
+    source, library = lab("source-dec"), tmp_path_factory.mktemp("cards") / "as_cards.so"
+    code = Path(__file__).parents[1] / "support" / "as_cards.c"
+    headers = [f"-I{source}/include", f"-I{source}/ggml/include"]
+    command = [program("gcc"), "-shared", "-fPIC", *headers, "-o", library, code, "-ldl"]
+    subprocess.run(command, check=True)
+    return {**os.environ, "LD_PRELOAD": str(library)}
+
+
+ARRANGEMENTS = {
+    "-ts 1,1 -ngl all": {"tensor_split": (1, 1)},
+    "-ts 0,1 -ngl all": {"tensor_split": (0, 1)},
+    "-ts 1,1 -ngl 7": {"tensor_split": (1, 1), "gpu_layers": 7},
+    "-ts 0,1 -ngl 7": {"tensor_split": (0, 1), "gpu_layers": 7},
+    "-ts 1,1 -ngl 0": {"tensor_split": (1, 1), "gpu_layers": 0},
+    "-ts 1,1 -ngl all -nkvo": {"tensor_split": (1, 1), "kv_offload": False},
+    "-ts 0,1 -ngl all -ncmoe 5": {"tensor_split": (0, 1), "cpu_moe_layers": 5},
+    "-ts 0,1 -ngl 7 --no-op-offload": {
+        "tensor_split": (0, 1),
+        "gpu_layers": 7,
+        "op_offload": False,
+    },
+}
+SPARSE = ["deepseek32", "deepseek4", "glm5-next", "kimi-k3", "minimax-m3", "mistral-large4"]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3moe", "qwen35", "deepseek2", "gemma4", *SPARSE])
+def test_compute_is_near_what_the_scheduler_reserves(tmp_path, workers, build, as_cards, name):
+    if name == "gemma4":
+        model = write_gguf(tmp_path / "m.gguf", name, *with_per_layer_embeddings(name))
+    else:
+        model = (write_architecture if name in SPARSE else sample_model)(tmp_path, name)
+    argv = [build.program("llama-fit-params"), "-m", model, "--rpc", ",".join(workers[:2])]
+    argv += ["--fit-print", "on", "--no-repack", "-fa", "on", "-c", "131072"]
+    for flags, settings in ARRANGEMENTS.items():
+        said = subprocess.run([*argv, *flags.split()], env=as_cards, capture_output=True, text=True)
+        *reserved, _ = from_fit_params(said.stdout)
+        load = Load(families.read_shape(model), Setup(131072, **settings))
+        for ours, real in zip(estimate(load, cards(80, 80)).devices, reserved, strict=True):
+            least, most = 0.85 * real.compute - 32 * MIB, 2 * real.compute + 32 * MIB
+            assert least < ours.compute < most, (flags, ours.name)

@@ -24,7 +24,8 @@ from llamakiln.toolbox.text import listed, suggestion
 
 _AUTO_SLOTS = 4
 _OLD_DEFAULT_CONTEXT = 4096
-_ROLLING_BACK = ("draft-mtp", "draft-eagle3", "draft-dflash", "draft-dspark", "draft-lilicorr")
+_MTP = "draft-mtp"
+_ROLLING_BACK = (_MTP, "draft-eagle3", "draft-dflash", "draft-dspark", "draft-lilicorr")
 _DENSE_FFN = r"\.ffn_(up|down|gate)\."
 _UNMODELLED = (
     options.LORA,
@@ -55,9 +56,12 @@ def from_the_hub(settings: Settings) -> Path | None:
 def load_of(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Load:
     """Only the main model has to be readable."""
     shape = read_shape(model_path(settings), _metadata(settings))
-    setup = _setup(settings, shape, rules)
+    draft_shape = projector = None
+    with contextlib.suppress(KilnError):
+        draft_shape = read_shape(path) if (path := settings.file(options.DRAFT_MODEL)) else None
+    speculation = _speculation(settings, draft_shape)
+    setup = _setup(settings, shape, rules, speculation)
     doubts = _doubts(settings, setup, devices)
-    projector = draft = None
     try:
         projector = _projector(settings, devices, rules)
     except KilnError:
@@ -65,11 +69,23 @@ def load_of(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Lo
     if projector and projector.device not in (None, *(device.name for device in devices)):
         doubts.append(f"The projector goes on {projector.device}, whose memory is not checked.")
         projector = None
-    try:
-        draft = _draft(settings, setup)
-    except KilnError:
+    draft = None
+    if settings.file(options.DRAFT_MODEL) and not draft_shape:
         doubts.append("The draft model cannot be read, so it is not counted.")
+    elif draft_shape or setup.mtp:
+        draft = _draft(settings, setup, draft_shape, speculation)
     return Load(shape, setup, projector, draft, doubts=tuple(doubts))
+
+
+def _speculation(settings: Settings, draft: Shape | None) -> str:
+    """The kinds of drafting that were asked for, or else the one that llama.cpp infers."""
+    given = ",".join(settings.texts(options.SPECULATION))
+    if given or not draft:
+        return given
+    if draft.architecture == "dflash":
+        return "draft-dflash"
+    head = f"blk.{len(draft.layers) - 1}.nextn.eh_proj.weight"
+    return _MTP if any(tensor.name == head for tensor in draft.tensors) else ""
 
 
 def _metadata(settings: Settings) -> tuple[tuple[str, int], ...]:
@@ -77,7 +93,7 @@ def _metadata(settings: Settings) -> tuple[tuple[str, int], ...]:
     return tuple((k, int(n)) for k, n in re.findall(r"([\w.-]+)=int:([0-9]{1,9})\b", given))
 
 
-def _setup(settings: Settings, shape: Shape, rules: Rules) -> Setup:
+def _setup(settings: Settings, shape: Shape, rules: Rules, speculation: str) -> Setup:
     slots = settings[options.PARALLEL] or -1
     auto_slots = slots < 0 and rules.fits_itself
     parallel = _AUTO_SLOTS if auto_slots else max(slots, 1)
@@ -89,7 +105,6 @@ def _setup(settings: Settings, shape: Shape, rules: Rules) -> Setup:
     attention = settings[options.FLASH_ATTENTION]
     batch = settings[options.BATCH] or options.BATCH.default or 0
     overrides, experts = _overrides(settings, len(shape.layers))
-    speculation = ",".join(settings.texts(options.SPECULATION))
     rolls_back = any(kind in speculation for kind in _ROLLING_BACK)
     unified = auto_slots or bool(settings[options.KV_UNIFIED])
     for_each = rules.context_for_each_stream and settings[options.OWN_FIT] != "off" and not unified
@@ -107,9 +122,10 @@ def _setup(settings: Settings, shape: Shape, rules: Rules) -> Setup:
         overrides_before_moe=experts.overrides_before,
         flash_attention=attention == "on" or (attention != "off" and automatic),
         ubatch=min(batch, settings.or_default(options.UBATCH) or batch),
+        batch=batch,
         swa_full=bool(settings[options.SWA_FULL]),
         kv_offload=settings.or_default(options.KV_OFFLOAD),
-        mtp="draft-mtp" in speculation and shape.mtp_layers > 0,
+        mtp=_MTP in speculation and shape.mtp_layers > 0,
         drafted=settings.or_default(options.DRAFT_MOST) if rolls_back else 0,
         rules=rules,
     )
@@ -212,7 +228,8 @@ def _projector_device(settings: Settings, devices: tuple[Device, ...], rules: Ru
     return "CUDA0" if any(device.uuid for device in devices) else None
 
 
-def _draft(settings: Settings, main: Setup) -> Draft | None:
+def _draft(settings: Settings, main: Setup, shape: Shape | None, speculation: str) -> Draft:
+    """Without a shape, it is the main model's own MTP blocks."""
     setup = replace(
         main,
         gpu_layers=_layers(settings[options.DRAFT_LAYERS], main.rules),
@@ -220,16 +237,11 @@ def _draft(settings: Settings, main: Setup) -> Draft | None:
         cache_type_v=_cache_type(settings[options.DRAFT_CACHE_TYPE_V]),
         cpu_moe_layers=0,
         overrides=(),
-        mtp=False,
+        mtp=bool(shape and shape.mtp_layers) and _MTP in speculation,
         drafted=0,
     )
-    path = settings.file(options.DRAFT_MODEL)
-    if not path:
-        return Draft(None, setup) if main.mtp else None
     named = settings[options.DRAFT_DEVICES]
-    devices = tuple(named.split(",")) if named else None
-    shape = read_shape(path)
-    return Draft(shape, replace(setup, mtp=shape.mtp_layers > 0), devices)
+    return Draft(shape, setup, tuple(named.split(",")) if named and shape else None)
 
 
 def _doubts(settings: Settings, setup: Setup, devices: tuple[Device, ...]) -> list[str]:
@@ -239,7 +251,7 @@ def _doubts(settings: Settings, setup: Setup, devices: tuple[Device, ...]) -> li
     if settings[options.DRAFT_MODEL] and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
     speculation = ",".join(settings.texts(options.SPECULATION))
-    has_own_file = any(kind in speculation for kind in _ROLLING_BACK if kind != "draft-mtp")
+    has_own_file = any(kind in speculation for kind in _ROLLING_BACK if kind != _MTP)
     if has_own_file and options.REPOSITORY in settings and options.DRAFT_MODEL not in settings:
         unmodelled.append("the repository's own draft")
     names = {None, *(name for device in devices for name in device.names)}

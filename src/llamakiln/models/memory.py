@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from llamakiln.findings import Finding, note
-from llamakiln.models.cache import context_by_layer
+from llamakiln.models.cache import context_by_layer, rotation_bytes
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.models.placement import Device, Hardware, offloaded_range, place, weights_of
-from llamakiln.models.scratch import scratch_for
+from llamakiln.models.scheduler import Cache, Run, compute_by_place, handed_over
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import Shape
 from llamakiln.toolbox.text import MIB
@@ -38,7 +38,8 @@ class Draft:
     shape: Shape | None
     """None for the main model's own MTP blocks."""
     setup: Setup
-    """Its context, slots and split follow the main model's."""
+    """Its context, slots, micro-batch and split follow the main model's. With `mtp`, the file's
+    MTP blocks draft in place of the rest of it."""
     devices: tuple[str, ...] | None = None
 
 
@@ -63,6 +64,8 @@ class Load:
     corrections: Corrections = field(default_factory=Corrections)
     doubts: tuple[str, ...] = ()
     """Settings whose effect on weights or context is not modelled, each as a sentence."""
+    hides_unused: bool = False
+    """Cards that get no layers will be hidden from the server, even if that is all of them."""
 
     def having(self, **settings: Any) -> Self:
         return replace(self, setup=replace(self.setup, **settings))
@@ -144,82 +147,116 @@ def doubts_about(load: Load) -> tuple[Finding, ...]:
     ]
     if load.shape.unknown_types:
         unknown.append("Some tensors are of a type that is not known, and are sized by the file.")
-    if load.draft and load.draft.shape and load.draft.shape.mtp_layers:
-        unknown.append("A draft with MTP blocks is counted as an ordinary draft.")
     return tuple(note("memory-inexact", doubt, fix) for doubt in (*unknown, *load.doubts))
 
 
 def _ledger(load: Load, devices: tuple[Device, ...]) -> _Ledger:
     ledger: _Ledger = defaultdict(Counter)
     indexes = {name: index for index, device in enumerate(devices) for name in device.names}
-    places = _add_model(ledger, load.shape, load.setup, devices, indexes)
-    for where in places:
-        ledger[where]["layers"] += 1
+    hides_unused = load.hides_unused or bool(load.projector and load.projector.follows)
+    main = _run(load.shape, load.setup, devices, indexes, hides_unused)
+    _add_weights(ledger, main, indexes)
+    _add_buffers(ledger, main, main)
+    for where, count in Counter(main.places).items():
+        ledger[where]["layers"] += count
     if draft := load.draft:
-        main = load.setup
-        setup = replace(
-            draft.setup, context=main.cells * main.streams, tensor_split=main.tensor_split
-        )
+        setup = _following(draft, load.setup)
         if draft.shape:
             own = tuple(d for d in devices if draft.devices is None or d.name in draft.devices)
-            _add_model(ledger, draft.shape, setup, own, indexes)
+            run = replace(_run(draft.shape, setup, own, indexes, hides_unused), mtp=setup.mtp)
+            _add_weights(ledger, run, indexes)
         else:
-            _add_mtp(ledger, load.shape, setup, places)
+            run = replace(main, setup=setup, mtp=True)
+        _add_buffers(ledger, run, main)
+        ledger[main.places[-1]]["compute"] += handed_over(main, run)
     if projector := load.projector:
         home = indexes.get(projector.device or "")
-        if projector.follows and home is not None:
-            home = min((i for i in places if i is not None and i >= home), default=home)
+        if hides_unused and home is not None:
+            home = min((i for i in main.places if i is not None and i >= home), default=home)
         ledger[home].update(weights=projector.weights, compute=PROJECTOR_COMPUTE)
     return ledger
 
 
-def _add_mtp(ledger: _Ledger, shape: Shape, setup: Setup, places: list[int | None]) -> None:
-    for where, count in zip(places, context_by_layer(shape, setup, mtp=True), strict=False):
-        ledger[where if setup.kv_offload else None]["context"] += count
-    for where in set(places[shape.trunk :]):
-        ledger[where]["compute"] += scratch_for(shape, setup, pipelined=False).blocks
+def _following(draft: Draft, main: Setup) -> Setup:
+    if not draft.shape:
+        keys, values = draft.setup.cache_type_k, draft.setup.cache_type_v
+        return replace(main, cache_type_k=keys, cache_type_v=values, drafted=0)
+    setup = replace(
+        draft.setup,
+        context=main.cells * main.streams,
+        parallel=main.parallel,
+        unified=main.unified,
+        ubatch=main.ubatch,
+        tensor_split=main.tensor_split,
+    )
+    if draft.shape.family.borrows_cache:
+        return replace(setup, cache_type_k=main.cache_type_k, cache_type_v=main.cache_type_v)
+    return setup
 
 
-def _add_model(
-    ledger: _Ledger,
+def _run(
     shape: Shape,
     setup: Setup,
     devices: tuple[Device, ...],
     indexes: dict[str, int],
-) -> list[int | None]:
-    """Enter one model's weights, context and compute. Gives the place of each layer."""
-    places = [
-        None if where is None else indexes[devices[where].name]
-        for where in place(len(shape.layers), setup, devices)
-    ]
-    weights = weights_of(shape, setup)
-    for where, count in zip(places, weights.by_layer, strict=True):
-        ledger[where]["weights"] += count
-    for name, count in weights.pinned.items():
-        ledger[indexes.get(name or "")]["weights"] += count
-    if places[-1] is not None:
-        ledger[places[-1]]["weights"] += weights.tied
-    for where, count in zip(places, context_by_layer(shape, setup), strict=False):
-        ledger[where if setup.kv_offload else None]["context"] += count
+    hides_unused: bool,
+) -> Run:
+    own = place(len(shape.layers), setup, devices)
+    places = [None if where is None else indexes[devices[where].name] for where in own]
+    if hides_unused:
+        devices = tuple(d for i, d in enumerate(devices) if i in own or _is_worker(d))
+    cards = (indexes[device.name] for device in devices if not _is_worker(device))
+    helper = next(cards, None) if setup.op_offload else None
+    # A device without a share is enough for llama.cpp to queue the inputs.
+    return Run(shape, setup, places, helper, len(devices) > 1 and _is_whole(setup, places))
 
-    scratch = scratch_for(shape, setup, pipelined=is_pipelined(setup, places))
-    for where in set(places):
-        ledger[where]["compute"] += scratch.blocks
-    ledger[places[-1]]["compute"] += scratch.output
-    if None not in places:
-        ledger[None]["compute"] += scratch.host
-    if cards := sorted(where for where in set(places) if where is not None):
-        ledger[cards[0]]["compute"] += streamed_bytes(shape, setup)
-    return places
+
+def _is_worker(device: Device) -> bool:
+    return device.name.startswith("RPC")
+
+
+def _is_whole(setup: Setup, places: list[int | None]) -> bool:
+    return None not in places and setup.kv_offload and not (setup.overrides or setup.cpu_moe_layers)
 
 
 def is_pipelined(setup: Setup, places: list[int | None]) -> bool:
-    whole = None not in places and setup.kv_offload
-    return whole and len(set(places)) > 1 and not (setup.overrides or setup.cpu_moe_layers)
+    return _is_whole(setup, places) and len(set(places)) > 1
 
 
-def streamed_bytes(shape: Shape, setup: Setup) -> int:
-    """For a long prompt, the first card borrows the host's weights one tensor at a time."""
-    weights = weights_of(shape, setup)
-    left_behind = weights.largest[: offloaded_range(len(shape.layers), setup).start]
-    return max((weights.largest_on_host, *left_behind))
+def _add_weights(ledger: _Ledger, run: Run, indexes: dict[str, int]) -> None:
+    weights = weights_of(run.shape, run.setup)
+    for where, count in zip(run.places, weights.by_layer, strict=True):
+        ledger[where]["weights"] += count
+    for name, count in weights.pinned.items():
+        ledger[indexes.get(name or "")]["weights"] += count
+    if run.places[-1] is not None:
+        ledger[run.places[-1]]["weights"] += weights.tied
+
+
+def _add_buffers(ledger: _Ledger, run: Run, main: Run) -> None:
+    """Its caches and its compute buffers. `main` is whose caches a draft may borrow."""
+    shape = run.shape
+    sizes = context_by_layer(shape, run.setup, mtp=run.mtp)
+    caches = [Cache(*cache) for cache in zip(run.cache_places, sizes, strict=False)]
+    held: Counter[int | None] = Counter()
+    for where, size, _ in caches:
+        held[where] += size
+    for layer, lender in shape.lenders:
+        caches[layer] = caches[lender]._replace(borrowed=True)
+    if shape.family.borrows_cache:
+        main_sizes = context_by_layer(main.shape, main.setup)
+        for layer, lender in _lenders_in(main.shape, shape):
+            where, kind = main.cache_places[lender], main.shape.layers[lender]
+            caches[layer] = Cache(where, main_sizes[lender], borrowed=True)
+            held[where] += rotation_bytes(main.setup, kind.key_length, kind.value_length)
+    for where, size in held.items():
+        ledger[where]["context"] += size
+    for where, size in compute_by_place(run, caches).items():
+        ledger[where]["compute"] += size
+
+
+def _lenders_in(main: Shape, draft: Shape) -> list[tuple[int, int]]:
+    """Each of the draft's layers attends to the main model's last cache of the same kind."""
+    last = {layer.sliding: index for index, layer in enumerate(main.layers) if layer.kv_heads}
+    kinds = [layer.sliding for layer in draft.layers]
+    return [(index, last[kind]) for index, kind in enumerate(kinds) if kind in last]

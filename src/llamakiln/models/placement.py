@@ -19,8 +19,8 @@ _LARGEST_SHARE = 1e30
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
-_INPUT = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
-_FIRST_LAYER = ("token_embd_norm.", "rope_")
+_INPUT = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.", "mask_embd.")
+_FIRST_LAYER = ("token_embd_norm.", "rope_", "nextn.pre_projection.")
 _PROJECTION = ("per_layer_model_proj.", "per_layer_proj_norm.")
 
 
@@ -215,6 +215,6 @@ def _tied(shape: Shape, overrides: tuple[Override, ...]) -> int:
     sizes = {tensor.name: tensor.size for tensor in shape.tensors}
     # An override sends both uses of the embeddings to one place, where they are stored once.
     is_moved = any(re.search(override.pattern, "token_embd.weight") for override in overrides)
-    if shape.encoder or "output.weight" in sizes or is_moved:
+    if not shape.family.ties_output or "output.weight" in sizes or is_moved:
         return 0
     return sizes.get("token_embd.weight", 0)

@@ -29,6 +29,8 @@ class Rules:
     """The projector goes on the first device named, not always on CUDA0."""
     zero_is_off: bool = field(default=True, repr=False)
     """One of CUDA's switches is off when its variable is 0, not only when that is unset."""
+    indexers: bool = field(default=True, repr=False)
+    """Sparse attention runs as such, with a cache for its indexer, not as dense attention."""
 
 
 NEWEST = Rules()
@@ -39,6 +41,7 @@ APRIL_2026 = Rules(
     context_for_each_stream=False,
     projector_on_first_device=False,
     zero_is_off=False,
+    indexers=False,
 )
 AUGUST_2025 = replace(
     APRIL_2026, fits_itself=False, output_first=False, pads_to_256=False, latent_values=True
@@ -72,8 +75,11 @@ class Setup:
     """How many of them come before `cpu_moe_layers`, and so win over it."""
     flash_attention: bool = True
     ubatch: int = 512
+    batch: int = field(default=2048, repr=False)
     swa_full: bool = False
     kv_offload: bool = True
+    op_offload: bool = field(default=True, repr=False)
+    """The first card runs a prompt's batches through the weights that are on the host."""
     mtp: bool = False
     """The model's own MTP blocks draft tokens."""
     drafted: int = 0

@@ -2,91 +2,46 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from llamakiln.models.families import FAMILIES, Family, Window, guessed_family, rolls_back
 from llamakiln.models.gguf import Header, Skipped, Tensor, bad_model
 from llamakiln.models.model import read_model, whole_header
 from llamakiln.models.tensor_types import TYPE_NAMES
 
 MAX_LAYERS = 1024
 _MAX_COUNT = (1 << 32) - 1
+_F32 = 4
+_INDEXED_RATIO = 4
+"""DeepSeek 4 has an indexer in the layers that compress this many tokens into one."""
+_GLM_SHARES_FROM = 1 << 20
+"""The trained context that marks GLM 5.2, whose files may not list their indexers."""
 
 
 @dataclass(frozen=True)
-class Window:
-    """Which layers attend to a sliding window, and so keep a short cache."""
+class SideCache:
+    """What a layer keeps of the whole context besides its own keys and values, in one head."""
 
-    period: int = 0
-    """One layer in this many sees everything, unless the file says otherwise. 0: none does."""
-    full_first: bool = False
-    """That layer opens each period instead of closing it."""
-    default: int = 0
-    """The window's size where the file gives none."""
-    fixed: int = 0
-    """Its size whatever size the file gives, other than zero."""
-    only_with_layers: int | None = None
+    key_length: int
+    value_length: int = 0
+    ratio: int = 1
+    """How many tokens share a cell."""
+    rotated: bool = False
+    """Its keys are rotated even when they are not quantised."""
 
 
 @dataclass(frozen=True)
-class Family:
-    window: Window | None = None
-    recurrent: Literal["none", "all", "headless", "bare", "interval", "beside"] = "none"
-    """Which layers keep a state: those without KV heads, those without a feed-forward part too,
-    all but each `full_attention_interval`-th, or every layer beside its attention."""
-    cached_layers: int | None = None
-    """Later layers reuse the caches of these."""
-    encoder: bool = False
-    """It keeps no cache and has no output layer."""
+class Indexer:
+    """Sparse attention, which scores the whole context and attends to the best of it."""
 
-
-_GROUPS = {
-    Family(): """
-        apertus arcee arctic baichuan bailingmoe bailingmoe2 bloom chameleon chatglm codeshell
-        command-r dbrx deci deepseek deepseek2 dots1 ernie4_5 ernie4_5-moe exaone falcon gemma glm4
-        glm4moe gpt2 gptneox granite granitemoe grok grovemoe hunyuan-dense hunyuan-moe hunyuan_vl
-        hy_v3 internlm2 jais jais2 llama maincoder minicpm minicpm3 minimax-m2 mistral3 mistral4 mpt
-        nemotron olmo olmoe openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plm qwen
-        qwen2 qwen2moe qwen2vl qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm
-        starcoder starcoder2 xverse
-        """,
-    Family(Window()): """
-        beam domynedge flint gemma4 granite_swa kolibri1 maion-coder maple mimo2 muse-spark spark2_5
-        step35
-        """,
-    Family(Window(2)): "gpt-oss",
-    Family(Window(2, default=4096)): "gemma2",
-    Family(Window(4)): "afmoe cohere2 exaone-moe mellum muse-glimmer olmo2",
-    Family(Window(4, full_first=True)): "cohere2moe laguna",
-    Family(Window(4, full_first=True, fixed=4096)): "smallthinker",
-    Family(Window(4, default=8192, fixed=8192)): "llama4",
-    Family(Window(4, default=4096, only_with_layers=64)): "exaone4",
-    Family(Window(5), cached_layers=20): "gemma3n",
-    Family(Window(6)): "gemma3",
-    Family(Window(8)): "plamo3",
-    Family(recurrent="all"): "arwkv7 mamba mamba2 rwkv6 rwkv6qwen2 rwkv7",
-    Family(recurrent="headless"): "bailingmoe3 granitehybrid jamba kimi-linear lfm2moe",
-    Family(Window(), recurrent="headless"): "lfm2",
-    Family(recurrent="bare"): "nemotron_h nemotron_h_moe",
-    Family(recurrent="interval"): "clover_moe qwen35 qwen35moe qwen3next",
-    Family(recurrent="beside"): "falcon-h1",
-    Family(encoder=True): """
-        bert eurobert jina-bert-v2 jina-bert-v3 modern-bert neo-bert nomic-bert nomic-bert-moe
-        """,
-}
-
-FAMILIES = {name: family for family, names in _GROUPS.items() for name in names.split()}
-
-
-def guessed_family(keys: set[str]) -> Family:
-    """The likeliest reading of an unlisted architecture's keys, erring towards more memory."""
-    window = Window() if "attention.sliding_window_pattern" in keys else None
-    if keys & {"attention.recurrent_layers", "full_attention_interval"}:
-        return Family(window, recurrent="interval")
-    if keys & {"ssm.state_size", "ssm.conv_kernel", "shortconv.l_cache", "wkv.head_size"}:
-        return Family(window, recurrent="beside")
-    return Family(window)
+    heads: int
+    key_length: int
+    picked: int
+    """How many cells each token attends to."""
+    ratio: int
+    """How many tokens share a score."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +54,8 @@ class Layer:
     sliding: bool
     state_bytes: int
     """Recurrent state, for each slot."""
+    side_caches: tuple[SideCache, ...] = ()
+    """An indexer's keys, and keys that have been compressed."""
 
     @property
     def key_width(self) -> int:
@@ -130,6 +87,24 @@ class Shape:
     experts_used: int
     tensors: tuple[Tensor, ...]
     unknown_types: bool
+    family: Family
+    indexer: Indexer | None
+    residuals: int
+    """How many vectors of the embedding's width pass from one layer to the next."""
+    layer_inputs: int
+    """The width of Gemma's per-layer embeddings, for all the layers together."""
+    lenders: tuple[tuple[int, int], ...]
+    """Each layer that attends to another's cache, and that other layer."""
+    taps: int
+    """For a draft, how many of the main model's layers it reads."""
+
+    @functools.cached_property
+    def rolls_back(self) -> bool:
+        return rolls_back(self.architecture)
+
+    @property
+    def compresses(self) -> bool:
+        return self.family.indexer == "compressed"
 
     @functools.cached_property
     def kinds(self) -> dict[Layer, list[int]]:
@@ -153,6 +128,7 @@ class _Keys:
     """One architecture's metadata, where a count may be given once or for each layer."""
 
     def __init__(self, path: Path, architecture: str, metadata: dict[str, Any]) -> None:
+        self.architecture = architecture
         self._path, self._prefix = path, f"{architecture}."
         own = (key for key in metadata if key.startswith(self._prefix))
         self.values = {key.removeprefix(self._prefix): metadata[key] for key in own}
@@ -193,21 +169,24 @@ def _shape(
 ) -> Shape:
     keys = _Keys(path, architecture, header.metadata | dict(overrides))
     family = FAMILIES.get(architecture) or guessed_family(set(keys.values))
-    mtp_layers = min(keys.number("nextn_predict_layers"), keys.layers)
+    mtp_layers = _mtp_layers(keys, family, header)
     trunk = keys.layers - mtp_layers
     window = _window_size(keys, family.window, trunk)
     experts_used = max(keys.each("expert_used_count"))
     dense_width = max(keys.each("feed_forward_length"))
     expert_width = max(keys.each("expert_feed_forward_length")) or dense_width
+    sliding = _sliding(keys, family, trunk, window)
+    lenders = _lenders(keys, family, sliding)
+    tapped = keys.values.get("target_layers")
     return Shape(
         architecture=architecture,
         covered=architecture in FAMILIES,
         encoder=family.encoder,
-        layers=_layers(keys, family, trunk, _sliding(keys, family.window, trunk, window)),
+        layers=_layers(keys, family, trunk, sliding, lenders),
         mtp_layers=mtp_layers,
         trained_context=keys.number("context_length") or 4096,
-        window=window,
-        latent=bool(keys.number("attention.key_length_mla")),
+        window=window + _sees_its_anchor(architecture, keys),
+        latent=bool(keys.number("attention.key_length_mla")) or family.indexer == "compressed",
         embedding=keys.number("embedding_length"),
         vocabulary=_vocabulary(header, keys),
         feed_forward=max(dense_width, expert_width * experts_used, keys.number("ssm.inner_size")),
@@ -215,7 +194,105 @@ def _shape(
         experts_used=experts_used,
         tensors=header.tensors,
         unknown_types=not {t.type for t in header.tensors} <= TYPE_NAMES,
+        family=family,
+        indexer=_indexer(keys, family),
+        residuals=_residuals(keys),
+        layer_inputs=keys.number("embedding_length_per_layer_input") * keys.layers,
+        lenders=tuple(lenders.items()),
+        taps=len(tapped) if isinstance(tapped, tuple) else 0,
     )
+
+
+def _mtp_layers(keys: _Keys, family: Family, header: Header) -> int:
+    if family.borrows_cache:  # it calls all its layers MTP blocks, but always loads them
+        return 0
+    claimed = min(keys.number("nextn_predict_layers"), keys.layers)
+    if family.indexer == "compressed":  # files converted without the block still claim it
+        first = f"blk.{keys.layers - claimed}.nextn.eh_proj.weight"
+        return claimed if any(tensor.name == first for tensor in header.tensors) else 0
+    return claimed
+
+
+def _sees_its_anchor(architecture: str, keys: _Keys) -> bool:
+    """Some DFlash drafts widen their window by the token that a block of drafts starts from."""
+    if architecture != "dflash":
+        return False
+    if keys.number("hyper_connection.count"):
+        return bool(keys.number("hyper_connection.single_pass"))
+    return "attention.kv_lora_rank" in keys.values
+
+
+def _residuals(keys: _Keys) -> int:
+    if block := keys.number("attn_res.block_size"):  # Kimi K3 keeps each block's output
+        return 1 + keys.layers // block
+    return keys.number("hyper_connection.count") or keys.number("altup.num_inputs") or 1
+
+
+def _indexer(keys: _Keys, family: Family) -> Indexer | None:
+    if family.indexer == "none":
+        return None
+    ratio = keys.number("attention.indexer.kpool") or 1
+    block = keys.number("attention.indexer.block_size") or 1
+    return Indexer(
+        heads=keys.number("attention.indexer.head_count"),
+        key_length=keys.number("attention.indexer.key_length"),
+        picked=keys.number("attention.indexer.top_k") * block,
+        ratio=_INDEXED_RATIO if family.indexer == "compressed" else ratio,
+    )
+
+
+def _indexed_layers(keys: _Keys, family: Family, trunk: int) -> list[bool]:
+    """Which layers have an indexer of their own."""
+    usual = [1] * keys.layers
+    if family.indexer == "blocks":
+        dense = keys.number("leading_dense_block_count")
+        usual = [int(index >= dense) for index in range(keys.layers)]
+    elif keys.architecture == "glm-dsa" and keys.number("context_length") >= _GLM_SHARES_FROM:
+        usual = [int(index < 2 or index % 4 == 2) for index in range(keys.layers)]
+    listed = usual if family.indexer == "each" else keys.each("attention.indexer.types", usual)
+    in_mtp_blocks = family.indexer == "pooled"
+    return [bool(flag) if index < trunk else in_mtp_blocks for index, flag in enumerate(listed)]
+
+
+def _indexer_cache(keys: _Keys, family: Family, value_length: int) -> SideCache:
+    length = keys.number("attention.indexer.key_length")
+    if family.indexer == "pooled":  # a key, its gate, and the key of its pool
+        return SideCache(3 * length)
+    if family.indexer == "blocks":  # room for values comes with the cache, and is never used
+        return SideCache(length, value_length)
+    return SideCache(length, rotated=True)
+
+
+def _compressing(layer: Layer, ratio: int, index_length: int) -> Layer:
+    """A layer of DeepSeek 4, which keeps what has left its window at one cell for `ratio` tokens.
+
+    The tokens that have yet to fill a cell wait in a state, as a value and a score each.
+    """
+    caches = [SideCache(layer.key_length, ratio=ratio)]
+    waiting = ratio * layer.key_length
+    if ratio == _INDEXED_RATIO:  # its cells overlap, which takes twice the rows at twice the width
+        caches.append(SideCache(index_length, ratio=ratio, rotated=True))
+        waiting = 4 * ratio * (layer.key_length + index_length)
+    return replace(layer, side_caches=tuple(caches), state_bytes=2 * _F32 * waiting)
+
+
+def _with_side_caches(
+    keys: _Keys, family: Family, trunk: int, layers: tuple[Layer, ...]
+) -> tuple[Layer, ...]:
+    if family.indexer == "none":
+        return layers
+    changed = list(layers)
+    if family.indexer == "compressed":
+        length = keys.number("attention.indexer.key_length")
+        for index, ratio in enumerate(keys.each("attention.compress_ratios")[:trunk]):
+            if ratio:
+                changed[index] = _compressing(layers[index], ratio, length)
+        return tuple(changed)
+    for index, is_indexed in enumerate(_indexed_layers(keys, family, trunk)):
+        if is_indexed and not layers[index].state_bytes:
+            cache = _indexer_cache(keys, family, layers[index].value_length)
+            changed[index] = replace(layers[index], side_caches=(cache,))
+    return tuple(changed)
 
 
 def _vocabulary(header: Header, keys: _Keys) -> int:
@@ -233,10 +310,12 @@ def _window_size(keys: _Keys, window: Window | None, trunk: int) -> int:
     return (window.fixed or stated) if stated else 0
 
 
-def _sliding(keys: _Keys, window: Window | None, trunk: int, size: int) -> list[bool]:
-    key = "attention.sliding_window_pattern"
+def _sliding(keys: _Keys, family: Family, trunk: int, size: int) -> list[bool]:
+    key, window = "attention.sliding_window_pattern", family.window
     if not window or not size:
         return [False] * keys.layers
+    if family.indexer == "compressed":
+        return [True] * keys.layers
     if isinstance(keys.values.get(key), tuple):
         return [bool(flag) for flag in keys.each(key)]
     period = keys.number(key, window.period)
@@ -273,13 +352,25 @@ def _state_values(keys: _Keys, heads: int) -> int:
     return history * (inner + 2 * keys.number("ssm.group_count") * state) + state * inner
 
 
-def _layers(keys: _Keys, family: Family, trunk: int, sliding: list[bool]) -> tuple[Layer, ...]:
+def _lenders(keys: _Keys, family: Family, sliding: list[bool]) -> dict[int, int]:
+    if family.borrows_cache:  # its lenders are in another model
+        return {}
+    sources = keys.each("attention.kv_source_map", range(keys.layers))
+    cached = family.cached_layers or keys.layers - keys.number("attention.shared_kv_layers")
+    last_of_its_kind = {slides: index for index, slides in enumerate(sliding[: max(cached, 0)])}
+    for index in range(max(cached, 0), keys.layers):
+        sources[index] = last_of_its_kind.get(sliding[index], 0)
+    return {index: source for index, source in enumerate(sources) if source < index}
+
+
+def _layers(
+    keys: _Keys, family: Family, trunk: int, sliding: list[bool], lenders: dict[int, int]
+) -> tuple[Layer, ...]:
     heads = keys.each("attention.head_count")
     kv_heads = keys.each("attention.head_count_kv", heads)
     widths = keys.each("feed_forward_length")
     recurrent = _recurrent(keys, family, kv_heads, widths)
-    cached = family.cached_layers or keys.layers - keys.number("attention.shared_kv_layers")
-    state_bytes = 4 * _state_values(keys, heads[0]) if any(recurrent) else 0
+    state_bytes = _F32 * _state_values(keys, heads[0]) if any(recurrent) else 0
 
     def length(kind: str, index: int) -> int:
         usual = keys.number("embedding_length") // (heads[0] or max(heads) or 1)
@@ -294,11 +385,11 @@ def _layers(keys: _Keys, family: Family, trunk: int, sliding: list[bool]) -> tup
         layers.append(
             Layer(
                 heads=heads[index],
-                kv_heads=kv_heads[index] if attends and index < cached else 0,
+                kv_heads=kv_heads[index] if attends and index not in lenders else 0,
                 key_length=length("key", index),
                 value_length=length("value", index),
                 sliding=sliding[index],
                 state_bytes=state_bytes if stateful else 0,
             )
         )
-    return tuple(layers)
+    return _with_side_caches(keys, family, trunk, tuple(layers))
