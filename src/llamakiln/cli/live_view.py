@@ -18,7 +18,7 @@ from llamakiln.views import monitor
 from llamakiln.views.charts import bar_rows
 
 _MOST_SLOTS = 8
-_BESIDE_CHART = 42
+_BESIDE_CHART, _EXPECTED = 42, 17
 
 
 def _each_second(samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -47,12 +47,15 @@ def _rows(watch: Watch, sample: Sample, timeline: Timeline) -> Iterator[Text]:
     yield output.text(watch.endpoint.name, "bold") + output.text(
         "".join(f" · {part}" for part in about if part), "not bold"
     )
+    expected = monitor.expected_rates(sample)
+    beside = _BESIDE_CHART + _EXPECTED * bool(expected)
     for name, value in ((GENERATION, sample.generation_tps), (PROMPT, sample.prompt_tps)):
-        values = timeline.columns(name, max(min(output.out.width - _BESIDE_CHART, 120), 1))
+        values = timeline.columns(name, max(min(output.out.width - beside, 120), 1))
         peak = max(filter(None, values), default=0)
         yield Text.assemble(
             f"{name:<10} ",
             (f"{monitor.rate(value):>7} tok/s  ", "bold"),
+            (expected[name].ljust(_EXPECTED) if expected else "", "dim"),
             (bar_rows(values, peak)[0], "cyan"),
             (f"  peak {monitor.rate(peak)}" if peak else "", "dim"),
         )

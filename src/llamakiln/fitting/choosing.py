@@ -10,16 +10,16 @@ from llamakiln.findings import BadInput, Finding, Fix, error, warning
 from llamakiln.fitting import evidence
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.speed import Forecast, forecast_of
+from llamakiln.fitting.spills import spill_argument, spills_in
 from llamakiln.fitting.workload import Workload, usable_gpus, with_workers, workload_of
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
+from llamakiln.llamacpp.settings import Argument
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.models.fit import Fitter, Preference
 from llamakiln.models.placement import Hardware
 from llamakiln.models.search import Choice, Placed
 from llamakiln.models.speed import works_on_host
-from llamakiln.models.spill import is_spill
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
@@ -71,7 +71,7 @@ def given_settings(profile: Profile) -> set[Kept]:
         "gpu_layers": profile.value("gpu_layers") not in (None, "auto"),
         "tensor_split": profile.value("tensor_split"),
         "cache_type": profile.value("cache_type_k") or profile.value("cache_type_v"),
-        "cpu_moe_layers": profile.value("cpu_moe_layers") is not None or _spills_in(profile),
+        "cpu_moe_layers": profile.value("cpu_moe_layers") is not None or spills_in(profile),
         "gpus": profile.gpus,
         "ubatch": profile.value("ubatch") is not None,
         "threads": profile.value("threads") is not None,
@@ -116,7 +116,11 @@ class Fitting:
             kept |= {"ubatch", "threads"}
         if profile.settings[options.EMBEDDINGS]:  # each text has to fit in one micro-batch
             kept.add("ubatch")
-        self._kept = kept
+        if "gpu_layers" not in kept and not profile.pin_gpus:
+            profile = profile.without([_NO_DEVICE])
+        if "tensor_split" in kept or _numbers_gpus(profile):
+            kept.add("gpus")
+        self._kept = frozenset(kept)
         self._blank = self._cleared(profile)
         self._start = evidence.corrected(workload_of(self._blank.settings, self._machine, build))
 
@@ -147,17 +151,13 @@ class Fitting:
     def _cleared(self, profile: Profile) -> Profile:
         """With every card that may be chosen, and nothing left of what is to be chosen again."""
         kept = self._kept
-        if not profile.pin_gpus and "gpu_layers" not in kept:
-            profile = _without(profile, [_NO_DEVICE])
-        if not kept & {"gpus", "tensor_split"} and not _numbers_gpus(profile):
+        if "gpus" not in kept:
             profile = profile.changed(gpus=_candidate_gpus(self._machine, self._build))
             profile = profile.changed(pin_gpus=not profile.gpus)
-        else:
-            kept.add("gpus")
         if not rules_of(self._build).fits_itself and not profile.value("flash_attention"):
             profile = profile.changed(flash_attention="on")
         if "cpu_moe_layers" not in kept:  # one use of it, in the place where the choice will stand
-            profile = _without(profile, _spills_in(profile)).changed(cpu_moe_layers=0)
+            profile = profile.without(spills_in(profile)).changed(cpu_moe_layers=0)
         if "tensor_split" not in kept:
             profile = profile.changed(tensor_split=())
         return profile.changed(**dict.fromkeys({"ubatch", "threads"} - kept))
@@ -165,7 +165,7 @@ class Fitting:
     @functools.cached_property
     def _choose(self) -> frozenset[Choice]:
         choose = {one for one in get_args(Choice) if one not in self._kept}
-        if "gpu_layers" in self._kept or _spills_in(self._blank):
+        if "gpu_layers" in self._kept or spills_in(self._blank):
             choose.remove("cpu_ffn")
         if self._blank.settings.workers or not self._blank.gpus:  # workers always come first
             choose.discard("gpus")
@@ -195,12 +195,10 @@ class Fitting:
 
     def _written(self, placed: Placed) -> tuple[Profile, Workload]:
         profile = self._blank.changed(**self._edits(placed))
-        ours = placed.load.setup.overrides[len(self._start.load.setup.overrides) :]
-        if ours:
-            spill = ",".join(f"{override.pattern}=CPU" for override in ours)
-            profile = _with(profile, Argument.of(options.TENSOR_OVERRIDE, spill))
+        if ours := placed.load.setup.overrides[len(self._start.load.setup.overrides) :]:
+            profile = profile.adding(spill_argument(ours))
         if self._start.hardware.devices and not placed.hardware.devices:
-            profile = _with(profile, _NO_DEVICE)
+            profile = profile.adding(_NO_DEVICE)
         workload = workload_of(profile.settings, self._machine, self._build)
         corrections = self._start.load.corrections
         return profile, workload.holding(replace(workload.load, corrections=corrections))
@@ -260,26 +258,6 @@ def _candidate_gpus(machine: Machine, build: Build | None) -> tuple[str, ...]:
     cards = [gpu.uuid for gpu in usable_gpus(machine, build) if gpu.visible]
     failing = {card.uuid for card in unserved_gpus(build, machine)} if build else set()
     return tuple(uuid for uuid in cards if uuid not in failing) or tuple(cards)
-
-
-def _spills_in(profile: Profile) -> list[Argument]:
-    """The overrides that an earlier fit wrote."""
-    return [
-        argument
-        for argument in arguments_in(profile.args)
-        if argument.option is options.TENSOR_OVERRIDE
-        and all(is_spill(pair.removesuffix("=CPU")) for pair in argument.value.split(","))
-    ]
-
-
-def _with(profile: Profile, argument: Argument) -> Profile:
-    return profile.replace(args=(*profile.args, *argument.words))
-
-
-def _without(profile: Profile, unwanted: Collection[Argument]) -> Profile:
-    words = [argument.words for argument in unwanted]
-    kept = (one for one in arguments_in(profile.args) if one.words not in words)
-    return profile.replace(args=as_written(kept))
 
 
 def _with_margin_checked(outcome: Estimate, margins: dict[str, int]) -> Estimate:

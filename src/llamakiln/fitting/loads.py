@@ -125,6 +125,7 @@ def _setup(settings: Settings, shape: Shape, rules: Rules, speculation: str) -> 
         batch=batch,
         swa_full=bool(settings[options.SWA_FULL]),
         kv_offload=settings.or_default(options.KV_OFFLOAD),
+        op_offload=settings.or_default(options.OP_OFFLOAD),
         mtp=_MTP in speculation and shape.mtp_layers > 0,
         drafted=settings.or_default(options.DRAFT_MOST) if rolls_back else 0,
         rules=rules,

@@ -129,7 +129,7 @@ def _path(workload: Workload) -> Path:
     places = place(len(load.shape.layers), load.setup, hardware.devices)
     names = [device.uuid for device in hardware.devices]
     setup = replace(load.setup, context=0, tensor_split=(), gpu_layers=None)
-    name = short_hash(setup, places, names, hardware.cpu.useful_threads, hardware.cpu.lends_weights)
+    name = short_hash(setup, places, names, hardware.cpu.useful_threads, setup.op_offload)
     return paths.state_dir() / "timings" / folder / f"{name}.json"
 
 

@@ -169,7 +169,6 @@ def _cpu(settings: Settings, machine: Machine) -> Cpu:
     system, threads = machine.system, settings[options.THREADS]
     in_pairs = system.arch == "x86_64" and system.cores > _FEW_CORES
     cores = system.physical_cores or (system.cores // 2 if in_pairs else system.cores)
-
     shared = [specs_of(gpu).bandwidth_gbs for gpu in machine.gpus if gpu.memory_mib is None]
     nominal = system.memory_bandwidth_gbs or max(shared, default=_USUAL_GBS)
 
@@ -179,8 +178,7 @@ def _cpu(settings: Settings, machine: Machine) -> Cpu:
 
     if threads is not None and threads < 1:  # llama.cpp then takes every one
         threads = system.cores
-    lends = settings.or_default(options.OP_OFFLOAD)
-    return Cpu(read_gbs, nominal, cores, system.cores, threads, lends)
+    return Cpu(read_gbs, nominal, cores, system.cores, threads)
 
 
 def _device(gpu: Gpu, name: str, host_memory: int, host_free: int) -> Device:

@@ -32,6 +32,7 @@ PREFERENCES: dict[Preference, str] = {
     "balanced": "balanced",
     "context": "longest",
 }
+_THE_CACHE: tuple[Kept, ...] = ("cache_type",)
 
 
 class FitChoice(NamedTuple):
@@ -48,12 +49,12 @@ def fit_choices(name: str, profile: Profile, described: Machine | None = None) -
     if context := profile.value("context"):
         same = fit_now(name, profile, ("context", "cache_type"), described)
         choices.append(FitChoice(f"best for {context:,} tokens", same))
-    balanced = fit_now(name, profile, ("cache_type",), described, "balanced")
+    balanced = fit_now(name, profile, _THE_CACHE, described, "balanced")
     usual_first = sorted(balanced.choices or [balanced], key=lambda fit: fit.prefer != "balanced")
     choices += [FitChoice(PREFERENCES[fit.prefer or "balanced"], fit) for fit in usual_first]
     others: dict[str, tuple[Profile, tuple[Kept, ...]]] = {}
     if profile.gpus and profile.pin_gpus:
-        others["on any card"] = (profile.changed(pin_gpus=False), ("cache_type",))
+        others["on any card"] = (profile.changed(pin_gpus=False), _THE_CACHE)
     if "cache_type" in given_settings(profile):
         others["with any cache"] = (profile, ())
     for how, (freed, keep) in others.items():

@@ -65,7 +65,7 @@ def preview(name: str, profile: Profile, described: Machine | None) -> Preview:
     memory = outlook.estimate.findings if outlook.estimate else filter(None, [outlook.problem])
     command = command_for_no_build(profile.settings)
     if machine.from_file:
-        message = f"{machine.name} is known only from its machine file: only memory and speed are checked."
+        message = f"{machine.name} is only a machine file, so only memory and speed are checked."
         findings = [
             *memory,
             *check_speed(name, profile, machine, outlook.build),

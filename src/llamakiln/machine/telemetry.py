@@ -56,6 +56,9 @@ class GpuReading:
     watts: float | None = None
     watts_limit: float | None = None
     throttled_by: tuple[str, ...] | None = None
+    lanes: int | None = None
+    most_lanes: int | None = None
+    """The width of its PCIe link, and the widest that it could have."""
     lost: bool = False
 
     @property
@@ -107,6 +110,8 @@ def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
         watts=_watts(ask("nvmlDeviceGetPowerUsage", card)),
         watts_limit=_watts(ask("nvmlDeviceGetEnforcedPowerLimit", card)),
         throttled_by=None if reasons is None else throttle_reasons(reasons),
+        lanes=ask("nvmlDeviceGetCurrPcieLinkWidth", card),
+        most_lanes=ask("nvmlDeviceGetMaxPcieLinkWidth", card),
     )
 
 

@@ -124,7 +124,8 @@ class Division:
 
     def spilled(self, cuts: Sequence[int]) -> dict[int, Portion] | None:
         """By layer. None where a card overflows all the same."""
-        portions, spilled = self._table.portions, {}
+        portions = self._table.portions
+        spilled: dict[int, Portion] = {}
         for at, (start, stop) in enumerate(itertools.pairwise(cuts)):
             over = self._excess(at, start, stop)
             if over > self._spillable(start, stop):
@@ -151,7 +152,7 @@ class Division:
         return cuts
 
     def _filled(self, on_host: range) -> list[int]:
-        """A start on as few cards as will do: the ends first, and then the others in their order."""
+        """A start on as few cards as will do: the ends first, and then the others in order."""
         count, layers = len(self._cards), self._layers - on_host[0]
         each = (self._table.sizes[-1] - self._table.sizes[on_host[0]]) / layers or 1
         counts = [int(at in (0, count - 1)) for at in range(count)]

@@ -29,8 +29,6 @@ class Projector:
     weights: int
     device: str | None
     """None is the host."""
-    follows: bool = False
-    """Unused cards will be hidden from the server, so it lands on the first that is used."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,6 @@ class Load:
     corrections: Corrections = field(default_factory=Corrections)
     doubts: tuple[str, ...] = ()
     """Settings whose effect on weights or context is not modelled, each as a sentence."""
-    hides_unused: bool = False
-    """Cards that get no layers will be hidden from the server, even if that is all of them."""
 
     def having(self, **settings: Any) -> Self:
         return replace(self, setup=replace(self.setup, **settings))
@@ -153,8 +149,7 @@ def doubts_about(load: Load) -> tuple[Finding, ...]:
 def _ledger(load: Load, devices: tuple[Device, ...]) -> _Ledger:
     ledger: _Ledger = defaultdict(Counter)
     indexes = {name: index for index, device in enumerate(devices) for name in device.names}
-    hides_unused = load.hides_unused or bool(load.projector and load.projector.follows)
-    main = _run(load.shape, load.setup, devices, indexes, hides_unused)
+    main = _run(load.shape, load.setup, devices, indexes)
     _add_weights(ledger, main, indexes)
     _add_buffers(ledger, main, main)
     for where, count in Counter(main.places).items():
@@ -163,7 +158,7 @@ def _ledger(load: Load, devices: tuple[Device, ...]) -> _Ledger:
         setup = _following(draft, load.setup)
         if draft.shape:
             own = tuple(d for d in devices if draft.devices is None or d.name in draft.devices)
-            run = replace(_run(draft.shape, setup, own, indexes, hides_unused), mtp=setup.mtp)
+            run = replace(_run(draft.shape, setup, own, indexes), mtp=setup.mtp)
             _add_weights(ledger, run, indexes)
         else:
             run = replace(main, setup=setup, mtp=True)
@@ -171,8 +166,6 @@ def _ledger(load: Load, devices: tuple[Device, ...]) -> _Ledger:
         ledger[main.places[-1]]["compute"] += handed_over(main, run)
     if projector := load.projector:
         home = indexes.get(projector.device or "")
-        if hides_unused and home is not None:
-            home = min((i for i in main.places if i is not None and i >= home), default=home)
         ledger[home].update(weights=projector.weights, compute=PROJECTOR_COMPUTE)
     return ledger
 
@@ -194,33 +187,17 @@ def _following(draft: Draft, main: Setup) -> Setup:
     return setup
 
 
-def _run(
-    shape: Shape,
-    setup: Setup,
-    devices: tuple[Device, ...],
-    indexes: dict[str, int],
-    hides_unused: bool,
-) -> Run:
+def _run(shape: Shape, setup: Setup, devices: tuple[Device, ...], indexes: dict[str, int]) -> Run:
     own = place(len(shape.layers), setup, devices)
     places = [None if where is None else indexes[devices[where].name] for where in own]
-    if hides_unused:
-        devices = tuple(d for i, d in enumerate(devices) if i in own or _is_worker(d))
-    cards = (indexes[device.name] for device in devices if not _is_worker(device))
+    cards = (indexes[device.name] for device in devices if device.specs)
     helper = next(cards, None) if setup.op_offload else None
     # A device without a share is enough for llama.cpp to queue the inputs.
     return Run(shape, setup, places, helper, len(devices) > 1 and _is_whole(setup, places))
 
 
-def _is_worker(device: Device) -> bool:
-    return device.name.startswith("RPC")
-
-
 def _is_whole(setup: Setup, places: list[int | None]) -> bool:
     return None not in places and setup.kv_offload and not (setup.overrides or setup.cpu_moe_layers)
-
-
-def is_pipelined(setup: Setup, places: list[int | None]) -> bool:
-    return _is_whole(setup, places) and len(set(places)) > 1
 
 
 def _add_weights(ledger: _Ledger, run: Run, indexes: dict[str, int]) -> None:

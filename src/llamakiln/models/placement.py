@@ -55,8 +55,6 @@ class Cpu:
     logical_cores: int
     threads: int | None = None
     """None leaves it to llama.cpp."""
-    lends_weights: bool = True
-    """For a prompt, the first card fetches the host's weights and works on them itself."""
 
     @property
     def useful_threads(self) -> float:

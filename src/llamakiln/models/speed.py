@@ -109,7 +109,7 @@ class Prices:
         self._cpu, devices = hardware.cpu, hardware.devices
         self._threads = self._cpu.useful_threads
         self._named = {name: specs_at(one) for one in devices for name in one.names}
-        self._borrower = specs_at(devices[0]) if devices and self._cpu.lends_weights else None
+        self._borrower = specs_at(devices[0]) if devices and setup.op_offload else None
         """The first card, which fetches what is on the host to read a prompt."""
 
     def layer(self, layer: Layer | None, home: Specs | None, parts: Parts) -> Seconds:

@@ -12,6 +12,7 @@ import psutil
 from llamakiln.findings import BadInput, Fix
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings
+from llamakiln.models.forecast import Curve
 from llamakiln.profiles.saved import profile_names
 from llamakiln.server import servers
 from llamakiln.server.history import get_server
@@ -42,6 +43,7 @@ class Endpoint:
     """Whether it goes to sleep when idle. A server does not tell, only its command line does."""
     gpus: tuple[str, ...] = ()
     expects_gpu: bool = False
+    expected: Curve | None = None
     by_address: bool = False
     """Asked for as an address, so whatever listens there next is wanted too."""
 
@@ -64,6 +66,7 @@ def own_endpoint(server: Server) -> Endpoint:
         sleeps=settings.sleeps,
         gpus=launch.gpus,
         expects_gpu=launch.expects_gpu,
+        expected=launch.expected,
     )
 
 

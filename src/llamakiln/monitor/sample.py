@@ -8,6 +8,7 @@ from typing import Literal
 
 from llamakiln.findings import Finding
 from llamakiln.machine.telemetry import GpuReading
+from llamakiln.models.forecast import Speed
 
 State = Literal["loading", "idle", "busy", "sleeping", "down"]
 Phase = Literal["idle", "prompt", "generating", "working"]
@@ -53,6 +54,8 @@ class Sample:
     generation_tps: float | None = None
     prompt_tps: float | None = None
     """Both are totals over all slots."""
+    expected: Speed | None = None
+    """The forecast for one request as deep as the latest. Only our own servers have one."""
     generated_tokens: int = 0
     """By the requests seen since the watching began."""
     queued: int | None = None

@@ -12,6 +12,7 @@ from llamakiln.machine.telemetry import GpuReading
 from llamakiln.monitor.attachment import Attachment, card_warnings, cpu_fallback
 from llamakiln.monitor.endpoints import Endpoint, identified, own_endpoint
 from llamakiln.monitor.local import GpuReader, LogFollower
+from llamakiln.monitor.pace import Pace
 from llamakiln.monitor.poller import RouterModel, now
 from llamakiln.monitor.rates import REQUESTS_SHOWN, Meter
 from llamakiln.monitor.sample import Request, Sample, tokens_per_joule
@@ -38,6 +39,7 @@ class Watch:
         self._meter, self._cards = Meter(), GpuReader()
         self._log: LogFollower | None = None
         self._attachment: Attachment | None = None
+        self._pace: Pace | None = None
         self._record_stamp: object = None
         self._explanation: BackgroundCall[KilnError | None] = BackgroundCall()
         self._looked_up = True
@@ -89,6 +91,9 @@ class Watch:
         # Once ours has ended, whatever answers on its port is somebody else's.
         ended = endpoint.profile and endpoint.process is None
         self._attachment = None if ended else Attachment(endpoint, self._meter, self._log)
+        self._pace = None
+        if self._attachment and endpoint.expected:
+            self._pace = Pace(endpoint.name, endpoint.expected, self._attachment.pids)
 
     def _follow_record(self, profile: str) -> None:
         stamp = None
@@ -165,8 +170,12 @@ class Watch:
             # Readings lag by a second, and may be from before it loaded or woke.
             settled = cards if now() - attachment.up_since > 3 else ()
             found += cpu_fallback(attachment.fallback_line, settled)
+        pace = self._pace if has_model else None
+        if pace:
+            found += pace.concerns(replace(sample, findings=tuple(found)), used)
         return replace(
             sample,
+            expected=pace.expected if pace else None,
             generated_tokens=self._meter.generated_tokens,
             tokens_per_joule=tokens_per_joule(sample.generation_tps, *used),
             requests=self._recent_requests(),

@@ -5,7 +5,7 @@ A setting may stand in its key, in `args` or in `env`. A key wins over its flag 
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -22,7 +22,7 @@ from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import BadInput
 from llamakiln.llamacpp import options, values
 from llamakiln.llamacpp.options import Option
-from llamakiln.llamacpp.settings import (
+from llamakiln.llamacpp.settings import Argument, as_written, arguments_in, (
     DEFAULT_HOST,
     DEFAULT_PORT,
     Argument,
@@ -235,6 +235,14 @@ class Profile(Value):
             if well_formed and not (option.adds_up and len(uses) > 1):
                 profile = profile.changed(**{key: profile.value(key)})
         return profile
+
+    def adding(self, argument: Argument) -> Self:
+        return self.replace(args=(*self.args, *argument.words))
+
+    def without(self, unwanted: Collection[Argument]) -> Self:
+        words = [argument.words for argument in unwanted]
+        kept = (one for one in arguments_in(self.args) if one.words not in words)
+        return self.replace(args=as_written(kept))
 
     def edits_to(self, other: "Profile") -> dict[str, Any]:
         """The fewest edits that make this into the other, so that saving can leave the rest."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.machine.xids import describe_xids
-from llamakiln.monitor.sample import Request, Sample, Slot
+from llamakiln.monitor.sample import GENERATION, PROMPT, Request, Sample, Slot
 from llamakiln.server.endings import describe_ending
 from llamakiln.server.supervisor.records import Run
 from llamakiln.toolbox.text import GIB, duration, size
@@ -34,6 +34,18 @@ def rate(value: float | None) -> str:
     if value is None:
         return UNKNOWN
     return f"{value:.1f}" if 0 < value < 100 else f"{value:,.0f}"
+
+
+def expected_rates(sample: Sample) -> dict[str, str]:
+    """By series, the forecast to set beside the rate."""
+    speed = sample.expected
+    rates = {GENERATION: speed.generation_tps, PROMPT: speed.prompt_tps} if speed else {}
+    return {series: f"expected {roughly(tps)}" for series, tps in rates.items()}
+
+
+def roughly(tps: float) -> str:
+    """A forecast is good for two figures, and no more."""
+    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.2g}"
 
 
 def number(value: float | None, unit: str = "") -> str:

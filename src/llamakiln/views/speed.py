@@ -1,10 +1,13 @@
 """Forecasts of speed in the words that the app and the commands share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from llamakiln.fitting.choosing import Fit
+from llamakiln.fitting.speed import Forecast
 from llamakiln.models.forecast import Speed, SpeedBasis
+from llamakiln.toolbox.text import counted
 from llamakiln.views.memory import tokens
+from llamakiln.views.monitor import roughly
 
 CHOICE_HEADERS = ("", "context", "generation", "prompt", "cards")
 
@@ -14,11 +17,6 @@ _SOURCES: dict[SpeedBasis, str] = {
     "measured": "measured in your runs",
 }
 _MARKS: dict[SpeedBasis, str] = {"formulas": "", "corrected": " corrected", "measured": " measured"}
-
-
-def roughly(tps: float) -> str:
-    """A forecast is good for two figures, and no more."""
-    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.2g}"
 
 
 def span(rates: tuple[float, float]) -> str:
@@ -52,3 +50,41 @@ def choice_figures(fit: Fit) -> tuple[str, str, str, str]:
     speed = fit.forecast.speeds[0]
     rates = (f"{roughly(rate)} tok/s" for rate in (speed.generation_tps, speed.prompt_tps))
     return (tokens(fit.estimate.context), next(rates), next(rates), cards)
+
+
+def choice_words(fit: Fit) -> str:
+    context, generation, prompt, cards = choice_figures(fit)
+    speeds = [generation, f"prompts at {prompt}"] if fit.forecast.speeds else []
+    where = counted(int(cards), "card") if int(cards) else "no card"
+    return " · ".join([f"{context} of context", *speeds, where])
+
+
+def speed_line(forecast: Forecast, room: int) -> str:
+    """In one line, with as many of the ranges as there is room for."""
+    if not forecast.speeds:
+        return f"not forecast. {forecast.why_not}"
+    lines = (_line(forecast.speeds, ranges) for ranges in (4, 2, 1))
+    return next((line for line in lines if len(line) <= room), _line(forecast.speeds, 0))
+
+
+def _line(speeds: Sequence[Speed], ranges: int) -> str:
+    generation = [
+        _figure(
+            one.generation_tps, one.generation_range, one.generation_basis, one.depth, at < ranges
+        )
+        for at, one in enumerate(speeds)
+    ]
+    prompt = [
+        _figure(one.prompt_tps, one.prompt_range, one.prompt_basis, one.depth, at < ranges)
+        for at, one in enumerate(speeds, len(speeds))
+    ]
+    return f"{', '.join(generation)} · prompts {', '.join(prompt)}"
+
+
+def _figure(
+    tps: float, rates: tuple[float, float], basis: SpeedBasis, depth: int, ranged: bool
+) -> str:
+    where = f" {depth_words(depth)}" if depth else ""
+    if basis == "measured":
+        return f"{roughly(tps)} measured{where}"
+    return f"~{roughly(tps)}{f' ({span(rates)})' if ranged else ''}{where}"

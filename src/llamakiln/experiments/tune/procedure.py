@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
-import psutil
 from pydantic import Field, computed_field
 
 from llamakiln.experiments import experiment, records, results
@@ -20,9 +19,12 @@ from llamakiln.experiments.subjects import model_of
 from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Knob, Limits, Search, changes
 from llamakiln.findings import BadInput, Fix, KilnError, Refused, errors_in
-from llamakiln.fitting.fit import Kept, estimate_profile, fit_profile
+from llamakiln.fitting.choosing import Fitting
+from llamakiln.fitting.fit import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
+from llamakiln.models.division import turn_seconds
+from llamakiln.models.speed import Seconds
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_path, profile_text
 from llamakiln.server.preparing import prepare_launch
@@ -34,13 +36,11 @@ from llamakiln.verify.requests import Request
 
 Goal = Literal["balanced", "generation", "prompt"]
 
-
-_READ, _WRITTEN = 1000, 250
 _HOPELESS = 4
 """A trial that takes this many times the quickest is not waited for."""
 _GRACE_SECONDS = 10
 
-_MOST_OF_A_KIND = {"experts": 1, "split": 5}
+_MOST_OF_A_KIND = {"placement": 4, "experts": 1, "split": 5}
 _PROMPT_ON_CARDS, _PROMPT_ON_CPU, _ANSWER = 2400, 320, 64
 _LINE = "On day {} the kiln was lit at dawn, and the potter wrote down its heat."
 _TOKENS_IN_A_LINE = 24
@@ -111,7 +111,7 @@ def score_of(reading: Reading, goal: Goal) -> float | None:
         return reading.rate(goal)
     if not reading.prompt_tps or not reading.generation_tps:
         return None
-    return 1 / (_READ / reading.prompt_tps + _WRITTEN / reading.generation_tps)
+    return 1 / turn_seconds(Seconds(1 / reading.generation_tps, 1 / reading.prompt_tps))
 
 
 class Stopwatch:
@@ -322,7 +322,7 @@ class _Candidates:
         devices = self._estimate.devices if self._estimate and layers else ()
         return Limits(
             cores=cores,
-            physical_cores=min(psutil.cpu_count(logical=False) or cores, cores),
+            physical_cores=self._machine.system.physical_cores or cores,
             layers=layers,
             has_experts=has_experts,
             room=tuple(device.free or 0 for device in devices),
@@ -343,22 +343,22 @@ class _Candidates:
         base = watch.profiles[best]
         changed = (base.changed(**one) for one in space.variants(knob, base, limits))
         fitted = self._fitted(base) if knob == "placement" else ()
-        usable = filter(self._usable, itertools.chain(changed, fitted))
+        usable = filter(self._usable, itertools.chain(fitted, changed))
         return map(watch.enter, itertools.islice(usable, _MOST_OF_A_KIND.get(knob)))
 
     def _fitted(self, base: Profile) -> Iterator[Profile]:
-        """The placement that the estimates favour, on the cards that the profile names."""
+        """The placements that are forecast to be fastest, for the same context and cache."""
+        if not self._estimate:
+            return
+        caches = {key: base.value(key) for key in space.LOSSY_KEYS}
+        alike = base.changed(
+            context=self._estimate.context, **{k: caches[k] or "f16" for k in caches}
+        )
+        in_use = tuple(use.uuid for use in self._estimate.devices if use.uuid)
         with contextlib.suppress(KilnError):
-            keep: tuple[Kept, ...] = ("context", "cache_type", "gpus")
-            context = self._estimate.context if self._estimate else None
-            caches = {key: base.value(key) or "f16" for key in space.LOSSY_KEYS}
-            pinned = base.changed(context=context, gpus=base.gpus or self._cards(), **caches)
-            fit = fit_profile(pinned, self._machine, self._build, keep).profile
-            keys = ("gpu_layers", "tensor_split", "cpu_moe_layers")
-            yield base.changed(**{key: fit.value(key) for key in keys})
-
-    def _cards(self) -> list[str]:
-        return [use.uuid for use in (self._estimate.devices if self._estimate else ()) if use.uuid]
+            for found in Fitting(alike, self._machine, self._build).runners_up():
+                same_cards = {"gpus": base.gpus, "pin_gpus": base.pin_gpus}
+                yield found.changed(**caches, **same_cards if found.gpus == in_use else {})
 
     def _usable(self, profile: Profile) -> bool:
         with contextlib.suppress(KilnError):

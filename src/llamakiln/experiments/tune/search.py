@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from llamakiln.experiments.results import OBVIOUS, SMALLEST_DIFFERENCE, difference, in_turn
+from llamakiln.fitting.spills import spills_in
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.llamacpp.values import spelled
@@ -19,6 +20,7 @@ SPEED_KEYS = (
     "cpu_moe_layers",
     "flash_attention",
     "ubatch",
+    "batch",
     "threads",
 )
 LOSSY_KEYS = ("cache_type_k", "cache_type_v")
@@ -27,6 +29,7 @@ Variant = TypeVar("Variant", bound=Hashable)
 Tried = TypeVar("Tried", bound=Hashable, contravariant=True)
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_PASSES = 3, 5, 3
+_UUID_SHOWN = len("GPU-12345678")
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def in_keys(profile: Profile, layers: int) -> Profile:
 
 def with_defaults(profile: Profile) -> Profile:
     """What llama.cpp does by itself for the same model, context and caches."""
-    return profile.changed(**{key: DEFAULTS[key] for key in SPEED_KEYS})
+    return profile.without(spills_in(profile)).changed(**{k: DEFAULTS[k] for k in SPEED_KEYS})
 
 
 def knobs(limits: Limits) -> list[Knob]:
@@ -116,14 +119,15 @@ def _in_layers(shares: Sequence[float], layers: int) -> tuple[int, ...]:
 
 def changes(before: Profile, after: Profile) -> dict[str, tuple[str, str]]:
     """By key, the value before and after, in words."""
-    values = {key: (before.value(key), after.value(key)) for key in (*SPEED_KEYS, *LOSSY_KEYS)}
-    return {
-        key: (_in_words(old), _in_words(new)) for key, (old, new) in values.items() if old != new
-    }
+    old, new = _in_words(before), _in_words(after)
+    return {key: (old[key], new[key]) for key in old if old[key] != new[key]}
 
 
-def _in_words(value: object) -> str:
-    return "default" if value in (None, ()) else spelled(value)
+def _in_words(profile: Profile) -> dict[str, str]:
+    values = {key: profile.value(key) for key in ("context", *SPEED_KEYS, *LOSSY_KEYS)}
+    values["gpus"] = tuple(uuid[:_UUID_SHOWN] for uuid in profile.gpus)
+    values["overrides"] = tuple(argument.value for argument in spills_in(profile))
+    return {key: "default" if one in (None, ()) else spelled(one) for key, one in values.items()}
 
 
 class Track(Protocol[Tried]):

@@ -34,6 +34,7 @@ from llamakiln.tui.widgets.lists import RowList
 from llamakiln.views.memory import tokens
 
 _HINTS = {
+    "margin_mib": "What Fit for me leaves free on each card for other programs: 2G, or MiB.",
     "cache": options.CACHE_TYPE_K.help,
     "args": "More llama-server flags, quoted as for a shell. Keys move to a private file.",
     "env": "NAME=value pairs, quoted as for a shell. Tokens move to a private file.",

@@ -1,4 +1,4 @@
-"""The profile list, the memory bars, and the texts about a launch."""
+"""The profile list, the memory bars, the speed, and the texts about a launch."""
 
 import itertools
 from collections.abc import Collection
@@ -10,11 +10,13 @@ from textual.widget import Widget
 from textual.widgets import OptionList
 
 from llamakiln.fitting.evidence import Measurement
+from llamakiln.fitting.speed import Forecast
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.toolbox.text import size
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.text import MUTED, STYLES, lines, literal, marked
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, taken
+from llamakiln.views.speed import speed_line
 
 _AROUND_A_NAME, _NARROWEST, _WIDEST = 5, 16, 44
 
@@ -121,3 +123,23 @@ def _bar(use: Use, width: int) -> Content:
         return bar
     fitting = min(width * (use.free or 0) // scale, width - 1)
     return bar[:fitting] + Content.styled("╳" * (width - fitting), STYLES["error"])
+
+
+class SpeedLine(Widget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.forecast: Forecast | None = None
+        self._fits = True
+
+    def show(self, forecast: Forecast | None, *, fits: bool) -> None:
+        self.forecast, self._fits = forecast, fits
+        self.refresh()
+
+    def render(self) -> Content:
+        if not self.forecast:
+            return Content()
+        label = "Tokens/s  " if self._fits else "Tokens/s if it fitted  "
+        line = speed_line(self.forecast, self.size.width - len(label))
+        return Content.assemble(
+            label, literal(line, "bold" if self._fits and self.forecast.speeds else MUTED)
+        )

@@ -18,7 +18,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Use
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import CURRENT, build_names
-from llamakiln.toolbox.text import counted, size
+from llamakiln.toolbox.text import MIB, counted, size
 from llamakiln.tui.text import MUTED, STYLES, literal
 from llamakiln.tui.widgets.lists import between_arrows
 from llamakiln.views.memory import tokens
@@ -34,6 +34,7 @@ _IN_OTHER_ROWS = {
     "cache_type_k",
     "cache_type_v",
 }
+_MARGINS = (0, 512, 1024, 2048, 4096, 8192)
 _REMARKS = {"parallel": "requests served at once"}
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ def rows_for(profile: Profile, outlook: Outlook, machine: Machine) -> list[Row]:
         _gpus(profile, machine),
         *_split(profile, outlook),
         *_placement(profile, outlook),
+        _margin(profile),
         *(_plain(profile, key) for key in ("mmproj", "draft_model", "port", "host")),
         _or_none("api_key_file", "API key", "set" if profile.value("api_key_file") else ""),
         _or_none("args", "Arguments", shlex.join(profile.args)),
@@ -174,7 +176,12 @@ def _gpus(profile: Profile, machine: Machine) -> Row:
         next((gpu.short_name for gpu in machine.gpus if gpu.uuid.startswith(uuid)), "absent card")
         for uuid in profile.gpus
     ]
-    return Row("gpus", "Cards", ", ".join(names))
+    return Row("gpus", "Cards", ", ".join(names), "pinned" if profile.pin_gpus else "as fitted")
+
+
+def _margin(profile: Profile) -> Row:
+    kept = size(profile.margin_mib * MIB) if profile.margin_mib else "nothing"
+    return Row("margin_mib", "Keep free", kept, "on each card, when fitting", steps=True)
 
 
 def _split(profile: Profile, outlook: Outlook) -> Iterator[Row]:
@@ -209,6 +216,8 @@ def _next_value(key: str, by: int, profile: Profile, outlook: Outlook) -> object
     match key:
         case "build":
             return _along([CURRENT, *build_names()], now, by)
+        case "margin_mib":
+            return _past(_MARGINS, now or 0, by) or None
         case "restart":
             return not now
         case "context" if outlook.estimate:

@@ -1,7 +1,7 @@
 """The profiles, the chosen one's memory and checks, and all that can be done with it."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,15 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.timer import Timer
 from textual.widgets import OptionList, Static
 
-from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
-from llamakiln.fitting.fit import Fit, Kept
+from llamakiln.findings import Finding, Fix, KilnError, errors_in
+from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.editing import edits_from
-from llamakiln.launch.fit import fit_goals, fit_now
+from llamakiln.launch.fit import FitChoice, fit_choices
 from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, is_doubtful, launch
 from llamakiln.machine.model import Machine
-from llamakiln.models.estimate import Estimate
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import (
     duplicate_profile,
@@ -40,9 +39,9 @@ from llamakiln.tui.background import Job, failures_to, in_thread
 from llamakiln.tui.dialogs import Choose, Find, ShowText, TextEditor
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
-from llamakiln.tui.launch import new_profile, panes
+from llamakiln.tui.launch import fitting, new_profile, panes
 from llamakiln.tui.launch.form import ProfileForm
-from llamakiln.tui.launch.panes import LEGEND, MemoryBars
+from llamakiln.tui.launch.panes import LEGEND, MemoryBars, SpeedLine
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.messages import GoTo, ServersChanged, SetStatus
 from llamakiln.tui.tab import LOADING, KilnTab
@@ -83,7 +82,10 @@ class LaunchTab(KilnTab):
         A profile is a saved way to launch a model. The bars show what it would take of the memory
         that is free now: weights and context by llama.cpp's own rules, compute by estimate.
 
-        Fit for me chooses the context, cards and split, and says what it had to give up.
+        Under them is its speed for one request, with an empty cache and a fuller one. A figure with
+        ~ is forecast, and its likely range is in brackets. Your own runs correct it.
+
+        Fit for me offers the fastest settings, the longest context, and a balance of the two.
         Launching saves your edits, waits for the model to load, and opens the Monitor.
         """
     FOCUS = "#profiles"
@@ -125,7 +127,7 @@ class LaunchTab(KilnTab):
         """By profile, what its last checks found: the bars cannot wait for the driver."""
         self._settling: Timer | None = None
         self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form")
-        self._bars, self._checks = MemoryBars(), FindingsView()
+        self._bars, self._speed, self._checks = MemoryBars(), SpeedLine(), FindingsView()
 
     def compose(self) -> ComposeResult:
         yield EmptyState("No profiles yet.", _FIRST_STEPS)
@@ -136,7 +138,7 @@ class LaunchTab(KilnTab):
                 with Vertical(id="launch-side"):
                     for name, title in (("command", "Command"), ("actual", "Last launch")):
                         yield _titled(VerticalScroll(Static(id=name), id=f"{name}-pane"), title)
-            yield _titled(VerticalScroll(self._bars, id="memory-pane"), "Memory")
+            yield _titled(VerticalScroll(self._bars, self._speed, id="memory-pane"), "Memory")
             yield _titled(VerticalScroll(self._checks, id="checks-pane"), "Checks")
 
     def on_mount(self) -> None:
@@ -270,20 +272,22 @@ class LaunchTab(KilnTab):
         self.query_one("#broken", Static).update(finding_text(finding) if finding else "")
         self.query_one("#command", Static).update("")
         self.query_one("#actual", Static).update("")
-        self._show_memory(None, "")
+        self._show_memory(Outlook())
         self._checks.show([("error", "This profile cannot be read. o opens its file to mend it.")])
 
     def _show_outlook(self, profile: Profile, outlook: Outlook) -> None:
         if profile != self.profile:
             return
-        self.outlook, estimate, measurement = outlook, outlook.estimate, outlook.measurement
+        self.outlook, measurement = outlook, outlook.measurement
         self.form.show(outlook, self.machine)
-        self._show_memory(estimate, outlook.problem.message if outlook.problem else "")
+        self._show_memory(outlook)
         actual = panes.comparison(measurement) if measurement else "Not measured yet."
         _update(self.query_one("#actual", Static), actual)
 
-    def _show_memory(self, estimate: Estimate | None, instead: str) -> None:
-        self._bars.show(estimate, instead)
+    def _show_memory(self, outlook: Outlook) -> None:
+        estimate = outlook.estimate
+        self._bars.show(estimate, outlook.problem.message if outlook.problem else "")
+        self._speed.show(outlook.forecast, fits=bool(estimate and estimate.fits))
         pane = self.query_one("#memory-pane")
         title = f"Memory ({basis(estimate)})" if estimate else "Memory"
         if pane.border_title != title:
@@ -486,24 +490,28 @@ class LaunchTab(KilnTab):
             self.tell("Nothing has been measured yet for this model on this build.")
 
     def action_fit(self) -> None:
-        if profile := self.profile:
-            goals = fit_goals(profile, self.machine)
-            self.choose("Fit for me", goals, partial(self._fit, self.name_shown, profile))
+        name, profile = self.name_shown, self.profile
+        if not profile:
+            return
 
-    def _fit(self, name: str, profile: Profile, keep: Collection[Kept]) -> None:
-        def fitted(result: Fit) -> None:
-            if (name, profile) != (self.name_shown, self.profile):
-                return
-            if not result.estimate.fits:
-                self.report(Refused.of(result.estimate.findings))
-                return
-            self.change(profile.edits_to(result.profile))
-            self.remarks = list(result.concessions)
+        def take(fit: Fit) -> None:
+            self.change(profile.edits_to(fit.profile))
+            self.remarks = list(fit.concessions)
             self.show_checks()
-            if not result.gave_up:  # a toast would cover what it gave up
-                self.tell(f"Fitted: {summary(result.estimate)}.")
+            if not fit.gave_up:  # a toast would cover what it gave up
+                self.tell(f"Fitted: {summary(fit.estimate)}.")
 
-        self.work(lambda: fit_now(name, profile, keep, self.machine), fitted)
+        def found(choices: list[FitChoice]) -> None:
+            self.show_checks()
+            if (name, profile) == (self.name_shown, self.profile) and self.display:
+                fitting.offer(self, choices, take)
+
+        def failed(failure: KilnError) -> None:
+            self.show_checks()
+            self.report(failure)
+
+        self._checks.show([("note", "Weighing the placements…")])
+        self.work(lambda: fit_choices(name, profile, self.machine), found, failed, latest="fit")
 
     def action_launch(self, force: bool = False) -> None:
         name = self.name_shown

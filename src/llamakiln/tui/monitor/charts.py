@@ -34,6 +34,7 @@ class _Chart:
     top: float | None = None
     """None scales it to the highest value in view."""
     unit: float = 1
+    expected: str = ""
 
 
 def chart_rows(sample: Sample, timeline: Timeline, step: int, width: int, height: int) -> list[Row]:
@@ -48,8 +49,14 @@ def chart_rows(sample: Sample, timeline: Timeline, step: int, width: int, height
         (GENERATION, sample.generation_tps, rest - prompt),
         (PROMPT, sample.prompt_tps, prompt),
     ]
+    expected = monitor.expected_rates(sample)
     charts = [
-        (_Chart(name, name, f"{monitor.rate(value)} tok/s", name), rows)
+        (
+            _Chart(
+                name, name, f"{monitor.rate(value)} tok/s", name, expected=expected.get(name, "")
+            ),
+            rows,
+        )
         for name, value, rows in rates
     ]
     charts += [(chart, each) for chart in cards]
@@ -93,6 +100,8 @@ def _draw(chart: _Chart, values: list[float | None], height: int) -> list[Row]:
     rows[0].append((f" {scale}", "muted"))
     if height > 1 and top:
         rows[-1].append((" 0", "muted"))
+    if height > 1 and chart.expected:
+        rows[-2][0] = (f"{chart.expected:>{_LABEL + _VALUE - 1}} ", "muted")
     return rows
 
 
