@@ -5,9 +5,9 @@ import pytest
 
 from llamakiln.findings import BadInput
 from llamakiln.fitting import evidence
+from llamakiln.fitting.choosing import Fitting
 from llamakiln.fitting.fit import (
     estimate_profile,
-    fit_profile,
     last_measured,
     presets_for,
     record_measured,
@@ -143,7 +143,9 @@ def test_llama_cpp_gives_up_context_before_it_moves_any_expert(profile):
 def test_a_fit_names_its_cards_by_uuid_and_the_projector_follows(profile, tmp_path):
     busy = TWO_CARDS.replace(gpus=[TWO_CARDS.gpus[0].replace(free_mib=900), TWO_CARDS.gpus[1]])
     mmproj = str(write_projector(tmp_path / "mmproj.gguf", 4096, mib=800))
-    result = fit_profile(profile(mmproj=mmproj, args="-ts 1,1 --temp 1"), busy, None)
+    result = Fitting(
+        profile(mmproj=mmproj, args="-ts 1,1 --temp 1", pin_gpus=False), busy, None
+    ).fit()
     assert (result.profile.gpus, result.profile.tensor_split) == ((SLOW,), ())
     assert result.profile.args == ("--temp", "1")
     (card,) = estimate_profile(result.profile, busy, None).devices
@@ -151,7 +153,7 @@ def test_a_fit_names_its_cards_by_uuid_and_the_projector_follows(profile, tmp_pa
 
 
 def test_a_fit_hides_no_card_that_the_arguments_number(profile):
-    result = fit_profile(profile(args="-ot output=CUDA1"), TWO_CARDS, None)
+    result = Fitting(profile(args="-ot output=CUDA1"), TWO_CARDS, None).fit()
     assert (result.profile.gpus, result.profile.tensor_split) == ((FAST, SLOW), (33, 0))
 
 

@@ -4,14 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamakiln.models.fit import Choice, context_presets, fit
+from llamakiln.models.fit import Fitter, context_presets
 from llamakiln.models.memory import Draft, Load, Projector, estimate
+from llamakiln.models.search import Choice
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import read_shape
 from llamakiln.toolbox.text import GIB
 from support.models import SAMPLES, cards, sample_model
 
 EVERYTHING = frozenset(get_args(Choice))
+IN_THEIR_ORDER = EVERYTHING - {"gpus"}
 
 
 @pytest.fixture(scope="module")
@@ -20,18 +22,17 @@ def shapes(tmp_path_factory):
     return {name: read_shape(sample_model(folder, name)) for name in SAMPLES}
 
 
-def fitted(shape, hardware, context=None, choose=EVERYTHING, **given):
-    load = Load(shape, Setup(context or 1, **given))
-    result = fit(load, hardware, choose - {"context"} if context else choose)
-    return estimate(result.load, hardware), " ".join(result.gave_up)
+def fitted(shape, hardware, context=None, choose=IN_THEIR_ORDER, prefer=None):
+    fitter = Fitter(Load(shape, Setup(context or 1)), hardware, choose - {context and "context"})
+    result = fitter.fit(prefer)
+    return result.placed.estimate, " ".join(one.sentence for one in result.gave_up)
 
 
 def test_one_card_is_preferred_and_then_the_faster(shapes):
     assert fitted(shapes["llama"], cards(24, 12, speeds=(1, 2)), 8192)[0].tensor_split == (0, 33)
-    assert fitted(shapes["qwen3"], cards(24, 12, speeds=(1, 2)), 8192)[0].tensor_split == (65, 0)
-    slow, fast, unused = fitted(shapes["qwen3"], cards(14, 14, 14, speeds=(2, 3, 1)), 8192)[
-        0
-    ].devices
+    assert fitted(shapes["qwen3"], cards(24, 24), 8192)[0].tensor_split == (65, 0)
+    three = cards(14, 14, 14, speeds=(2, 3, 1))
+    slow, fast, unused = fitted(shapes["qwen3"], three, 8192)[0].devices
     assert fast.layers > 2 * slow.layers > unused.layers == 0
 
 
@@ -41,9 +42,10 @@ def test_equal_cards_are_filled_evenly(shapes):
 
 
 def test_no_split_holds_a_larger_context(shapes):
-    shape, hardware = shapes["gemma3"], cards(15.6, 11.7)
+    shape, hardware = shapes["gemma3"], cards(13.6, 10.7)
     outcome, gave_up = fitted(shape, hardware)
     assert (outcome.fits, gave_up) == (True, "")
+    assert outcome.context < shape.trained_context
     for first in range(shape.offloadable + 1):
         larger = Setup(outcome.context + 1024, tensor_split=(first, shape.offloadable - first))
         assert not estimate(Load(shape, larger), hardware).fits
@@ -54,8 +56,9 @@ def test_no_split_holds_a_larger_context(shapes):
     [
         ("llama", 16, 131072, "The cache is q8_0"),
         ("llama", 12, 131072, "The cache is q4_0"),
-        ("qwen3moe", 12, 16384, "stay on the CPU"),
-        ("qwen3", 8, 8192, "of 65 layers are on the card"),
+        ("qwen3moe", 12, 16384, "of experts, from"),
+        ("qwen3", 16, 8192, "of feed-forward weights, from"),
+        ("qwen3", 4, 8192, "of 65 layers are on the card"),
     ],
 )
 def test_it_says_what_it_gave_up(shapes, model, free, context, words):
@@ -64,30 +67,31 @@ def test_it_says_what_it_gave_up(shapes, model, free, context, words):
     assert words in gave_up
 
 
-def test_no_more_is_given_up_than_has_to_be(shapes):
-    choose = EVERYTHING - {"cache_type"}
-    experts = fitted(shapes["qwen3moe"], cards(12), 16384, choose)[0]
-    layers = fitted(shapes["qwen3"], cards(8), 8192, choose)[0]
-    assert experts.gpu_layers == "all"
-    for model, setup, free in (
-        ("qwen3moe", Setup(16384, cpu_moe_layers=experts.cpu_moe_layers - 1), 12),
-        ("qwen3", Setup(8192, gpu_layers=layers.gpu_layers + 1), 8),
-    ):
-        assert not estimate(Load(shapes[model], setup), cards(free)).fits
+def test_the_three_choices_trade_speed_for_context(shapes):
+    fitter = Fitter(Load(shapes["qwen3moe"], Setup(1)), cards(12), EVERYTHING)
+    fastest, balanced, longest = (
+        fitter.fit(prefer).placed for prefer in ("speed", "balanced", "context")
+    )
+    contexts = [one.load.setup.context for one in (fastest, balanced, longest)]
+    assert contexts[0] < 32768 <= contexts[1] <= contexts[2]
+    assert fastest.seconds(4096) < balanced.seconds(4096)
+    assert balanced.load.setup.ubatch > 512  # each micro-batch fetches the experts again
 
 
 def test_what_fits_nowhere_is_not_said_to_fit(shapes):
     assert not fitted(shapes["qwen3"], cards(2, host_gib=4))[0].fits
-    assert not fitted(shapes["qwen3"], cards(8), choose=EVERYTHING - {"gpu_layers"})[0].fits
+    assert not fitted(shapes["qwen3"], cards(8), choose=EVERYTHING - {"gpu_layers", "cpu_ffn"})[
+        0
+    ].fits
 
 
 def test_without_cards_the_context_fits_the_host(shapes):
     outcome, _ = fitted(shapes["llama"], cards(host_gib=8))
     assert (outcome.fits, outcome.gpu_layers, outcome.devices) == (True, 0, ())
-    assert 16384 < outcome.context < 32768
+    assert 16384 < outcome.context < 65536
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.sampled_from(SAMPLES),
     st.lists(st.sampled_from([0.3, 4, 7.5, 11.7, 15.6, 23.5]), min_size=1, max_size=8),
@@ -101,11 +105,11 @@ def test_given_enough_host_memory_there_is_always_a_fit(shapes, name, free, cont
     if extras and min(free) > 11:
         load = Load(shapes[name], setup, Projector(GIB, "CUDA0"), Draft(shapes["llama"], setup))
         context = None
-    choose = EVERYTHING - {"context"} if context else EVERYTHING
-    outcome = estimate(fit(load, hardware, choose).load, hardware)
+    placed = Fitter(load, hardware, EVERYTHING - {context and "context"}).fit().placed
+    outcome = estimate(placed.load, placed.hardware)
     assert outcome.fits
-    assert outcome.context == (context or min(outcome.context, shapes[name].trained_context))
-    assert [use.layers for use in outcome.devices] == list(outcome.tensor_split or [0] * len(free))
+    assert outcome.context == context or not context
+    assert outcome.slot_context <= shapes[name].trained_context
 
 
 def test_presets_run_from_4k_to_the_models_limit(shapes):

@@ -22,7 +22,7 @@ from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import BadInput
 from llamakiln.llamacpp import options, values
 from llamakiln.llamacpp.options import Option
-from llamakiln.llamacpp.settings import Argument, as_written, arguments_in, (
+from llamakiln.llamacpp.settings import (
     DEFAULT_HOST,
     DEFAULT_PORT,
     Argument,
