@@ -89,7 +89,6 @@ def test_a_drafting_server_allocates_what_was_predicted(
     assert predicted.exact
     for use in predicted.devices:
         buffer = f"RPC0[{use.label}]"
-        print("CMP", model, draft, use.compute // MIB, actual[buffer, "compute"])
         assert use.weights / MIB == pytest.approx(actual[buffer, "weights"], abs=0.05)
         assert use.context / MIB == pytest.approx(actual[buffer, "context"], abs=0.05)
         assert 0.85 < use.compute / MIB / actual[buffer, "compute"] < 2

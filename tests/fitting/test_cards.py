@@ -42,7 +42,6 @@ def test_the_figures_agree_with_what_a_card_logged(tmp_path, case):
     outcome = estimate_profile(profile_of(case, tmp_path), machine, build)
     places = zip((*outcome.devices, outcome.host), (*case["devices"], case["host"]), strict=True)
     for use, logged in places:
-        print("CMP", case["id"], use.name, use.compute // MIB, logged.get("compute_mib"))
         if case["weights_rebuilt_exactly"] and "weights_mib" in logged:
             assert use.weights / MIB == pytest.approx(logged["weights_mib"], abs=1), use.name
         if logged.get("context_mib") is not None:

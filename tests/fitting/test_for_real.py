@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from llamakiln.fitting.fit import estimate_profile, fit_profile
+from llamakiln.fitting.choosing import Fitting
+from llamakiln.fitting.fit import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
 from llamakiln.models.memory import Load, estimate
@@ -169,7 +170,7 @@ def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, bu
     machine = detect_gpus()
     machine = machine.replace(system=machine.system.replace(free_mib=22_000))
     on_the_host = Profile(model=unlisted.model, parallel=1, cache_type_k="f16")
-    fitted = fit_profile(on_the_host, machine, build, keep=["cache_type"]).estimate
+    fitted = Fitting(on_the_host, machine, build, keep=["cache_type"]).fit().estimate
     assert (fitted.fits, fitted.exact) == (True, True)
     assert fitted.host.total > 0.95 * fitted.host.free
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamakiln.findings import BadInput
-from llamakiln.models.fit import fit
+from llamakiln.models.fit import Fitter
 from llamakiln.models.gguf import Skipped, read_header
-from llamakiln.models.memory import Load, estimate
+from llamakiln.models.memory import Load
 from llamakiln.models.setup import Setup
 from llamakiln.models.shape import read_shape
 from llamakiln.models.tensor_types import FILE_TYPES, TENSOR_TYPES
@@ -135,4 +135,4 @@ def test_any_damage_is_refused_or_estimated(hybrid, damage):
     with contextlib.suppress(BadInput):
         load = Load(read_shape(path), Setup(4096))
         choose = frozenset(("context", "gpu_layers", "tensor_split", "cache_type"))
-        assert estimate(fit(load, hardware, choose).load, hardware).host.total > 0
+        assert Fitter(load, hardware, choose).fit().placed.estimate.host.total > 0

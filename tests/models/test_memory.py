@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from llamakiln.models.memory import Draft, Load, Projector, estimate
-from llamakiln.models.placement import Device, Hardware, place
+from llamakiln.models.placement import place
 from llamakiln.models.setup import AUGUST_2025, Override, Setup
 from llamakiln.models.shape import read_shape
 from llamakiln.toolbox.text import GIB, MIB
@@ -96,7 +98,8 @@ def test_the_first_matching_override_moves_a_tensor(shape):
 
 
 def test_on_unified_memory_the_host_and_the_card_compete(shape):
-    hardware = Hardware((Device("CUDA0", "GB10", free=20 * GIB, shares_host=True),), 0, 20 * GIB)
+    hardware = cards(20, host_gib=20)
+    hardware = replace(hardware, devices=(replace(hardware.devices[0], shares_host=True),))
     outcome = estimate(Load(shape("qwen3moe"), Setup(32768, cpu_moe_layers=24)), hardware)
     assert max(outcome.devices[0].total, outcome.host.total) < 20 * GIB
     assert not outcome.fits

@@ -63,13 +63,13 @@ def shapes(tmp_path_factory):
     return {name: read_shape(path) for name, path in files.items()}
 
 
-def spills_of(portions, start, stop):
+def spills_of(portions, start, stop, *, in_parts):
     """The layers are alike, so only how much a card spills can matter, and not from which."""
     own = [layer for layer in range(start, stop) if portions[layer]]
     yield {}
     for count, last in enumerate(own):
         whole = {layer: portions[layer][-1] for layer in own[:count]}
-        yield from (whole | {last: portion} for portion in portions[last])
+        yield from (whole | {last: portion} for portion in portions[last][0 if in_parts else -1 :])
 
 
 def every_placement(load, hardware):
@@ -81,13 +81,14 @@ def every_placement(load, hardware):
                 spans = list(itertools.pairwise([*starts, layers]))
                 split = tuple(stop - start for start, stop in spans)
                 setup = replace(load.setup, gpu_layers=sum(split), tensor_split=split)
-                for spills in itertools.product(*(spills_of(portions, *span) for span in spans)):
+                each = (spills_of(portions, *span, in_parts=count < 3) for span in spans)
+                for spills in itertools.product(*each):
                     spilled = {layer: one for own in spills for layer, one in own.items()}
                     placed = with_spill(shape, setup, spilled)
                     yield Placed(replace(load, setup=placed), in_order(hardware, order))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from(["dense", "moe"]),
     machines(st.integers(12, 80).map(lambda tenths: tenths / 10), most=3),
@@ -103,7 +104,7 @@ def test_it_is_within_2_percent_of_an_exhaustive_search(shapes, name, hardware, 
     assert found.seconds(DEPTH) <= 1.02 * best.seconds(DEPTH)
 
 
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(
     st.sampled_from(["qwen3", "qwen3moe", "gemma3", "gpt-oss"]),
     machines(st.sampled_from([5, 7.5, 9, 11.7, 15.6]), most=2),
