@@ -13,23 +13,12 @@ from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.architectures import MODELS, write_architecture
 from support.models import launched_once
-from support.oracle import agrees_with_the_oracle, started_workers
+from support.oracle import agrees_with_the_oracle
 
 pytestmark = pytest.mark.slow
 
 BUFFER = re.compile(r"(\w+): +(\S+) +(.+?) buffer size = +([\d.]+) MiB")
 PARTS = {"model": "weights", "compute": "compute", "layer input": "compute", "h_nextn": "compute"}
-
-
-@pytest.fixture
-def workers(lab):
-    with started_workers(lab("server-dec")) as addresses:
-        yield addresses
-
-
-@pytest.fixture
-def build(lab):
-    return adopt(lab("server-dec") / "bin/llama-server")
 
 
 def logged(log):

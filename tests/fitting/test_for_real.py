@@ -16,7 +16,6 @@ from llamakiln.models.reports import from_fit_params
 from llamakiln.models.setup import Setup
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.history import get_server
-from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.architectures import write_architecture
 from support.lab import model_file, program
@@ -30,7 +29,7 @@ from support.models import (
     write_model,
     write_shards,
 )
-from support.oracle import agrees_with_the_oracle, started_workers
+from support.oracle import agrees_with_the_oracle
 
 pytestmark = pytest.mark.slow
 
@@ -50,17 +49,6 @@ OTHER_SHAPES = {
     "gemma2": {"layers": 26, "head": 256, "tied": True, "norms": POST},
     "gemma3": {"layers": 17, "head": 256, "tied": True, "norms": QK + POST, "extra": {WINDOW: 512}},
 }
-
-
-@pytest.fixture
-def workers(lab):
-    with started_workers(lab("server-dec")) as addresses:
-        yield addresses
-
-
-@pytest.fixture
-def build(lab):
-    return adopt(lab("server-dec") / "bin/llama-server")
 
 
 @pytest.mark.parametrize(("split", "slots"), [((3, 1), 2), ((5, 3, 2), None)])

@@ -9,23 +9,10 @@ from llamakiln.fitting.choosing import Fitting
 from llamakiln.fitting.spills import spills_in
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
-from llamakiln.store.adopt import adopt
 from llamakiln.toolbox.text import MIB
 from support.models import launched_once, write_model
-from support.oracle import started_workers
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def workers(lab):
-    with started_workers(lab("server-dec")) as addresses:
-        yield addresses
-
-
-@pytest.fixture
-def build(lab):
-    return adopt(lab("server-dec") / "bin/llama-server")
 
 
 def forms_of(profile):

@@ -9,6 +9,7 @@ from devtools.speed.constants import error_percentiles, fitted, misses
 from devtools.speed.measurements import measurements
 from llamakiln.fitting.fit import as_launched
 from llamakiln.fitting.speed import forecast_of, timing_orders
+from llamakiln.launch.run import launch
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import forecast
 from llamakiln.models.speed import FITTED
@@ -18,7 +19,6 @@ from llamakiln.server.launch import spare_port
 from llamakiln.server.servers import stop
 from llamakiln.server.supervisor.logs import LogEvent
 from llamakiln.server.supervisor.timings import Timekeeper
-from llamakiln.launch.run import launch
 from llamakiln.store.adopt import adopt
 from support.lab import model_file
 from support.machines import described_machine

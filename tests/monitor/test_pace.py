@@ -75,7 +75,9 @@ def test_it_stays_while_idle_and_goes_once_the_speed_is_back():
 )
 def test_it_names_the_likely_cause(monkeypatch, on_host, card, others, read, words):
     monkeypatch.setattr(pace, "_usage", lambda at, _: pace._Usage(at, at * others, at * read))
-    assert words in after(pace_of(on_host=on_host), 5, generating(30), cards=[replace(CARD, **card)])
+    assert words in after(
+        pace_of(on_host=on_host), 5, generating(30), cards=[replace(CARD, **card)]
+    )
 
 
 def test_a_fallback_comes_before_any_other_cause():

@@ -1,37 +1,12 @@
 """llama.cpp's own account of a model's memory, with RPC workers standing in for cards."""
 
-import contextlib
 import random
-import socket
-import subprocess
 
 from llamakiln.fitting.evidence import _ask_fit_params
 from llamakiln.fitting.fit import _workload
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
-from llamakiln.server.launch import spare_port
 from llamakiln.toolbox.text import MIB
-from support.serving import eventually
-
-
-def listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
-
-
-@contextlib.contextmanager
-def started_workers(prefix):
-    program, ports = prefix / "bin/ggml-rpc-server", [spare_port() for _ in range(3)]
-    started = [
-        subprocess.Popen([program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"]) for port in ports
-    ]
-    try:
-        eventually(lambda: all(map(listening, ports)))
-        yield [f"127.0.0.1:{port}" for port in ports]
-    finally:
-        for worker in started:
-            worker.kill()
-            worker.wait()
 
 
 def random_profiles(model, workers, count):

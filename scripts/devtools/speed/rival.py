@@ -38,7 +38,9 @@ def drawn_pairs(folder: Path, build: Build, workers: Sequence[str], count: int) 
     """Each model is too large for the first of its cards."""
     draw = random.Random(1)
     models = [path for path in sparse_models(folder).values() if path.stat().st_size > _LARGE]
-    kinds = [name for name, card in CARDS.items() if 0 < (card["memory_mib"] or 0) <= _LARGEST_CARD_MIB]
+    kinds = [
+        name for name, card in CARDS.items() if 0 < (card["memory_mib"] or 0) <= _LARGEST_CARD_MIB
+    ]
     while count:
         model, names = draw.choice(models), draw.choices(kinds, k=draw.randint(1, len(workers)))
         machine, context = machine_with(names), draw.choice([8192, 32768, 65536])
@@ -59,7 +61,7 @@ def drawn_pairs(folder: Path, build: Build, workers: Sequence[str], count: int) 
 
 
 def _its_choice(base: Profile, machine: Machine, build: Build, workers: Sequence[str]) -> list[str]:
-    """A worker offers this machine's memory, and a margin makes that a card's. It may be negative."""
+    """A worker offers this machine's memory. A margin, even a negative one, makes it a card's."""
     here = with_workers(detect_gpus(), Profile(rpc=workers).settings, build)
     margins = [
         here.workers[address][0][1] // MIB - (gpu.free_mib or gpu.memory_mib) + _ITS_MARGIN_MIB
