@@ -68,7 +68,7 @@ def test_what_costs_quality_is_opt_in_and_quantised_caches_keep_flash_attention(
     limits = space.Limits(cores=8, physical_cores=4, layers=24, has_experts=True, room=(3, 1))
     profile = Profile(model="m", cache_type_v="q8_0", cpu_moe_layers=3)
     tried = [one for knob in space.knobs(limits) for one in space.variants(knob, profile, limits)]
-    assert {key for one in tried for key in one} == set(space.SPEED_KEYS)
+    assert {key for one in tried for key in one} == set(space.SPEED_KEYS) - {"batch"}
     assert {"flash_attention": "off"} not in tried
     assert all(sum(one["tensor_split"]) == 25 for one in tried if "tensor_split" in one)
     assert "cache" in space.knobs(space.Limits(8, 4, 24, lossy=True))

@@ -33,7 +33,8 @@ def check(tmp_path):
         build = recording_build(tmp_path, generation, **facts)
         profile = Profile(model=str(model), gpu_layers="all", context=1024).changed(**settings)
         run.prepared = check_launch("p", profile, build=build, machine=machine)
-        findings = reversed(run.prepared.findings)
+        # So small a model is always faster on one card.
+        findings = (one for one in run.prepared.findings[::-1] if one.cause != "faster-settings")
         return {found.cause: found.severity for found in findings if found.severity != "note"}
 
     return run

@@ -1,5 +1,6 @@
 import pytest
 
+from llamakiln.fitting.fit import estimate_profile
 from llamakiln.launch.preview import Outlook, outlook_of
 from llamakiln.profiles.profile import KEYS, Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path
@@ -12,7 +13,7 @@ from llamakiln.store.builds import build_names
 from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.transfer.importing import running_servers
 from llamakiln.tui.launch.form import defaults
-from llamakiln.tui.launch.panes import MemoryBars
+from llamakiln.tui.launch.panes import MemoryBars, SpeedLine
 from llamakiln.tui.launch.rows import rows_for, stepped
 from support import miniature
 from support.lab import model_file, ready_server
@@ -91,12 +92,15 @@ async def test_bars_and_presets_follow_the_keys_and_fit_mends_it(chat):
         await pilot.press("left", "left")
         bars = pilot.app.query_one(MemoryBars)
         await until(pilot, lambda: [use.layers for use in bars.estimate.devices] == [31, 2])
-        await pilot.press("f", "enter")
+        await pilot.press("f")
+        await until(pilot, "Best for 131,072 tokens")
+        await pilot.press("enter")
         await until(pilot, "It fits.")
         assert load_profile("chat") == chat
         await pilot.press("s")
         await until(pilot, lambda: not tab_of(pilot).profiles.unsaved)
-    assert (load_profile("chat").context, min(load_profile("chat").tensor_split) > 5) == (131072, 1)
+    assert load_profile("chat").context == 131072
+    assert estimate_profile(load_profile("chat"), TWO_CARDS, None).fits
     assert profile_path("chat").read_text().startswith("# Mine")
 
 
@@ -104,9 +108,29 @@ async def test_fit_says_what_it_gave_up(tmp_path):
     create_profile("big", Profile(model=str(sample_model(tmp_path, "qwen3moe")), context=262144))
     async with opened("launch", TWO_CARDS, size=(160, 50)) as pilot:
         await until(pilot, "Memory (")
-        await pilot.press("f", "enter")
-        await until(pilot, "layers stay on the CPU")
+        await pilot.press("f")
+        await until(pilot, "of experts on CPU")
+        assert all(shows(pilot.app, words) for words in ("Balanced", "tok/s", "gives up nothing"))
+        await pilot.press("enter")
+        await until(pilot, "layers, stay on the CPU")
         await until(pilot, "--n-cpu-moe")
+
+
+async def test_the_speed_follows_the_keys_and_says_where_there_is_none(chat):
+    def forecast():
+        return pilot.app.query_one(SpeedLine).forecast.speeds[0].generation_tps
+
+    async with opened("launch", TWO_CARDS) as pilot:
+        await until(pilot, "Tokens/s  ~")
+        whole = forecast()
+        await on_row(pilot, "gpu_layers")
+        await pilot.press("left", "left", "left", "left")
+        await until(pilot, lambda: forecast() < 0.8 * whole)
+        await until(pilot, "other settings are forecast to")
+        await enter_value(pilot, "margin_mib", "1.5G")
+        await until(pilot, "◂ 1.5 GiB ▸")
+        await enter_value(pilot, "args", "--spec-type ngram-mod")
+        await until(pilot, "not forecast. What speculation gains")
 
 
 async def test_typed_values_are_checked_and_secrets_never_shown(chat):
@@ -138,7 +162,7 @@ async def test_typed_values_are_checked_and_secrets_never_shown(chat):
 
 
 def test_every_stepping_row_goes_there_and_back(chat):
-    chat = chat.replace(tensor_split=(20, 13), batch=2048, ubatch=512, threads=4)
+    chat = chat.replace(tensor_split=(20, 13), batch=2048, ubatch=512, threads=4, margin_mib=1024)
     outlook = outlook_of(chat, TWO_CARDS, probe=False)
     for row in rows_for(chat, outlook, TWO_CARDS):
         if row.steps and row.key != "build":

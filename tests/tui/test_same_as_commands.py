@@ -89,8 +89,7 @@ async def test_fitting(twins):
     keep = ("--keep", "context", "--keep", "cache_type")
     call("fit", "cli", "--refit", *keep, "--save", "--machine", machine_file("two-cards"))
     async with opened("launch", TWO_CARDS) as pilot:
-        await until(pilot, "Memory (")
-        await pilot.press("f", "enter")
+        await walk(pilot, ("Memory (", "f"), ("Best for", "enter"))
         await until(pilot, lambda: pilot.app.tabs["launch"].profiles.unsaved)
         await pilot.press("s")
         await until(pilot, lambda: load_profile("app") != twins)
@@ -248,7 +247,7 @@ async def test_a_running_profile_is_fitted_into_its_own_memory(tmp_path, nvml):
         driver.set(index, processes={server.pid: card.free_mib}, free_mib=0)
     assert ask(*refit)["argv"] == idle["argv"]
     async with opened("launch", size=(160, 50)) as pilot:
-        await walk(pilot, ("Running at", "f enter"), ("edited: s saves", "s"))
+        await walk(pilot, ("Running at", "f"), ("Best for", "enter"), ("edited: s saves", "s"))
         await until(pilot, lambda: not pilot.app.tabs["launch"].profiles.unsaved)
     assert list(load_profile("chat").settings.argv) == idle["argv"]
 

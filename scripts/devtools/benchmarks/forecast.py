@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import httpx
 import numpy as np
 
 from devtools import lab
@@ -22,13 +21,11 @@ from devtools.lab.components import MODEL_FILE
 from devtools.speed.constants import error_percentiles, unseen_misses
 from devtools.speed.measurements import machine_with, measurements, sparse_models
 from devtools.speed.rival import drawn_pairs
+from devtools.speed.serving import timings_of
 from devtools.workers import started_workers
 from llamakiln.launch.fit import fit_choices, fit_now
-from llamakiln.launch.run import launch
 from llamakiln.models.forecast import ON_CARDS, PROMPTS, WITH_THE_CPU
 from llamakiln.profiles.profile import Profile
-from llamakiln.server.launch import spare_port
-from llamakiln.server.servers import stop
 from llamakiln.store.adopt import adopt
 from llamakiln.store.manifest import Build
 
@@ -56,16 +53,10 @@ def _errors(folder: Path) -> Iterator[Figure]:
 
 
 def _small_model(build: Build) -> Iterator[Figure]:
-    profile = Profile(model=str(lab.fetch("model") / MODEL_FILE), context=2048, port=spare_port())
+    profile = Profile(model=str(lab.fetch("model") / MODEL_FILE), context=2048)
     fit = fit_now(None, profile, ("context",), depth=512)
     empty, deep = fit.forecast.speeds
-    request = {"prompt": list(range(1000, 1512)), "n_predict": 128, "ignore_eos": True}
-    server = launch("small", fit.profile, build=build).server
-    try:
-        url, body = f"{server.url}/completion", request | {"cache_prompt": False}
-        timings = [httpx.post(url, json=body, timeout=120).json()["timings"] for _ in range(5)]
-    finally:
-        stop(server)
+    timings = timings_of(fit.profile, build, [512] * 5, answer=128)
     for title, expected, key in (
         ("generation", deep.generation_tps, "predicted_per_second"),
         ("prompt", empty.prompt_tps, "prompt_per_second"),

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from llamakiln.models.memory import Load
 from llamakiln.models.placement import Hardware, weights_of
-from llamakiln.models.search import Choice, Placed, Search
+from llamakiln.models.search import NO_GAIN, Choice, Placed, Search
 from llamakiln.models.shape import Shape
 from llamakiln.toolbox.text import MIB, counted, size
 
@@ -23,9 +23,11 @@ _DEEPEST_PRICED = 16_384
 _UBATCHES = (512, 1024, 2048, 4096)
 _CUSHION = 384 * MIB
 """Context that nobody asked for leaves this free, since a desktop's needs come and go."""
+_WORTH_REORDERING = 1.05
+"""Times the context that the cards hold with the fastest first."""
 
 # Ratios of the time for a turn.
-_NO_GAIN, _CHEAP, _WORTH_4_BITS, _LONGEST_COSTS = 1.01, 1.05, 1.1, 2
+_CHEAP, _WORTH_4_BITS, _LONGEST_COSTS = 1.05, 1.1, 2
 
 
 class Concession(NamedTuple):
@@ -133,7 +135,7 @@ class Fitter:
                 break
             found.append((self._seconds(placed), placed))
         least = min((seconds for seconds, _ in found), default=0)
-        return next((placed for seconds, placed in found if seconds <= least * _NO_GAIN), None)
+        return next((placed for seconds, placed in found if seconds <= least * NO_GAIN), None)
 
     def _cached_as(self, load: Load, kind: str) -> Load | None:
         if "cache_type" not in self._choose or not _can_quantise_cache(load):
@@ -205,15 +207,19 @@ class Fitter:
         return _grown(found or start, self._limit)
 
     def _largest_whole(self) -> Placed | None:
-        limit = self._ideal.shape.trained_context
         for load in filter(None, (self._ideal, self._cached_as(self._ideal, "q8_0"))):
-
-            def whole_at(context: int, load: Load = load) -> Placed | None:
-                return self._search(load.having(context=context)).whole()
-
-            if found := _last(whole_at, SMALLEST_CONTEXT, limit, _CONTEXT_STEP):
-                return self._batched(load.having(context=found.load.setup.context), Search.whole)
+            if most := self._most_context(load, Search.whole):
+                usual = self._most_context(load, lambda search: search.fastest_first().whole())
+                context = usual if usual * _WORTH_REORDERING >= most else most
+                return self._batched(load.having(context=context), Search.whole)
         return None
+
+    def _most_context(self, load: Load, place: Callable[[Search], Placed | None]) -> int:
+        def placed_at(context: int) -> Placed | None:
+            return place(self._search(load.having(context=context)))
+
+        found = _last(placed_at, SMALLEST_CONTEXT, load.shape.trained_context, _CONTEXT_STEP)
+        return found.load.setup.context if found else 0
 
 
 def _last(

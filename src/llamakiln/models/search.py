@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from llamakiln.models.division import Card, Division, Table, turn_seconds
 from llamakiln.models.estimate import Estimate
@@ -25,6 +25,8 @@ Choice = Literal[
     "ubatch",
 ]
 
+NO_GAIN = 1.008
+"""Plainer placements are tried first, and a later one has to be this many times as fast."""
 _ATTEMPTS = 8
 _FEW_CARDS = 3
 """Up to this many are tried in every order."""
@@ -94,6 +96,13 @@ class Search:
     def fastest(self) -> Placed | None:
         return self._fastest(self._kinds())
 
+    def fastest_first(self) -> Self:
+        """With the cards in the order that CUDA would give them, where that may be chosen."""
+        if "gpus" not in self.choose:
+            return self
+        hardware = replace(self.hardware, devices=_renamed(_ranked(self.hardware.devices)))
+        return replace(self, hardware=hardware, choose=self.choose - {"gpus"})
+
     def nearest(self) -> Placed:
         """What comes closest where nothing fits."""
         thrifty = replace(self, spares_host=True)
@@ -101,9 +110,9 @@ class Search:
 
     def _fastest(self, kinds: Sequence[_Kind], *, host_counts: bool = True) -> Placed | None:
         best: tuple[float, Placed] | None = None
-        host_is_short = False
+        host_is_short, worth = False, 1 if self.spares_host else NO_GAIN
         for kind, lineup in itertools.product(kinds, self._lineups()):
-            found = self._settled(kind, lineup, below=best[0] if best else math.inf)
+            found = self._settled(kind, lineup, below=best[0] / worth if best else math.inf)
             if found and host_counts and found[1].estimate.host.shortfall:
                 host_is_short = True
             elif found:
@@ -259,7 +268,7 @@ def _orders(devices: list[Device]) -> list[list[Device]]:
 
     The cards between them may go unused. Those that are alike keep the order that they came in.
     """
-    ranked = sorted(devices, key=lambda one: (specs_at(one), one.free), reverse=True)
+    ranked = _ranked(devices)
     if len(ranked) > _FEW_CARDS:
         firsts = _best_of_each_kind(ranked)
     else:
@@ -267,9 +276,13 @@ def _orders(devices: list[Device]) -> list[list[Device]]:
     orders = [[first] for first in firsts]
     for first in firsts:
         rest = [one for one in ranked if one is not first]
-        for last in _best_of_each_kind(rest) if len(ranked) > _FEW_CARDS else rest:
+        for last in reversed(_best_of_each_kind(rest) if len(ranked) > _FEW_CARDS else rest):
             orders.append([first, *(one for one in rest if one is not last), last])
     return orders
+
+
+def _ranked(devices: Sequence[Device]) -> list[Device]:
+    return sorted(devices, key=lambda one: (specs_at(one), one.free), reverse=True)
 
 
 def _best_of_each_kind(ranked: list[Device]) -> list[Device]:

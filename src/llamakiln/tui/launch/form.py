@@ -48,7 +48,7 @@ _PRESET_VERDICTS = {
 _KEYS_BEHIND = {
     "cache": ("cache_type_k", "cache_type_v"),
     "share": ("tensor_split",),
-    "gpus": ("gpus", "tensor_split"),
+    "gpus": ("gpus", "pin_gpus", "tensor_split"),
     "env": ("env", "secret_env_file"),
     "draft_model": ("draft_model", "draft_hf"),
     "model": (),
