@@ -65,5 +65,4 @@ def thread_rates(folder: Path) -> dict[str, float]:
     os.environ["LLAMAKILN_HOME"] = str(folder)
     build = adopt(lab.fetch("server-dec") / "bin" / "llama-server")
     each = [_rates(model, build) for model in models]
-    print(each)
     return {name: statistics.geometric_mean(rates[name] for rates in each) for name in each[0]}

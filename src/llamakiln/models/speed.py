@@ -19,29 +19,29 @@ class Constants:
     """Fitted to public measurements by scripts/refit-speed. A tick is one core for one cycle."""
 
     # Generating on a card.
-    card_read: float = 0.838
+    card_read: float = 0.839
     """The share of its bandwidth that it reaches."""
     byte_ticks: float = 15.2
     """To work through a byte of weights. Volta's cores, and the A100's, do more each."""
     volta_byte_ticks: float = 10.1
     pascal_byte_ticks: float = 19.7
-    narrow_ticks: float = 5.19
+    narrow_ticks: float = 5.2
     """More, for each weight of under four bits."""
-    attention_ticks: float = 5.66
+    attention_ticks: float = 5.67
     """For one value that one head reads from a 16-bit cache, and from a quantised one."""
-    quantised_attention_ticks: float = 10.3
-    layer_us: float = 34.4
-    routing_us: float = 31.3
+    quantised_attention_ticks: float = 10.2
+    layer_us: float = 34.5
+    routing_us: float = 31.1
     """More, for a layer with experts, and for one with a recurrent state."""
-    recurrent_us: float = 36.1
+    recurrent_us: float = 35.6
 
     # Generating with the host.
-    host_limit_gbs: float = 521
+    host_limit_gbs: float = 535
     """What llama.cpp approaches, but never reaches, as memory gets faster."""
-    nominal_share: float = 0.826
-    nominal_limit_gbs: float = 345
+    nominal_share: float = 0.837
+    nominal_limit_gbs: float = 346
     """These two guess a read rate from a nominal one, of which many channels deliver less."""
-    handover_us: float = 42.1
+    handover_us: float = 41.2
     """For a layer whose work is done in two places."""
 
     # Reading a prompt on a card.
@@ -68,11 +68,12 @@ NEXT_CARD_SECONDS = 150e-6
 _SOFTNESS = 3
 """Reading and computing overlap, but not wholly: their times add up as cubes."""
 
-# What one thread does in a second, as measured on a Zen 4 processor.
-_THREAD_BYTES = 14e9
-_THREAD_ATTENTION = 5e9
-_THREAD_PROMPT_WEIGHTS = 60e9
-_THREAD_PROMPT_ATTENTION = 30e9
+# What one thread does in a second, by scripts/refit-speed --processor on an AMD EPYC. Generating's
+# attention differed fourfold between its two models.
+_THREAD_BYTES = 10.7e9
+_THREAD_ATTENTION = 1.7e9
+_THREAD_PROMPT_WEIGHTS = 36e9
+_THREAD_PROMPT_ATTENTION = 13e9
 
 _WORKER = Specs(bandwidth_gbs=200, cores=2000, boost_mhz=1500, pcie_gbs=1)
 """Only ranks an RPC worker between the cards and the CPU. No forecast is made with it."""
