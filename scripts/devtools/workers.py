@@ -9,6 +9,8 @@ from pathlib import Path
 
 from llamakiln.server.launch import spare_port
 
+_QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
 
 def _listens(port: int) -> bool:
     with socket.socket() as client:
@@ -19,9 +21,7 @@ def _listens(port: int) -> bool:
 def started_workers(prefix: Path) -> Iterator[list[str]]:
     program, ports = prefix / "bin/ggml-rpc-server", [spare_port() for _ in range(3)]
     started = [
-        subprocess.Popen(
-            [program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"], stdout=subprocess.DEVNULL
-        )
+        subprocess.Popen([program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"], **_QUIET)
         for port in ports
     ]
     try:

@@ -47,3 +47,4 @@ def test_the_server_takes_every_form_with_the_predicted_weights(tmp_path, worker
 def test_no_placement_of_llama_cpps_own_is_forecast_to_be_faster(tmp_path, workers, build):
     pairs = list(drawn_pairs(tmp_path, build, workers, 24))
     assert [pair for pair in pairs if pair.gain < 1] == []
+    assert all(0.5 < pair.fill < 1.05 for pair in pairs), [pair.fill for pair in pairs]

@@ -28,6 +28,8 @@ class Pair:
     model: str
     cards: tuple[str, ...]
     context: int
+    fill: float
+    """How full its fullest card is, which shows that it took the workers for these cards."""
     gain: float
     """Its time for a turn over ours."""
     gain_alike: float
@@ -57,7 +59,9 @@ def drawn_pairs(folder: Path, build: Build, workers: Sequence[str], count: int) 
         alike = Fitting(in_order.changed(ubatch=512), machine, None, keep).fit().profile
         its = _seconds(theirs, machine)
         gains = (its / _seconds(one, machine) for one in (ours, alike))
-        yield Pair(model.stem.rpartition("-")[0], tuple(names), context, *gains)
+        uses = workload_of(theirs.settings, machine, None).estimate().devices
+        fill = max(use.total / use.free for use in uses)
+        yield Pair(model.stem.rpartition("-")[0], tuple(names), context, fill, *gains)
 
 
 def _its_choice(base: Profile, machine: Machine, build: Build, workers: Sequence[str]) -> list[str]:
