@@ -136,7 +136,7 @@ def test_llama_cpp_gives_up_context_before_it_moves_any_expert(profile):
 
 
 def test_a_fit_names_its_cards_by_uuid_and_the_projector_follows(profile, tmp_path):
-    busy = TWO_CARDS.replace(gpus=[TWO_CARDS.gpus[0].replace(free_mib=900), TWO_CARDS.gpus[1]])
+    busy = TWO_CARDS.replace(gpus=[TWO_CARDS.gpus[0].replace(free_mib=400), TWO_CARDS.gpus[1]])
     mmproj = str(write_projector(tmp_path / "mmproj.gguf", 4096, mib=800))
     result = Fitting(
         profile(mmproj=mmproj, args="-ts 1,1 --temp 1", pin_gpus=False), busy, None

@@ -27,4 +27,5 @@ def test_fit_for_me_needs_both_cards_and_gives_up_nothing(kiln, tmp_path):
     flags = ("--mmproj", projector, "--context", "32k", "--parallel", 2, "--json")
     fit = json.loads(kiln("fit", model, "--machine", machine_file("two-cards"), *flags).stdout)
     assert (fit["fits"], fit["gpu_layers"], fit["gave_up"]) == (True, "all", [])
-    assert fit["tensor_split"][0] > fit["tensor_split"][1] > 0
+    layers = {use["label"]: use["layers"] for use in fit["devices"]}
+    assert layers["GPU 0 (RTX 5060 Ti)"] > layers["GPU 1 (RTX 3060)"] > 0

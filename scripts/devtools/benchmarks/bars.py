@@ -1,9 +1,9 @@
-"""From a key press on the Launch tab to its memory bars.
+"""From a key press on the Launch tab to its memory bars and its forecast.
 
 The real app runs headless at 120 by 40 on the two-card sample machine, with a 62-layer model of
 real shape and an adopted real build. A key that moves one layer between the cards is sent sixty
-times, a tenth of a second apart. Each figure is the time from sending the key until the bars
-have been drawn with the new split. The terminal's own drawing is not included.
+times, a tenth of a second apart. Each figure is the time from sending the key until the speed,
+which lies under the bars, has been drawn for the new split. The terminal's own drawing is left out.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.tui.app import KilnApp
-from llamakiln.tui.launch.panes import MemoryBars
+from llamakiln.tui.launch.panes import MemoryBars, SpeedLine
 
 _MACHINE = Path(__file__).parents[3] / "tests" / "data" / "machines" / "two-cards.json"
 _PRESSES, _GOAL_MS = 60, 50
@@ -39,16 +39,16 @@ async def _until(condition: Callable[[], object]) -> None:
 
 
 async def _delays() -> list[float]:
-    app, first_drawn, render = KilnApp(read_machine(_MACHINE), 4), {}, MemoryBars.render
+    app, first_drawn, render = KilnApp(read_machine(_MACHINE), 4), {}, SpeedLine.render
 
-    def timed_render(bars: MemoryBars) -> Content:
-        content = render(bars)
+    def timed_render(line: SpeedLine) -> Content:
+        content, bars = render(line), line.screen.query_one(MemoryBars)
         if bars.estimate:
             first_drawn.setdefault(bars.estimate.devices[0].layers, time.perf_counter())
         return content
 
     delays = []
-    with mock.patch.object(MemoryBars, "render", timed_render):
+    with mock.patch.object(SpeedLine, "render", timed_render):
         async with app.run_test(size=(120, 40)) as pilot:
             await _until(lambda: "launch" in app.tabs and app.tabs["launch"].preview)
             form = app.tabs["launch"].form
@@ -73,7 +73,7 @@ def run() -> Iterator[Figure]:
         delays = asyncio.run(_delays())
     median, slow = statistics.median(delays), delays[len(delays) * 95 // 100]
     yield Figure(
-        "Memory bars after a key",
+        "Memory bars and speed after a key",
         f"{median:.0f} ms, 95th percentile {slow:.0f} ms",
         f"within {_GOAL_MS} ms",
         slow <= _GOAL_MS,

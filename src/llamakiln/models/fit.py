@@ -23,8 +23,6 @@ _DEEPEST_PRICED = 16_384
 _UBATCHES = (512, 1024, 2048, 4096)
 _CUSHION = 384 * MIB
 """Context that nobody asked for leaves this free, since a desktop's needs come and go."""
-_WORTH_REORDERING = 1.05
-"""Times the context that the cards hold with the fastest first."""
 
 # Ratios of the time for a turn.
 _CHEAP, _WORTH_4_BITS, _LONGEST_COSTS = 1.05, 1.1, 2
@@ -82,11 +80,11 @@ class Fitter:
         self._at = functools.cache(self._best_at)
 
     def fit(self, preference: Preference | None = None) -> Fitted:
-        """Without a preference: the most context that the cards hold with all the weights."""
+        """Without a preference: the most context that the cards hold whole, the fastest first."""
         if "context" not in self._choose:
             found = self._at(self._ideal.setup.context)
         elif preference is None:
-            found = self._largest_whole() or self._longest
+            found = self._largest_whole(in_any_order=False) or self._longest
         elif preference == "context":
             found = self._longest
         else:
@@ -189,7 +187,7 @@ class Fitter:
         if not fastest or not balanced:
             return None
         longest = self._stretched(balanced, lambda one: self._costs(one, fastest) <= _LONGEST_COSTS)
-        whole = self._largest_whole() or longest
+        whole = self._largest_whole(in_any_order=True) or longest
         return max(whole, longest, key=lambda placed: placed.load.setup.context)
 
     def _stretched(self, start: Placed, will_do: Callable[[Placed], bool]) -> Placed:
@@ -206,20 +204,18 @@ class Fitter:
         )
         return _grown(found or start, self._limit)
 
-    def _largest_whole(self) -> Placed | None:
+    def _largest_whole(self, *, in_any_order: bool) -> Placed | None:
         for load in filter(None, (self._ideal, self._cached_as(self._ideal, "q8_0"))):
-            if most := self._most_context(load, Search.whole):
-                usual = self._most_context(load, lambda search: search.fastest_first().whole())
-                context = usual if usual * _WORTH_REORDERING >= most else most
-                return self._batched(load.having(context=context), Search.whole)
+
+            def whole_at(context: int, load: Load = load) -> Placed | None:
+                search = self._search(load.having(context=context))
+                return (search if in_any_order else search.fastest_first()).whole()
+
+            if found := _last(
+                whole_at, SMALLEST_CONTEXT, load.shape.trained_context, _CONTEXT_STEP
+            ):
+                return self._batched(load.having(context=found.load.setup.context), Search.whole)
         return None
-
-    def _most_context(self, load: Load, place: Callable[[Search], Placed | None]) -> int:
-        def placed_at(context: int) -> Placed | None:
-            return place(self._search(load.having(context=context)))
-
-        found = _last(placed_at, SMALLEST_CONTEXT, load.shape.trained_context, _CONTEXT_STEP)
-        return found.load.setup.context if found else 0
 
 
 def _last(

@@ -8,6 +8,7 @@ from typing import Any
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.content import Content
 from textual.timer import Timer
 from textual.widgets import OptionList, Static
 
@@ -123,6 +124,7 @@ class LaunchTab(KilnTab):
         self.progress: Entry | None = None
         self.launching: Job | None = None
         self._possible: list[bool] = []
+        self._labels: dict[str, tuple[str, str | Content]] = {}
         self._last_seen: dict[str, Machine] = {}
         """By profile, what its last checks found: the bars cannot wait for the driver."""
         self._settling: Timer | None = None
@@ -248,9 +250,8 @@ class LaunchTab(KilnTab):
         self.preview = None
         self._list.show(self.profiles, self.running, name)
         self._share_room()
-        pane = self.query_one("#form-pane")
-        pane.border_title = literal(name)
-        pane.border_subtitle = "edited: s saves, u undoes" if name in self.profiles.unsaved else ""
+        edited = "edited: s saves, u undoes" if name in self.profiles.unsaved else ""
+        self._label("#form-pane", name, edited)
         broken = self.profiles.broken.get(name)
         self.form.display, self.query_one("#broken").display = not broken, bool(broken)
         if self._settling:
@@ -288,10 +289,14 @@ class LaunchTab(KilnTab):
         estimate = outlook.estimate
         self._bars.show(estimate, outlook.problem.message if outlook.problem else "")
         self._speed.show(outlook.forecast, fits=bool(estimate and estimate.fits))
-        pane = self.query_one("#memory-pane")
         title = f"Memory ({basis(estimate)})" if estimate else "Memory"
-        if pane.border_title != title:
-            pane.border_title, pane.border_subtitle = title, LEGEND if estimate else ""
+        self._label("#memory-pane", title, LEGEND if estimate else "")
+
+    def _label(self, selector: str, title: str, subtitle: str | Content) -> None:
+        """Only on a change, since even the same words would repaint the pane."""
+        if self._labels.get(selector) != (title, subtitle):
+            self._labels[selector], pane = (title, subtitle), self.query_one(selector)
+            pane.border_title, pane.border_subtitle = literal(title), subtitle
 
     def _check(self, name: str, profile: Profile) -> None:
         def done(previewed: Preview) -> None:
