@@ -5,6 +5,7 @@ import pytest
 from llamakiln.experiments import experiment as running
 from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Search
+from llamakiln.fitting.choosing import Fitting
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
@@ -95,6 +96,9 @@ def test_on_two_cards_only_what_fits_is_tried(tmp_path, nvml, monkeypatch):
     outcome = answer("tune", "chat")
     assert [one["name"] for one in outcome["finalists"]] == ["yours", "defaults", "tuned"]
     assert (outcome["winner"], profile_names()) == ("tuned", ["chat"])
+    forecast_best = Fitting(load_profile("chat").changed(cache_type_k="f16"), detect_gpus(), build)
+    first_tried = next(one for one in tried if one.gpu_layers == "all")
+    assert first_tried.tensor_split == forecast_best.fit().profile.tensor_split
     assert len({profile.tensor_split for profile in tried}) > 2
     assert all(estimate_profile(one, detect_gpus(), build).fits for one in tried)
     assert {(one.context, one.cache_type_k) for one in tried} == {(32768, None)}

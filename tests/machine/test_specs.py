@@ -1,5 +1,7 @@
 import json
 import mmap
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +81,10 @@ def test_the_read_rate_is_measured_once_and_kept_unless_the_machine_was_busy(mon
     monkeypatch.delattr(mmap, "mmap")
     assert rates.read_rate(probe_system()) == measured > 0
     assert detect_gpus().system.memory_read_gbs == (None if busy else measured)
+
+
+def test_a_read_rate_of_the_first_format_opens():
+    path = rates._path(probe_system())
+    path.parent.mkdir(parents=True)
+    shutil.copy(Path(__file__).parents[1] / "data" / "formats" / "read-rate-1.json", path)
+    assert rates.read_rate(probe_system()) == 31.2

@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
+from llamakiln.models.forecast import Curve, Speed
 from llamakiln.server import servers
 from llamakiln.server.supervisor.records import RestartPolicy
+from support.cli import ask
 from support.lab import model_file, ready_server
 from support.machines import machine_file
 from support.serving import kept_busy, launch_for, miniature_launch, running
@@ -53,6 +55,20 @@ async def test_a_real_server_is_paused_killed_and_restarted_under_the_monitor():
             assert servers.refresh(server).pid != server.pid
             with kept_busy(client):
                 await until(pilot, generating(pilot))
+
+
+async def test_a_real_server_is_held_against_its_forecast():
+    rates = {"generation_range": (8000, 9900), "prompt_range": (1, 2), "prompt_tps": 1.5}
+    beyond_any_cpu = Curve(speeds=[Speed(depth=0, generation_tps=9000, **rates)], on_host=True)
+    launch = launch_for(ready_server(), model_file(), "--slots").replace(expected=beyond_any_cpu)
+    with running(launch) as server:
+        async with opened("monitor") as pilot:
+            await until(pilot, "expected 9,000")
+            assert not shows(pilot.app, "was expected")
+            with kept_busy(servers.client_for(server)):
+                await until(pilot, "where 8,000 to 9,900 was expected")
+        sample = ask("monitor", "glimmer", "--samples", 1)
+        assert sample["expected"]["generation_tps"] == 9000
 
 
 async def test_one_key_tests_it_another_copies_and_stopping_asks(tmp_path):

@@ -13,7 +13,7 @@ YES = ("on", "true", "yes", "enabled", "1")
 NO = ("off", "false", "no", "disabled", "0")
 
 _COUNT = re.compile(r"([-+]?[0-9]{1,12}(?:\.[0-9]{1,6})?) ?([km]?)")
-_MEMORY = re.compile(r"([0-9]{1,6}(?:[.,][0-9]{1,2})?) ?([mg])(?:i?b)?")
+_MEMORY = re.compile(r"([0-9]{1,6}(?:[.,][0-9]{1,2})?) ?(?:([mg])(?:i?b)?)?")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:[,_ '\u00a0\u202f][0-9]{3})+")
 _FLAG_WITH_VALUE = re.compile(r"--?[A-Za-z][\w.-]*[ \t]+\S")
 _UUID = re.compile(r"(GPU|MIG)-(\w[\w/-]*)", re.IGNORECASE)
@@ -54,9 +54,10 @@ def number_from(lowest: int, highest: int = (1 << 31) - 1) -> Callable[[Any], in
 
 def mebibytes(value: Any) -> int | None:
     """2048, 2G or 1.5 GiB."""
-    match = _MEMORY.fullmatch(str(value).strip().lower())
-    if not match:
-        return number_from(0, 1 << 24)(value)
+    if value in (None, ""):
+        return None
+    if not (match := _MEMORY.fullmatch(str(value).strip().lower())):
+        raise ValueError(f"{value!r} is not a size such as 2G, or 512 for MiB")
     return round(float(match[1].replace(",", ".")) * (1024 if match[2] == "g" else 1))
 
 

@@ -273,7 +273,9 @@ def _on_the_cpu(ideal: Load, chosen: Placed) -> Iterator[Concession]:
         where = "the cards" if len(chosen.hardware.devices) > 1 else "the card"
         yield Concession(
             f"{counted(shape.offloadable - (after.gpu_layers or 0), 'layer')} on CPU",
-            f"Only {after.gpu_layers} of {shape.offloadable} layers are on {where}.",
+            f"Only {after.gpu_layers} of {shape.offloadable} layers are on {where}."
+            if after.gpu_layers
+            else "Every layer is on the CPU.",
         )
     if (after.cpu_moe_layers, after.overrides) != (before.cpu_moe_layers, before.overrides):
         then, now = (weights_of(shape, setup).by_layer for setup in (before, after))
