@@ -10,6 +10,7 @@ from llamakiln.fitting.spills import spills_in
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.text import MIB
+from support.architectures import VOCABULARY, tokenizer
 from support.models import launched_once, write_model
 
 pytestmark = pytest.mark.slow
@@ -26,7 +27,7 @@ def forms_of(profile):
 @pytest.mark.parametrize("experts", [0, 8])
 def test_the_server_takes_every_form_with_the_predicted_weights(tmp_path, workers, build, experts):
     shape = {"layers": 8, "width": 1024, "ff": 1024 if experts else 8192, "experts": experts}
-    model = write_model(tmp_path / "m.gguf", **shape)
+    model = write_model(tmp_path / "m.gguf", extra=tokenizer(), vocabulary=VOCABULARY, **shape)
     asked = Profile(model=str(model), rpc=workers[:2], context=1024, parallel=1, args="--no-repack")
     asked, seen = asked.changed(cache_type_k="f16", ubatch=64), set()
     for free in range(768 + 200, 768, -1):
@@ -47,4 +48,6 @@ def test_the_server_takes_every_form_with_the_predicted_weights(tmp_path, worker
 def test_no_placement_of_llama_cpps_own_is_forecast_to_be_faster(tmp_path, workers, build):
     pairs = list(drawn_pairs(tmp_path, build, workers, 24))
     assert [pair for pair in pairs if pair.gain < 1] == []
-    assert all(0.5 < pair.fill < 1.05 for pair in pairs), [pair.fill for pair in pairs]
+    fills = [pair.fill for pair in pairs if pair.fill]
+    assert len(fills) > len(pairs) / 2
+    assert fills == pytest.approx([0.93] * len(fills), abs=0.13)

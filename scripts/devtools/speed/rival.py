@@ -28,8 +28,8 @@ class Pair:
     model: str
     cards: tuple[str, ...]
     context: int
-    fill: float
-    """How full its fullest card is, which shows that it took the workers for these cards."""
+    fill: float | None
+    """Of its fullest card, if it overflowed. It shows that the workers passed for these cards."""
     gain: float
     """Its time for a turn over ours."""
     gain_alike: float
@@ -60,7 +60,7 @@ def drawn_pairs(folder: Path, build: Build, workers: Sequence[str], count: int) 
         its = _seconds(theirs, machine)
         gains = (its / _seconds(one, machine) for one in (ours, alike))
         uses = workload_of(theirs.settings, machine, None).estimate().devices
-        fill = max(use.total / use.free for use in uses)
+        fill = None if "-1" in theirs.args else max(use.total / use.free for use in uses)
         yield Pair(model.stem.rpartition("-")[0], tuple(names), context, fill, *gains)
 
 

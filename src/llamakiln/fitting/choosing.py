@@ -278,7 +278,8 @@ def _too_large(outcome: Estimate, workload: Workload) -> Estimate:
     now = sum(tensor.size for tensor in workload.load.shape.tensors)
     message = f"With {outcome.context:,} tokens of context, it lacks {size(missing)} of memory."
     if now - missing > now // 8:  # no quant is smaller than that against another
-        fix = f"A file of this model up to about {size(now - missing)} would fit. This is {size(now)}."
+        most = size(now - missing)
+        fix = f"A file of this model up to about {most} would fit. This one is {size(now)}."
     else:
         fix = "No file of this model is small enough. Lower the context, or take a smaller model."
     return outcome.replace(too_large=error("model-too-large", message, fix))

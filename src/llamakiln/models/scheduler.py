@@ -114,7 +114,7 @@ def _copied_bytes(
             in_turn = max(in_turn, tensors_in_turn * tensor + each_block)
         else:
             at_once += 2 * tensor + each_block
-    return max(at_once, in_turn)
+    return at_once + in_turn
 
 
 def handed_over(main: Run, draft: Run) -> int:
