@@ -110,9 +110,9 @@ def test_a_run_is_the_figure_at_its_depth_and_corrects_the_others(workload):
     heard(workload(), request(0, 40.0))
     empty, deep = forecast_of(workload(), 30000).speeds
     assert (empty.generation_basis, deep.generation_basis) == ("measured", "corrected")
-    assert empty.generation_tps == pytest.approx(40, rel=0.02)
+    assert empty.generation_tps == 40
     assert deep.generation_tps / before[1].generation_tps == pytest.approx(
-        empty.generation_tps / before[0].generation_tps
+        empty.generation_tps / before[0].generation_tps, rel=0.02
     )
     assert empty.prompt_basis == "formulas"  # that prompt was less than a micro-batch
 
@@ -122,6 +122,12 @@ def test_a_run_is_the_figure_at_its_depth_and_corrects_the_others(workload):
     assert basis(context=8192) == "measured"
     assert basis(gpus=(SLOW,)) == "corrected"
     assert basis(cpu_moe_layers=9) == "formulas"
+
+
+def test_one_disturbed_request_widens_the_range_and_leaves_the_figure(workload):
+    heard(workload(), [*request(0, 40.0), *request(0, 4.0)])
+    speed = forecast_of(workload()).speeds[0]
+    assert (speed.generation_tps, speed.generation_range[0]) == (40, 4)
 
 
 def test_requests_that_shared_the_server_say_nothing_of_one_alone(workload):
@@ -150,7 +156,7 @@ def test_a_real_servers_own_timing_becomes_the_figure(lab, generation):
     profile = Profile(model=str(model_file()), context=1024, threads=1, port=spare_port())
 
     def speed():
-        return forecast_of(as_launched(profile, detect_gpus(), build)).speeds[0]
+        return forecast_of(as_launched(profile, detect_gpus(), build), 55).speeds[1]
 
     server = launch("timed", profile, build=build).server
     try:
@@ -159,4 +165,4 @@ def test_a_real_servers_own_timing_becomes_the_figure(lab, generation):
         eventually(lambda: speed().generation_basis == "measured")
     finally:
         stop(server)
-    assert speed().generation_tps == pytest.approx(answer.timings.predicted_per_second, rel=0.1)
+    assert speed().generation_tps == pytest.approx(answer.timings.predicted_per_second, rel=0.01)

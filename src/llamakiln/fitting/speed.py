@@ -106,8 +106,8 @@ def _curve(workload: Workload, depths: set[int], *, corrected: bool) -> Curve:
     speeds = []
     for depth in sorted(depths):
         seconds = seconds_for(shape, setup, hardware, depth)
-        generation = rate_from(1 / seconds.generation, spread, depth, _timings(runs, "generation"))
-        prompt = rate_from(1 / seconds.prompt, forecast.PROMPTS, depth, _timings(runs, "prompt"))
+        generation = rate_from(1 / seconds.generation, spread, _timings(runs, "generation"))
+        prompt = rate_from(1 / seconds.prompt, forecast.PROMPTS, _timings(runs, "prompt"))
         speed = Speed(
             depth=depth,
             generation_tps=generation.tps,
@@ -146,7 +146,7 @@ def _timings(
     runs: list[tuple[_Timings, bool]], kind: Literal["generation", "prompt"]
 ) -> list[Timing]:
     return [
-        Timing(depth, tps / getattr(run.forecast.at(depth), f"{kind}_tps"), same_settings)
+        Timing(tps, getattr(run.forecast.at(depth), f"{kind}_tps"), same_settings)
         for run, same_settings in runs
         for depth, tps in getattr(run, kind)
         if tps > 0

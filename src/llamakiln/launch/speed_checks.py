@@ -50,11 +50,13 @@ def _faster(name: str, profile: Profile, machine: Machine, now: Workload) -> lis
         if not 1 / _NOTICEABLE < gain < _NOTICEABLE
     ]
     cache = {"keep": "cache_type"} if has_cache_type else {"cache_type": "f16"}
+    # A context that llama.cpp had to shrink is not worth keeping.
+    length = {"context": context} if profile.value("context") else {"prefer": "balanced"}
     return [
         warning(
             "faster-settings",
             f"At this context, other settings are forecast to {' and '.join(said)}.",
-            Fix.by("fit", "Have them chosen.", name, refit="", context=context, **cache, save=""),
+            Fix.by("fit", "Have them chosen.", name, refit="", **length, **cache, save=""),
         )
     ]
 

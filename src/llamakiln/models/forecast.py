@@ -11,7 +11,8 @@ SpeedBasis = Literal["formulas", "corrected", "measured"]
 """corrected: by runs with other settings, or at another depth."""
 
 _NEAREST = 5
-_SAME_DEPTH_TOKENS, _SAME_DEPTH_SHARE = 2048, 0.25
+_SAME_DEPTH = 0.05
+"""Two depths are alike where their forecasts differ by less than this."""
 
 
 class Spread(NamedTuple):
@@ -25,10 +26,7 @@ class Spread(NamedTuple):
 
 
 ON_CARDS, WITH_THE_CPU, PROMPTS = Spread(0.8, 1.15), Spread(0.7, 1.25), Spread(0.6, 1.5)
-_BY_BASIS: dict[SpeedBasis, Spread] = {
-    "measured": Spread(0.93, 1.07),
-    "corrected": Spread(0.85, 1.15),
-}
+_MEASURED, _CORRECTED = Spread(0.93, 1.07), Spread(0.85, 1.15)
 
 
 class Speed(Value):
@@ -74,9 +72,9 @@ class Curve(Value):
 class Timing(NamedTuple):
     """One real request."""
 
-    depth: int
-    ratio: float
-    """Its rate over the formulas'."""
+    tps: float
+    expected: float
+    """By the formulas, for its settings and its depth."""
     same_settings: bool
 
 
@@ -86,16 +84,19 @@ class Rate(NamedTuple):
     basis: SpeedBasis
 
 
-def rate_from(expected: float, spread: Spread, depth: int, timings: Sequence[Timing]) -> Rate:
-    """Scaled by the timings that are most like it. Of those that are equally so, the first."""
+def rate_from(expected: float, spread: Spread, timings: Sequence[Timing]) -> Rate:
+    """By the timings that are most like it. Of those that are equally so, the first."""
     alike = [timing for timing in timings if timing.same_settings] or timings
     if not alike:
         return Rate(expected, spread.around(expected), "formulas")
-    reach = max(_SAME_DEPTH_TOKENS, depth * _SAME_DEPTH_SHARE)
-    nearest = sorted(alike, key=lambda timing: max(abs(timing.depth - depth), reach))[:_NEAREST]
-    at_this_depth = [
-        one for one in nearest if one.same_settings and abs(one.depth - depth) <= reach
-    ]
-    basis: SpeedBasis = "measured" if at_this_depth else "corrected"
-    tps = expected * statistics.median(timing.ratio for timing in at_this_depth or nearest)
-    return Rate(tps, _BY_BASIS[basis].around(tps), basis)
+
+    def distance(timing: Timing) -> float:
+        return max(abs(timing.expected / expected - 1), _SAME_DEPTH)
+
+    nearest = sorted(alike, key=distance)[:_NEAREST]
+    measured = [one.tps for one in nearest if one.same_settings and distance(one) == _SAME_DEPTH]
+    rates = measured or [expected * one.tps / one.expected for one in nearest]
+    tps = statistics.median_high(rates)  # other work can only have slowed a request
+    low, high = (_MEASURED if measured else _CORRECTED).around(tps)
+    basis: SpeedBasis = "measured" if measured else "corrected"
+    return Rate(tps, (min(low, statistics.median_low(rates)), high), basis)

@@ -96,12 +96,16 @@ def _draw(chart: _Chart, values: list[float | None], height: int) -> list[Row]:
         [(" " * (_LABEL + _VALUE), ""), (bars, chart.tone)]
         for bars in bar_rows(values, top, height)
     ]
-    rows[-1][:1] = [(f"{chart.label:<{_LABEL}}", ""), (f"{chart.value:>{_VALUE - 1}} ", "strong")]
+    has_expected = height > 1 and bool(chart.expected)
+    if has_expected:
+        rows[-1][0] = (f"{chart.expected:>{_LABEL + _VALUE - 1}} ", "muted")
+    rows[-1 - has_expected][:1] = [
+        (f"{chart.label:<{_LABEL}}", ""),
+        (f"{chart.value:>{_VALUE - 1}} ", "strong"),
+    ]
     rows[0].append((f" {scale}", "muted"))
     if height > 1 and top:
         rows[-1].append((" 0", "muted"))
-    if height > 1 and chart.expected:
-        rows[-2][0] = (f"{chart.expected:>{_LABEL + _VALUE - 1}} ", "muted")
     return rows
 
 
