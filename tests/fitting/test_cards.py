@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from llamakiln.fitting.choosing import Fitting
 from llamakiln.fitting.fit import estimate_profile
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.text import MIB
@@ -50,3 +51,12 @@ def test_the_figures_agree_with_what_a_card_logged(tmp_path, case):
             assert -0.1 < use.context / MIB - logged["context_mib"] < unquoted, use.name
         if "compute_mib" in logged:
             assert 0.97 < use.compute / MIB / logged["compute_mib"] < 1.3, use.name
+
+
+def test_an_8_gb_card_is_offered_what_it_really_loaded_and_not_what_it_could_not(tmp_path):
+    case = next(case for case in CASES if case["id"] == "m01")
+    profile = profile_of(case, tmp_path).changed(context=None, tensor_split=())
+    fit = Fitting(profile, described_machine("../cards/m01.machine"), None, ("cache_type",)).fit()
+    assert (fit.gave_up, 40_960 <= fit.estimate.context < 49_152) == ((), True), (
+        fit.estimate.context
+    )

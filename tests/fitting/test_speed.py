@@ -140,7 +140,7 @@ def test_timings_of_the_first_format_open_and_later_ones_are_left_alone(workload
     path = Path(timing_orders(workload()).path)
     path.parent.mkdir(parents=True)
     shutil.copy(FORMATS / "timings-1.json", path)
-    assert forecast_of(workload()).speeds[0].generation_basis == "measured"
+    assert forecast_of(workload()).speeds[0].generation_basis == "corrected"
     path.write_text('{"format": 2}')
     heard(workload(), request(0, 40.0))
     assert json.loads(path.read_text()) == {"format": 2}
