@@ -10,7 +10,7 @@ from llamakiln.builder.planner import plan
 from llamakiln.cuda.architectures import parse_architectures
 from llamakiln.cuda.compatibility import images_of, judge
 from llamakiln.diagnose import explain_file
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import read_machine
 from llamakiln.models.reports import from_log

@@ -11,7 +11,7 @@ from llamakiln.builder.planner import plan
 from llamakiln.cli.fixes import command_for
 from llamakiln.findings import Refused
 from llamakiln.findings.catalogue import causes
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.profiles.saved import load_profile
 from llamakiln.store.builds import current_name, use_build
 from support.failing import (

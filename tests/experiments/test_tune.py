@@ -6,7 +6,7 @@ from llamakiln.experiments import experiment as running
 from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Search
 from llamakiln.fitting.choosing import Fitting
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names, profile_text

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.server.history import get_server

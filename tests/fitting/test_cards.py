@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from llamakiln.fitting.choosing import Fitting
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.text import MIB
 from support.launches import recording_build

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from llamakiln.fitting.choosing import Fitting
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.models import shape as families
 from llamakiln.models.memory import Load, estimate

@@ -7,7 +7,7 @@ import pytest
 
 from devtools.speed.constants import error_percentiles, fitted, misses
 from devtools.speed.measurements import measurements
-from llamakiln.fitting.fit import as_launched
+from llamakiln.fitting.memory import as_launched
 from llamakiln.fitting.speed import forecast_of, timing_orders
 from llamakiln.launch.run import launch
 from llamakiln.machine.detect import detect_gpus

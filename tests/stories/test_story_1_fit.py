@@ -2,7 +2,7 @@
 
 import json
 
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.transfer.importing import import_text
 from support.machines import described_machine, machine_file
 from support.models import sample_model, write_projector

@@ -3,7 +3,7 @@
 import random
 
 from llamakiln.fitting.evidence import _ask_fit_params
-from llamakiln.fitting.fit import _workload
+from llamakiln.fitting.memory import _workload
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.text import MIB

@@ -1,6 +1,6 @@
 import pytest
 
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.launch.preview import Outlook, outlook_of
 from llamakiln.profiles.profile import KEYS, Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names, profile_path

@@ -15,8 +15,8 @@ from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
-from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written

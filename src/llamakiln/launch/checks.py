@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
-from llamakiln.fitting.fit import estimate_profile
 from llamakiln.fitting.loads import from_the_hub
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import gpus_used, hardware_of, with_workers, worker_fault
 from llamakiln.launch import gpu_checks

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llamakiln.findings import BadInput, Refused
 from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
-from llamakiln.fitting.fit import last_measured
+from llamakiln.fitting.memory import last_measured
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import (
     gpus_seen,

@@ -4,8 +4,14 @@ from dataclasses import dataclass, replace
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import Preset, as_launched, estimate_profile, last_measured, presets_for
 from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.memory import (
+    Preset,
+    as_launched,
+    estimate_profile,
+    last_measured,
+    presets_for,
+)
 from llamakiln.fitting.speed import Forecast, forecast_of
 from llamakiln.fitting.workload import machine_for, with_workers
 from llamakiln.launch.run import check_launch

@@ -21,7 +21,7 @@ from llamakiln.findings import (
     worst_first,
 )
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.fit import as_launched, record_measured
+from llamakiln.fitting.memory import as_launched, record_measured
 from llamakiln.fitting.speed import expected_of, timing_orders
 from llamakiln.fitting.workload import held_by, machine_for, with_workers
 from llamakiln.launch.checks import preflight

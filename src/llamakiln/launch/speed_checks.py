@@ -4,7 +4,7 @@ import contextlib
 
 from llamakiln.findings import Finding, Fix, KilnError, warning
 from llamakiln.fitting.choosing import Fitting, given_settings
-from llamakiln.fitting.fit import as_launched
+from llamakiln.fitting.memory import as_launched
 from llamakiln.fitting.speed import why_no_forecast
 from llamakiln.fitting.workload import Workload
 from llamakiln.machine.model import Machine

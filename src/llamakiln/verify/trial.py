@@ -14,7 +14,7 @@ from typing import Literal
 from llamakiln import diagnose, paths
 from llamakiln.diagnose.explain import CPU_FALLBACK, LACK_OF_MEMORY
 from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, error, errors_in, warning
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine

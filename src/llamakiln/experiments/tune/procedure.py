@@ -20,7 +20,7 @@ from llamakiln.experiments.tune import search as space
 from llamakiln.experiments.tune.search import Knob, Limits, Search, changes
 from llamakiln.findings import BadInput, Fix, KilnError, Refused, errors_in
 from llamakiln.fitting.choosing import Fitting
-from llamakiln.fitting.fit import estimate_profile
+from llamakiln.fitting.memory import estimate_profile
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.models.division import turn_seconds

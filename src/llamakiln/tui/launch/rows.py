@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from textual.content import Content
 
 from llamakiln.findings.finding import MARKS
-from llamakiln.fitting.fit import Preset
+from llamakiln.fitting.memory import Preset
 from llamakiln.launch.preview import Outlook
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
