@@ -144,3 +144,44 @@ def test_a_prompt_cache_that_may_outgrow_the_host_is_a_warning(moe, tmp_path):
 )
 def test_bad_values_are_named(moe, option, words):
     assert words in call("fit", moe, *FROM_FILE, *option, status=2).stderr
+
+
+def test_a_fit_that_left_a_full_card_out_goes_back_to_it(tmp_path):
+    create_profile("chat", Profile(model=str(sample_model(tmp_path, "llama"))))
+    full = machine_with(tmp_path, card={"free_mib": 100})
+    for way_back in (("--refit", "--gpus", "0"), ("--gpu-layers", "all", "--context", "8k")):
+        call("fit", "chat", *full, "--refit", "--gpus", "any", "--prefer", "speed", "--save")
+        assert load_profile("chat").settings.devices == ["none"]
+        assert "faster-settings" in causes(ask("fit", "chat", *FROM_FILE))
+        assert sum(use["layers"] for use in ask("fit", "chat", *FROM_FILE, *way_back)["devices"])
+
+
+def test_a_pinned_card_that_cannot_keep_its_margin_is_left_alone(tmp_path):
+    model, busy = sample_model(tmp_path, "llama"), machine_with(tmp_path, card={"free_mib": 900})
+    fit = ask("fit", model, *busy, "--gpus", 1, "--margin", "1G", "--prefer", "balanced")
+    assert (fit["devices"], fit["context"] >= 32768) == ([], True)
+    assert "Every layer is on the CPU." in fit["gave_up"]
+
+
+def test_a_preference_keeps_the_cache_and_the_threads(moe, tmp_path):
+    create_profile("chat", Profile(model=str(moe), context=4096, args="-ctk q4_0 -ctv q4_0 -t 3"))
+    fit = ask("fit", "chat", *machine_with(tmp_path), "--prefer", "balanced")
+    assert (fit["cache_type"], fit["threads"], fit["context"] >= 32768) == ("q4_0", 3, True)
+
+
+def test_a_longer_split_takes_back_the_cards_that_a_fit_left_out(tmp_path):
+    create_profile("chat", Profile(model=str(sample_model(tmp_path, "llama")), context=8192))
+    call("fit", "chat", *FROM_FILE, "--save")
+    assert load_profile("chat").gpus == (FAST,)
+    fit = ask("fit", "chat", *FROM_FILE, "--tensor-split", "1,1")
+    assert [use["layers"] for use in fit["devices"]] == [17, 16]
+
+
+def test_the_fix_for_what_does_not_fit_is_a_command_that_mends_it(moe, tmp_path):
+    create_profile(
+        "chat", Profile(model=str(moe), context=8192, gpu_layers="all", cpu_moe_layers=0)
+    )
+    one_card = machine_with(tmp_path)
+    fix = causes(ask("fit", "chat", *one_card, status=1))["gpu-out-of-memory"]["fix"]
+    mended = call(*fix.partition("llamakiln ")[2].split(), *one_card).stdout
+    assert re.search(r"all layers offloaded but for [\d.]+ GiB", mended)

@@ -160,7 +160,7 @@ def test_the_build_is_asked_about_an_unlisted_architecture(tmp_path, workers, bu
     on_the_host = Profile(model=unlisted.model, parallel=1, cache_type_k="f16")
     fitted = Fitting(on_the_host, machine, build, keep=["cache_type"]).fit().estimate
     assert (fitted.fits, fitted.exact) == (True, True)
-    assert fitted.host.total > 0.95 * fitted.host.free
+    assert fitted.host.total > 0.9 * fitted.host.free
 
 
 @pytest.mark.parametrize(

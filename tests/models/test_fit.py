@@ -86,7 +86,7 @@ def test_what_fits_nowhere_is_not_said_to_fit(shapes):
 
 
 def test_without_cards_the_context_fits_the_host(shapes):
-    outcome, _ = fitted(shapes["llama"], cards(host_gib=8))
+    outcome, _ = fitted(shapes["llama"], cards(host_gib=9))
     assert (outcome.fits, outcome.gpu_layers, outcome.devices) == (True, 0, ())
     assert 16384 < outcome.context < 65536
 
@@ -114,3 +114,18 @@ def test_given_enough_host_memory_there_is_always_a_fit(shapes, name, free, cont
 
 def test_presets_run_from_4k_to_the_models_limit(shapes):
     assert context_presets(shapes["qwen3"]) == [4096, 8192, 16384, 32768, 40960]
+
+
+@pytest.mark.parametrize("slots", [2, 4, 64])
+def test_slots_get_no_context_that_costs_most_of_the_speed(shapes, slots):
+    fitter = Fitter(Load(shapes["qwen3"], Setup(1, parallel=slots)), cards(32), EVERYTHING)
+    fastest, balanced = (fitter.fit(prefer).placed for prefer in ("speed", "balanced"))
+    assert (fastest.load.setup.gpu_layers, fastest.load.setup.overrides) == (None, ())
+    assert balanced.load.setup.context >= 32768
+    assert balanced.seconds(0) <= 2 * fastest.seconds(0)
+
+
+@pytest.mark.parametrize("prefer", [None, "speed", "balanced", "context"])
+def test_a_chosen_context_leaves_the_host_some_room(shapes, prefer):
+    host = fitted(shapes["llama"], cards(host_gib=10), prefer=prefer)[0].host
+    assert host.memory - host.total >= GIB

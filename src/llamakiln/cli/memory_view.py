@@ -16,7 +16,7 @@ from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows, summary,
 from llamakiln.views.speed import CHOICE_HEADERS, choice_figures, speed_row, speed_sources
 
 
-def fit_document(result: Fit, *, at_depth: bool) -> dict[str, Any]:
+def fit_document(result: Fit, target: str, *, at_depth: bool) -> dict[str, Any]:
     estimate = result.estimate
     settings, speeds = result.profile.settings, result.forecast.speeds
     same = estimate.cache_type_k == estimate.cache_type_v
@@ -25,7 +25,7 @@ def fit_document(result: Fit, *, at_depth: bool) -> dict[str, Any]:
         **estimate.model_dump(exclude={"remarks"}),
         "cache_type": estimate.cache_type_k if same else None,
         "gave_up": result.gave_up,
-        "findings": estimate.findings,
+        "findings": [finding.about(target) for finding in estimate.findings],
         "argv": result.argv,
         "env": result.profile.settings.env,
         "measured": result.measurement,
@@ -40,11 +40,11 @@ def fit_document(result: Fit, *, at_depth: bool) -> dict[str, Any]:
 
 
 def _choice_document(choice: Fit, *, at_depth: bool) -> dict[str, Any]:
-    whole = fit_document(choice, at_depth=at_depth)
+    whole = fit_document(choice, "", at_depth=at_depth)
     return {key: whole[key] for key in ("prefer", "context", "speed", "gave_up")}
 
 
-def show_fit(result: Fit) -> None:
+def show_fit(result: Fit, target: str, *, at_depth: bool) -> None:
     estimate = result.estimate
     verdict = ("ok", "It fits") if estimate.fits else ("error", "It does not fit")
     output.show(output.marked(verdict[0], f"{verdict[1]}: {summary(estimate)}."))
@@ -63,8 +63,8 @@ def show_fit(result: Fit) -> None:
     output.show()
     _show_forecast(result.forecast)
     output.show()
-    _show_choices(result.choices)
-    output.show_findings(estimate.findings)
+    _show_choices(result.choices, at_depth=at_depth)
+    output.show_findings([finding.about(target) for finding in estimate.findings])
     if estimate.fits:
         output.show(shell_line("llama-server", result.argv, result.profile.settings.env))
 
@@ -77,13 +77,17 @@ def _show_forecast(forecast: Forecast) -> None:
     output.show(f"  For one request at a time: {speed_sources(forecast.speeds)}.", "dim")
 
 
-def _show_choices(fits: Sequence[Fit]) -> None:
+def _show_choices(fits: Sequence[Fit], *, at_depth: bool) -> None:
     choices = merged([FitChoice(PREFERENCES[one.prefer], one) for one in fits if one.prefer])
     if len(choices) < 2:
         return
-    rows = [(title, *choice_figures(fit), ", ".join(fit.gave_up_briefly)) for title, fit in choices]
+    rows = [
+        (title, *choice_figures(fit, at_depth=at_depth), ", ".join(fit.gave_up_briefly))
+        for title, fit in choices
+    ]
     output.show_table((*CHOICE_HEADERS, "gives up"), rows, indent=2)
-    output.show("  --prefer speed, balanced or context takes one of these.", "dim")
+    where = "At that depth, or with a full slot" if at_depth else "With an empty cache"
+    output.show(f"  {where}. --prefer speed, balanced or context takes one.", "dim")
     output.show()
 
 

@@ -128,7 +128,10 @@ def fit(
     margin: Annotated[str | None, option("SIZE", "To leave free on each card, as in 2G.")] = None,
     prefer: Annotated[
         Literal["speed", "balanced", "context"] | None,
-        typer.Option(help="What to choose the context for.", metavar="speed|balanced|context"),
+        typer.Option(
+            help="Choose the context and the placement again, for this.",
+            metavar="speed|balanced|context",
+        ),
     ] = None,
     depth: Annotated[str | None, option("N", "Tokens already in the cache, for the speed.")] = None,
     mmproj: Annotated[str | None, option("FILE", "A projector to make room for.")] = None,
@@ -147,7 +150,7 @@ def fit(
     """Show a model's memory and speed. Values given are kept; the rest are chosen to fit."""
     from llamakiln.cli import memory_view, output
     from llamakiln.findings import BadInput
-    from llamakiln.fitting.choosing import given_settings, kept_from
+    from llamakiln.fitting.choosing import APART_FROM_THE_TRADE, given_settings, kept_from
     from llamakiln.launch import editing
     from llamakiln.launch.fit import depth_from, fit_now
     from llamakiln.machine.model import read_machine
@@ -175,16 +178,22 @@ def fit(
     }
     given = {key: value for key, value in typed.items() if value is not None}
     described = read_machine(machine) if machine else None
-    if gpus:
-        given |= editing.edits_from({"gpus": "" if gpus == "any" else gpus}, described)
+    if gpus == "any":
+        given |= {"gpus": (), "pin_gpus": False}
+    elif gpus:
+        given |= editing.edits_from({"gpus": gpus}, described)
     profile = editing.with_arguments(saved, args or ()).changed(**given)
     asked_for = editing.with_arguments(Profile(), args or ()).changed(**given)
-    kept = given_settings(asked_for if afresh or prefer else profile) | kept_from(keep or ())
+    kept = given_settings(asked_for if afresh else profile)
+    if prefer:
+        kept = kept & APART_FROM_THE_TRADE | given_settings(asked_for)
+    kept |= kept_from(keep or ())
     result = fit_now(name, profile, kept, described, prefer, depth_from(depth))
+    at_depth = depth is not None
     if as_json:
-        output.print_json(memory_view.fit_document(result, at_depth=depth is not None))
+        output.print_json(memory_view.fit_document(result, target, at_depth=at_depth))
     else:
-        memory_view.show_fit(result)
+        memory_view.show_fit(result, target, at_depth=at_depth)
     if not result.estimate.fits:
         raise typer.Exit(1)
     if save:

@@ -42,6 +42,8 @@ Kept = Literal[
     "threads",
 ]
 """What a fit can be told to leave as it is."""
+APART_FROM_THE_TRADE: frozenset[Kept] = frozenset({"cache_type", "threads"})
+"""A preference leaves these as they are."""
 
 
 class Fit(Value):
@@ -116,8 +118,13 @@ class Fitting:
             kept |= {"ubatch", "threads"}
         if profile.settings[options.EMBEDDINGS]:  # each text has to fit in one micro-batch
             kept.add("ubatch")
-        if "gpu_layers" not in kept and not profile.pin_gpus:
+        wants_no_layers = "gpu_layers" in kept and profile.value("gpu_layers") == 0
+        is_ours = profile.gpus or not profile.pin_gpus  # a user who wants no card names none
+        if is_ours and not wants_no_layers:
             profile = profile.without([_NO_DEVICE])
+        shares, named = profile.value("tensor_split"), (*profile.settings.workers, *profile.gpus)
+        if "tensor_split" in kept and not profile.pin_gpus and len(shares) > len(named):
+            profile = profile.changed(gpus=_candidate_gpus(self._machine, build))
         if "tensor_split" in kept or _numbers_gpus(profile):
             kept.add("gpus")
         self._kept = frozenset(kept)
@@ -133,8 +140,10 @@ class Fitting:
                 break
             self._start = self._start.holding(replace(self._start.load, corrections=better))
             del self._fitter
-        if not outcome.fits and "gpu_layers" not in self._kept:
-            outcome = _too_large(outcome, workload)
+        shares_host = any(device.shares_host for device in workload.hardware.devices)
+        lacks_memory = outcome.host.shortfall or (shares_host and not outcome.fits)
+        if lacks_memory and "gpu_layers" not in self._kept:
+            outcome = _too_large(outcome, workload, shares_host=shares_host)
         return Fit(
             prefer=prefer,
             profile=profile,
@@ -168,7 +177,9 @@ class Fitting:
         if "gpu_layers" in self._kept or spills_in(self._blank):
             choose.remove("cpu_ffn")
         if self._blank.settings.workers or not self._blank.gpus:  # workers always come first
-            choose.discard("gpus")
+            choose -= {"gpus", "no_gpus"}
+        if "gpu_layers" in self._kept or _numbers_gpus(self._blank):
+            choose.discard("no_gpus")
         if self._start.load.shape.encoder:
             choose.discard("ubatch")
         return frozenset(choose)
@@ -265,14 +276,13 @@ def _with_margin_checked(outcome: Estimate, margins: dict[str, int]) -> Estimate
     for use in outcome.devices:
         margin, left = margins.get(use.uuid or use.name, 0), (use.free or 0) - use.total
         if use.total and use.free is not None and 0 <= left < margin:
-            message = f"Only {size(left)} stays free on {use.label}, not {size(margin)}."
+            message = f"{use.label} is {size(margin - left)} short of its margin of {size(margin)}."
             fix = Fix.by("fit", "Lower the context, or have every setting chosen again.", refit="")
             remarks.append(warning("margin-not-kept", message, fix))
     return outcome.replace(remarks=(*remarks, *outcome.remarks))
 
 
-def _too_large(outcome: Estimate, workload: Workload) -> Estimate:
-    shares_host = any(device.shares_host for device in workload.hardware.devices)
+def _too_large(outcome: Estimate, workload: Workload, *, shares_host: bool) -> Estimate:
     shortfalls = [use.shortfall for use in (*outcome.devices, outcome.host)]
     missing = max(shortfalls) if shares_host else sum(shortfalls)
     now = sum(tensor.size for tensor in workload.load.shape.tensors)

@@ -45,7 +45,7 @@ def estimate_profile(
     remark = note(
         "left-to-llama-cpp",
         "llama.cpp will shrink the unset settings to fit. These are about what it will choose.",
-        Fix.by("fit", "To know beforehand, have them chosen to fit."),
+        Fix.by("fit", "To know beforehand, have them chosen to fit.", prefer="balanced"),
         " ".join(one.sentence for one in likely.gave_up),
     )
     return outcome.replace(exact=False, remarks=(remark, *outcome.remarks))

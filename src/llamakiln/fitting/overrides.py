@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from llamakiln.findings import Finding, KilnError, error, warning
+from llamakiln.findings import Finding, Fix, KilnError, error, warning
 from llamakiln.fitting.loads import model_path
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.patterns import common_form
@@ -12,6 +12,7 @@ from llamakiln.llamacpp.settings import Settings
 from llamakiln.models.placement import Device
 from llamakiln.models.reports import place_name
 from llamakiln.models.shape import read_shape
+from llamakiln.models.spill import is_spill
 from llamakiln.toolbox.text import listed
 
 _CPU = "CPU"
@@ -64,4 +65,7 @@ def _check_pattern(said: str, pattern: str, model: Path | None) -> Iterator[Find
         return  # the model's own check says so
     if model and not any(expression.search(tensor.name) for tensor in tensors):
         message = f"{said} matches no tensor of {model.name}, so it does nothing."
-        yield warning("override-unused", message, "Correct the pattern, or take it out.")
+        fix: Fix | str = "Correct the pattern, or take it out."
+        if is_spill(pattern):
+            fix = Fix.by("fit", "A fit wrote it for another model. Fit this one.", refit="")
+        yield warning("override-unused", message, fix)

@@ -25,8 +25,9 @@ def check_speed(
     """At the same context, with the same cache, and on the cards that are pinned."""
     with contextlib.suppress(KilnError):  # the check of its memory says why
         now = as_launched(profile, machine, build)
-        comparable = now.hardware.devices and now.estimate().fits and not why_no_forecast(now)
-        if comparable and not profile.settings.keeps_to_cpu:
+        on_the_cpu = profile.settings.keeps_to_cpu or not now.hardware.devices
+        on_purpose = on_the_cpu and profile.pin_gpus
+        if not on_purpose and now.estimate().fits and not why_no_forecast(now):
             return _faster(name, profile, machine, now)
     return []
 
@@ -45,7 +46,7 @@ def _faster(name: str, profile: Profile, machine: Machine, now: Workload) -> lis
         return []
     gains = {"generate": old.generation / new.generation, "read prompts": old.prompt / new.prompt}
     said = [
-        f"{what} {gain:.1f} times as fast"
+        f"{what} {gain:.{gain < 10:d}f} times as fast"
         for what, gain in gains.items()
         if not 1 / _NOTICEABLE < gain < _NOTICEABLE
     ]

@@ -53,6 +53,8 @@ class Estimate(Value):
     cache_type_v: str
     devices: tuple[Use, ...]
     host: Use
+    moved_to_host: int = 0
+    """Bytes of weights that `cpu_moe_layers` and overrides take from their layers."""
     may_spill: bool = False
     """CUDA's unified memory is on, so what a card cannot hold goes to system memory."""
     remarks: tuple[Finding, ...] = ()
@@ -99,7 +101,7 @@ def _breakdown(use: Use) -> str:
 
 def _short_device(use: Use, *, exact: bool) -> Finding:
     """An error only when the exact parts alone are too large: an estimate never bars a launch."""
-    fix = Fix.by("fit", "Lower the context, or have the settings chosen to fit.")
+    fix = Fix.by("fit", "Lower the context, or have the settings chosen to fit.", refit="")
     if exact and use.weights + use.context > (use.free or 0):
         message = f"This does not fit on {use.label}: it is {size(use.shortfall)} over."
         return error("gpu-out-of-memory", message, fix, _breakdown(use))
@@ -112,7 +114,7 @@ def _spilling(use: Use) -> Finding:
         f"This is {size(use.shortfall)} too large for {use.label}. Unified memory is on, "
         "so that much goes to system memory, which is far slower."
     )
-    fix = Fix.by("fit", "For speed, have the settings chosen to fit.")
+    fix = Fix.by("fit", "For speed, have the settings chosen to fit.", refit="")
     return warning("gpu-out-of-memory", message, fix, _breakdown(use))
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from llamakiln.models.division import turn_seconds
 from llamakiln.models.memory import Load
 from llamakiln.models.placement import Hardware, weights_of
 from llamakiln.models.search import NO_GAIN, Choice, Placed, Search
 from llamakiln.models.shape import Shape
-from llamakiln.toolbox.text import MIB, counted, size
+from llamakiln.models.speed import Seconds, seconds_for
+from llamakiln.toolbox.text import GIB, MIB, counted, size
 
 Preference = Literal["speed", "balanced", "context"]
 
@@ -23,6 +25,8 @@ _DEEPEST_PRICED = 16_384
 _UBATCHES = (512, 1024, 2048, 4096)
 _CUSHION = 384 * MIB
 """Context that nobody asked for leaves this free, since a desktop's needs come and go."""
+_HOST_CUSHION = GIB
+_LEAST_FOR_A_SLOT = 1024
 
 # Ratios of the time for a turn.
 _CHEAP, _WORTH_4_BITS, _LONGEST_COSTS = 1.05, 1.1, 2
@@ -76,6 +80,7 @@ class Fitter:
             **{k: v for one in choose for k, v in ideals.get(one, {}).items()}
         )
         self._hardware, self._choose, self._depth = hardware, choose, depth
+        self._cushioned = max(hardware.host_free - _HOST_CUSHION, 0)
         self._limit = load.shape.trained_context * load.setup.streams
         self._at = functools.cache(self._best_at)
 
@@ -93,31 +98,46 @@ class Fitter:
             return Fitted(found, tuple(_concessions(self._ideal, found)))
         least = self._ideal
         if "context" in self._choose:
-            least = least.having(context=self._for_each_slot(SMALLEST_CONTEXT))
+            least = least.having(context=self._in_all(SMALLEST_CONTEXT))
         return Fitted(self._search(least).nearest(), ())
 
     def runners_up(self) -> list[Placed]:
         """For the load's own context and cache, the best with each micro-batch, fastest first."""
         found = filter(None, (self._search(one).fastest() for one in self._batches(self._ideal)))
-        return sorted(found, key=self._seconds)
+        return sorted(found, key=self._turn)
 
     def _for_each_slot(self, context: int) -> int:
         return min(context * self._ideal.setup.streams, self._limit)
 
+    def _in_all(self, context: int) -> int:
+        return min(max(context, _LEAST_FOR_A_SLOT * self._ideal.setup.streams), self._limit)
+
     def _search(self, load: Load) -> Search:
-        return Search(load, self._hardware, self._choose, self._priced_at(load))
+        hardware = self._hardware
+        if "context" in self._choose and load.setup.context > self._in_all(_WORKING_CONTEXT):
+            hardware = replace(hardware, host_free=self._cushioned)
+        return Search(load, hardware, self._choose, self._priced_at(load))
 
     def _priced_at(self, load: Load) -> int:
         return working_depth(load) if self._depth is None else min(self._depth, load.setup.cells)
 
-    def _seconds(self, placed: Placed, like: Placed | None = None) -> float:
+    def _seconds(self, placed: Placed, like: Placed | None = None) -> Seconds:
         """As deep as `like` is priced, and with its cache: only the placement differs."""
         usual = (like or placed).load
         cache = {key: getattr(usual.setup, key) for key in ("cache_type_k", "cache_type_v")}
-        return replace(placed, load=placed.load.having(**cache)).seconds(self._priced_at(usual))
+        load = placed.load.having(**cache)
+        return seconds_for(load.shape, load.setup, placed.hardware, self._priced_at(usual))
+
+    def _turn(self, placed: Placed, like: Placed | None = None) -> float:
+        return turn_seconds(self._seconds(placed, like))
 
     def _costs(self, placed: Placed, base: Placed) -> float:
-        return self._seconds(placed, like=base) / self._seconds(base)
+        return self._turn(placed, like=base) / self._turn(base)
+
+    def _is_bearable(self, placed: Placed, fastest: Placed) -> bool:
+        """Neither generating nor reading has become much slower."""
+        pairs = zip(self._seconds(placed, like=fastest), self._seconds(fastest), strict=True)
+        return all(now <= _LONGEST_COSTS * best for now, best in pairs)
 
     def _batches(self, load: Load) -> list[Load]:
         if "ubatch" not in self._choose:
@@ -131,7 +151,7 @@ class Fitter:
         for batched in self._batches(load):
             if not (placed := place(self._search(batched))):
                 break
-            found.append((self._seconds(placed), placed))
+            found.append((self._turn(placed), placed))
         least = min((seconds for seconds, _ in found), default=0)
         return next((placed for seconds, placed in found if seconds <= least * NO_GAIN), None)
 
@@ -158,37 +178,36 @@ class Fitter:
     def _if_better(self, new: Placed | None, old: Placed | None, by: float) -> Placed | None:
         return new if new and (not old or self._costs(new, old) * by < 1) else old
 
-    def _least(self, *contexts: int) -> Placed | None:
-        """At the first of these contexts for each slot that fits."""
-        return next(filter(None, (self._at(self._for_each_slot(one)) for one in contexts)), None)
-
     @functools.cached_property
     def _fastest(self) -> Placed | None:
-        found = self._least(_WORKING_CONTEXT, SMALLEST_CONTEXT)
-        return found and _grown(found, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
+        found = self._at(self._in_all(_WORKING_CONTEXT)) or self._at(self._in_all(SMALLEST_CONTEXT))
+        return found and self._grown(found, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
 
     @functools.cached_property
     def _balanced(self) -> Placed | None:
-        fastest, base = self._fastest, self._least(_AGENT_CONTEXTS[0])
-        if not fastest or not base:
+        fastest, for_an_agent = self._fastest, self._at(self._in_all(_AGENT_CONTEXTS[0]))
+        if not fastest or not for_an_agent:
             return fastest and self._stretched(fastest, lambda _: True)
+        base = self._at(self._for_each_slot(_AGENT_CONTEXTS[0]))
+        if not base or (base is not for_an_agent and not self._is_bearable(base, fastest)):
+            start = max(fastest, for_an_agent, key=_context)
+            return self._stretched(start, lambda one: self._is_bearable(one, fastest))
         best = base
         for context in _AGENT_CONTEXTS[1:]:
-            longer = self._least(context)
+            longer = self._at(self._for_each_slot(context))
             if not longer or self._costs(longer, base) > _CHEAP or _takes_more(longer, base):
                 break
             best = longer
-        best = _grown(best, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
-        return max(fastest, best, key=lambda placed: placed.load.setup.context)
+        best = self._grown(best, self._for_each_slot(_AGENT_CONTEXTS[-1]), _CUSHION)
+        return max(fastest, best, key=_context)
 
     @functools.cached_property
     def _longest(self) -> Placed | None:
         fastest, balanced = self._fastest, self._balanced
         if not fastest or not balanced:
             return None
-        longest = self._stretched(balanced, lambda one: self._costs(one, fastest) <= _LONGEST_COSTS)
-        whole = self._largest_whole(in_any_order=True) or longest
-        return max(whole, longest, key=lambda placed: placed.load.setup.context)
+        longest = self._stretched(balanced, lambda one: self._is_bearable(one, fastest))
+        return max(self._largest_whole(in_any_order=True) or longest, longest, key=_context)
 
     def _stretched(self, start: Placed, will_do: Callable[[Placed], bool]) -> Placed:
         """With the largest context whose best placement will do. Context never buys 4 bits."""
@@ -202,7 +221,22 @@ class Fitter:
         found = _last(
             placed_at, context - context % _LONG_STEP + _LONG_STEP, self._limit, _LONG_STEP
         )
-        return _grown(found or start, self._limit)
+        return self._grown(found or start, self._limit)
+
+    def _grown(self, placed: Placed, limit: int, spare: int = 0) -> Placed:
+        """The same placement, with all the context that there is room for."""
+        hardware = replace(placed.hardware, host_free=self._cushioned)
+
+        def placed_at(context: int) -> Placed | None:
+            longer = Placed(placed.load.having(context=context), hardware)
+            cards = (use for use in longer.estimate.devices if use.total and use.free is not None)
+            roomy = all(use.total + spare <= (use.free or 0) for use in cards)
+            return longer if roomy and longer.estimate.fits else None
+
+        start = _context(placed) + _CONTEXT_STEP
+        return (
+            _context(placed) < limit and _last(placed_at, start, limit, _CONTEXT_STEP)
+        ) or placed
 
     def _largest_whole(self, *, in_any_order: bool) -> Placed | None:
         for load in filter(None, (self._ideal, self._cached_as(self._ideal, "q8_0"))):
@@ -231,18 +265,8 @@ def _last(
     return placed_at(contexts[count - 1])
 
 
-def _grown(placed: Placed, limit: int, spare: int = 0) -> Placed:
-    """The same placement, with all the context that there is room for."""
-
-    def placed_at(context: int) -> Placed | None:
-        longer = replace(placed, load=placed.load.having(context=context))
-        uses = (*longer.estimate.devices, longer.estimate.host)
-        roomy = all(use.free is None or use.total + spare <= use.free for use in uses if use.total)
-        return longer if roomy else None
-
-    context = placed.load.setup.context
-    longer = context < limit and _last(placed_at, context + _CONTEXT_STEP, limit, _CONTEXT_STEP)
-    return longer or placed
+def _context(placed: Placed) -> int:
+    return placed.load.setup.context
 
 
 def _takes_more(placed: Placed, base: Placed) -> bool:

@@ -108,8 +108,15 @@ def estimate(load: Load, hardware: Hardware) -> Estimate:
         cache_type_v=setup.cache_type_v,
         devices=tuple(_use(load, device, ledger[i], host) for i, device in enumerate(devices)),
         host=host,
+        moved_to_host=_moved_to_host(shape, setup),
         remarks=doubts,
     )
+
+
+def _moved_to_host(shape: Shape, setup: Setup) -> int:
+    unmoved = replace(setup, overrides=(), cpu_moe_layers=0)
+    before, after = (weights_of(shape, one).pinned.get(None, 0) for one in (unmoved, setup))
+    return max(after - before, 0)
 
 
 def _corrected(parts: Counter[str], corrections: Corrections) -> dict[str, Any]:

@@ -22,6 +22,7 @@ Choice = Literal[
     "cpu_moe_layers",
     "cpu_ffn",
     "gpus",
+    "no_gpus",
     "ubatch",
 ]
 
@@ -30,6 +31,8 @@ NO_GAIN = 1.008
 _ATTEMPTS = 8
 _FEW_CARDS = 3
 """Up to this many are tried in every order."""
+_FEW_KINDS = 4
+"""Of more kinds, only the two fastest and the one with the widest link are tried in front."""
 _HOST_BYTE_COST = 1e-6
 """Outweighs any time, but not a card's overflow."""
 
@@ -127,7 +130,7 @@ class Search:
             return None
         load = self.load.having(gpu_layers=0) if self.hardware.devices else self.load
         placed = Placed(load, self.hardware)
-        if "gpus" in self.choose and not placed.estimate.fits:  # too full even to read prompts
+        if "no_gpus" in self.choose and not placed.estimate.fits:  # too full even to read prompts
             placed = Placed(load, replace(self.hardware, devices=()))
         return placed if placed.estimate.fits or not host_counts else None
 
@@ -274,6 +277,9 @@ def _orders(devices: list[Device]) -> list[list[Device]]:
     else:
         firsts = list({(one.specs, one.free): one for one in ranked[::-1]}.values())[::-1]
     orders = [[first] for first in firsts]
+    if len(firsts) > _FEW_KINDS:
+        widest_link = max(firsts, key=lambda one: specs_at(one).pcie_gbs)
+        firsts = [one for at, one in enumerate(firsts) if at < 2 or one is widest_link]
     for first in firsts:
         rest = [one for one in ranked if one is not first]
         for last in reversed(_best_of_each_kind(rest) if len(ranked) > _FEW_CARDS else rest):

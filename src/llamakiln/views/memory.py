@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llamakiln.models.estimate import Estimate, Use
-from llamakiln.toolbox.text import GIB, MIB
+from llamakiln.toolbox.text import GIB, MIB, size
 
 COMPARISON_HEADERS = ("MiB, predicted / actual", "weights", "context", "compute")
 
@@ -30,7 +30,9 @@ def taken(use: Use) -> str:
 def summary(estimate: Estimate) -> str:
     parts = [f"context {estimate.context:,} ({estimate.slots})"]
     if estimate.devices:
-        parts.append(f"{estimate.gpu_layers} layers offloaded")
+        layers = "1 layer" if estimate.gpu_layers == 1 else f"{estimate.gpu_layers} layers"
+        but = f" but for {size(estimate.moved_to_host)}" if estimate.moved_to_host else ""
+        parts.append(f"{layers} offloaded{but}")
     if len(estimate.devices) > 1 and estimate.tensor_split:
         parts.append(f"split {','.join(map(str, estimate.tensor_split))}")
     kinds = dict.fromkeys((estimate.cache_type_k, estimate.cache_type_v))

@@ -42,14 +42,19 @@ def speed_sources(speeds: Iterable[Speed]) -> str:
     return _SOURCES[bases.pop()] if len(bases) == 1 else "forecast, but where it says otherwise"
 
 
-def choice_figures(fit: Fit) -> tuple[str, str, str, str]:
-    """Its context, its speeds with an empty cache, and the number of cards that it takes."""
-    cards = str(sum(bool(use.total) for use in fit.estimate.devices))
-    if not fit.forecast.speeds:
-        return tokens(fit.estimate.context), "?", "?", cards
-    speed = fit.forecast.speeds[0]
-    rates = (f"{roughly(rate)} tok/s" for rate in (speed.generation_tps, speed.prompt_tps))
-    return (tokens(fit.estimate.context), next(rates), next(rates), cards)
+def choice_figures(fit: Fit, *, at_depth: bool = False) -> tuple[str, str, str, str]:
+    """Its context, its speeds, and the number of cards that it takes."""
+    estimate, speeds = fit.estimate, fit.forecast.speeds
+    context, cards = tokens(estimate.context), sum(bool(use.total) for use in estimate.devices)
+    if estimate.parallel > 1 and not estimate.unified:
+        context = f"{estimate.parallel} × {tokens(estimate.slot_context)}"
+    if not speeds:
+        return context, "?", "?", str(cards)
+    speed = speeds[-1 if at_depth else 0]
+    generation, prompt = (
+        f"{roughly(one)} tok/s" for one in (speed.generation_tps, speed.prompt_tps)
+    )
+    return context, generation, prompt, str(cards)
 
 
 def choice_words(fit: Fit) -> str:
