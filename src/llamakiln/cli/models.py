@@ -176,7 +176,7 @@ def fit(
         "draft_model": editing.readable_model(draft_model),
         "build": build,
     }
-    given = {key: value for key, value in typed.items() if value is not None}
+    given: dict[str, object] = {key: value for key, value in typed.items() if value is not None}
     described = read_machine(machine) if machine else None
     if gpus == "any":
         given |= {"gpus": (), "pin_gpus": False}
