@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import get_args
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from llamakiln.machine.model import Gpu
@@ -94,6 +94,9 @@ def every_placement(load, hardware):
     machines(st.integers(12, 80).map(lambda tenths: tenths / 10), most=3),
     st.sampled_from([512, 2048]),
 )
+@example("dense", hardware_of([("RTX 5090", 6, None), ("RTX 3090", 2.2, None)]), 2048)
+@example("moe", hardware_of([("Tesla P40", 3.9, None), ("Tesla P40", 3.7, None)]), 512)
+@example("moe", hardware_of([("RTX 3090", 5.3, 3.9), ("RTX 3090", 4.6, None)]), 2048)
 def test_it_is_within_2_percent_of_an_exhaustive_search(shapes, name, hardware, ubatch):
     load = Load(shapes[name], Setup(8192, ubatch=ubatch))
     by_speed = sorted(every_placement(load, hardware), key=lambda one: one.seconds(DEPTH))

@@ -52,6 +52,10 @@ class Placed:
         return turn_seconds(seconds_for(self.load.shape, self.load.setup, self.hardware, depth))
 
     @property
+    def fits_its_devices(self) -> bool:
+        return not any(use.shortfall for use in self.estimate.devices)
+
+    @property
     def cards(self) -> int:
         return sum(bool(use.layers) for use in self.estimate.devices)
 
@@ -79,6 +83,11 @@ class _Draft(NamedTuple):
     cost: float
     cuts: Sequence[int]
     spilled: dict[int, Portion]
+
+
+class _Found(NamedTuple):
+    cost: float
+    placed: Placed
 
 
 @dataclass(frozen=True)
@@ -112,17 +121,17 @@ class Search:
         return thrifty._fastest(self._kinds(), host_counts=False) or self._unplaced()
 
     def _fastest(self, kinds: Sequence[_Kind], *, host_counts: bool = True) -> Placed | None:
-        best: tuple[float, Placed] | None = None
+        best: _Found | None = None
         host_is_short, worth = False, 1 if self.spares_host else NO_GAIN
         for kind, lineup in itertools.product(kinds, self._lineups()):
-            found = self._settled(kind, lineup, below=best[0] / worth if best else math.inf)
-            if found and host_counts and found[1].estimate.host.shortfall:
+            found = self._best_with(kind, lineup, below=best.cost / worth if best else math.inf)
+            if found and host_counts and found.placed.estimate.host.shortfall:
                 host_is_short = True
             elif found:
                 best = found
         if host_is_short and not best and not self.spares_host:
             return replace(self, spares_host=True)._fastest(kinds)
-        return best[1] if best else self._without_cards(kinds, host_counts)
+        return best.placed if best else self._without_cards(kinds, host_counts)
 
     def _without_cards(self, kinds: Sequence[_Kind], host_counts: bool) -> Placed | None:
         layers = self.load.shape.offloadable
@@ -182,30 +191,43 @@ class Search:
             self._tables[first] = Table(self.load, prices, host_byte_cost=byte_cost)
         return self._tables[first]
 
-    def _settled(self, kind: _Kind, lineup: _Lineup, below: float) -> tuple[float, Placed] | None:
-        """Divide the layers, then ask the real estimate what else each device has to hold.
-
-        Compute, a projector, a draft and overrides all depend on the division. A device that turns
-        out too full is offered that much less next time, so every answer has passed the estimate.
-        """
+    def _best_with(self, kind: _Kind, lineup: _Lineup, below: float) -> _Found | None:
         table, count = self._table(lineup), len(lineup.used)
         splits = "tensor_split" in self.choose
         most_on_host = self.load.shape.offloadable - (min(count, 2) if splits else 1)
         on_host = range(kind.on_host.start, min(kind.on_host.stop, most_on_host + 1))
         if not on_host or (kind.spills and not on_host[0] and not table.spillable[-1]):
             return None
-        kind = _Kind(on_host, kind.spills)
-        rooms = [self._room(device) for device in lineup.used]
-        for _ in range(_ATTEMPTS + count):
+        kind, rooms = _Kind(on_host, kind.spills), [self._room(one) for one in lineup.used]
+        found, left = self._settled(kind, lineup, rooms, below)
+        if splits and count > 1 and left[-1] < rooms[-1]:
+            # With only the output layer, the last card needs hardly any compute buffer.
+            rooms[-1] = min(rooms[-1], table.sizes[-1] - table.sizes[-2])
+            found = self._settled(kind, lineup, rooms, found.cost if found else below)[0] or found
+        return found
+
+    def _settled(
+        self, kind: _Kind, lineup: _Lineup, rooms: list[float], below: float
+    ) -> tuple[_Found | None, list[float]]:
+        """Divide the layers, then ask the real estimate what else each device has to hold.
+
+        Compute, a projector, a draft and overrides all depend on the division. A device that turns
+        out too full is offered that much less next time, so every answer has passed the estimate.
+        """
+        table, best = self._table(lineup), None
+        for _ in range(_ATTEMPTS + len(rooms)):
             cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
             draft = self._drafted(table, cards, kind)
             if not draft or draft.cost >= below:
-                return None
+                break
             placed = self._placed(lineup, draft)
-            if not any(use.shortfall for use in placed.estimate.devices):
-                return draft.cost, placed
+            if placed.fits_its_devices:
+                return _Found(draft.cost, placed), rooms
+            for other in _with_other_portions(draft, table, cards[0]):
+                if other.cost < below and (tried := self._placed(lineup, other)).fits_its_devices:
+                    best, below = _Found(other.cost, tried), other.cost
             rooms = _tightened(rooms, table, lineup, draft, placed)
-        return None
+        return best, rooms
 
     def _room(self, device: Device) -> float:
         if device.free is None:  # it is trusted with a share that the user gave it, and no other
@@ -249,6 +271,16 @@ class Search:
         if draft.spilled:
             setup = with_spill(shape, setup, draft.spilled)
         return Placed(replace(self.load, setup=setup), replace(self.hardware, devices=devices))
+
+
+def _with_other_portions(draft: _Draft, table: Table, first: Card) -> Iterator[_Draft]:
+    """The first card fetches what is spilled, so two small matrices may suit it better than one."""
+    if len(draft.spilled) == 1:
+        ((layer, portion),) = draft.spilled.items()
+        portions, costs = table.portions[layer], table.on_card(first.specs, True).portions[layer]
+        now = portions.index(portion)
+        for larger, cost in zip(portions[now + 1 :], costs[now + 1 :], strict=True):
+            yield _Draft(draft.cost + cost - costs[now], draft.cuts, {layer: larger})
 
 
 def _tightened(
