@@ -95,6 +95,7 @@ def every_placement(load, hardware):
     st.sampled_from([512, 2048]),
 )
 @example("dense", hardware_of([("RTX 5090", 6, None), ("RTX 3090", 2.2, None)]), 2048)
+@example("dense", hardware_of([("RTX 5090", 7.4, None), ("RTX 4060 Ti", 4.6, None)]), 2048)
 @example("moe", hardware_of([("Tesla P40", 3.9, None), ("Tesla P40", 3.7, None)]), 512)
 @example("moe", hardware_of([("RTX 3090", 5.3, 3.9), ("RTX 3090", 4.6, None)]), 2048)
 def test_it_is_within_2_percent_of_an_exhaustive_search(shapes, name, hardware, ubatch):

@@ -12,7 +12,7 @@ from llamakiln.models.estimate import Estimate
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Device, Hardware, offloaded_range, place
 from llamakiln.models.speed import Prices, seconds_for, specs_at
-from llamakiln.models.spill import Portion, first_with, with_spill
+from llamakiln.models.spill import Portion, with_spill
 
 Choice = Literal[
     "context",
@@ -218,6 +218,14 @@ class Search:
         for _ in range(_ATTEMPTS + len(rooms)):
             cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
             draft = self._drafted(table, cards, kind)
+            if (
+                draft
+                and draft.cost < below
+                and kind.spills
+                and not (draft.spilled or draft.cuts[0])
+            ):
+                drafts = self._barely_spilled(table, cards, kind)
+                draft = min(drafts, key=lambda one: one.cost, default=None)
             if not draft or draft.cost >= below:
                 break
             placed = self._placed(lineup, draft)
@@ -241,14 +249,22 @@ class Search:
         else:
             cuts = min((self._given_cuts(count) for count in kind.on_host), key=division.cost)
         spilled = division.spilled(cuts)
-        if spilled is None:
-            return None
-        cost, first = division.cost(cuts), first_with(table.portions)
-        if kind.spills and not spilled and not cuts[0] and first is not None:
-            # Any override ends the queueing of inputs between cards, and so frees its buffers.
-            spilled = {first: table.portions[first][0]}
-            cost += table.on_card(cards[0].specs, True).portions[first][0]
-        return _Draft(cost, cuts, spilled)
+        return None if spilled is None else _Draft(division.cost(cuts), cuts, spilled)
+
+    def _barely_spilled(self, table: Table, cards: Sequence[Card], kind: _Kind) -> Iterator[_Draft]:
+        """Any override ends the queueing of inputs between cards, and so frees its buffers.
+
+        So the smallest is worth its cost, on whichever card gains most by the room that it makes.
+        """
+        smallest = min(own[0].matrices.stored for own in table.portions if own)
+        for at, card in enumerate(cards):
+            roomier = [*cards[:at], card._replace(room=card.room + smallest), *cards[at + 1 :]]
+            if draft := self._drafted(table, roomier, kind._replace(spills=False)):
+                costs = table.on_card(card.specs, True).portions
+                own = [layer for layer in range(*draft.cuts[at : at + 2]) if costs[layer]]
+                for layer in own[:1]:
+                    spilled = {layer: table.portions[layer][0]}
+                    yield _Draft(draft.cost + costs[layer][0], draft.cuts, spilled)
 
     def _given_cuts(self, on_host: int) -> list[int]:
         shape, devices = self.load.shape, self.hardware.devices

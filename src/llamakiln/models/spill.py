@@ -57,7 +57,7 @@ def with_spill(shape: Shape, setup: Setup, spilled: Mapping[int, Portion]) -> Se
     if shape.experts and whole:
         portions = portions_by_layer(shape, Moves.of(setup))
         kept = (layer for layer in range(shape.trunk) if portions[layer] and layer not in whole)
-        count = next(kept, shape.trunk) if min(whole) == first_with(portions) else 0
+        count = next(kept, shape.trunk) if min(whole) == _first_with(portions) else 0
         setup = replace(setup, cpu_moe_layers=count)
     fused = any("ffn_gate_up" in tensor.name for tensor in shape.tensors)
     overrides = []
@@ -70,7 +70,7 @@ def with_spill(shape: Shape, setup: Setup, spilled: Mapping[int, Portion]) -> Se
     return replace(setup, overrides=(*setup.overrides, *overrides))
 
 
-def first_with(portions: list[tuple[Portion, ...]]) -> int | None:
+def _first_with(portions: list[tuple[Portion, ...]]) -> int | None:
     return next((layer for layer, own in enumerate(portions) if own), None)
 
 
