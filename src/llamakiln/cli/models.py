@@ -188,7 +188,8 @@ def fit(
     if prefer:
         kept = kept & APART_FROM_THE_TRADE | given_settings(asked_for)
     kept |= kept_from(keep or ())
-    result = fit_now(name, profile, kept, described, prefer, depth_from(depth))
+    with output.err.status("Weighing the placements…"):
+        result = fit_now(name, profile, kept, described, prefer, depth_from(depth))
     at_depth = depth is not None
     if as_json:
         output.print_json(memory_view.fit_document(result, target, at_depth=at_depth))
