@@ -68,7 +68,7 @@ def test_it_stays_while_idle_and_goes_once_the_speed_is_back():
         (False, {"throttled_by": ("power limit",)}, 0, 0, "power limit of 150 W"),
         (True, {"lanes": 4}, 0, 0, "4 of its 16 PCIe lanes"),
         (False, {"lanes": 4}, 0, 0, "No cause shows"),
-        (True, {"lanes": 4}, 0, 90 * MIB, "short of system memory"),
+        (True, {"lanes": 4}, 0, 90 * MIB, "reads 90 MiB a second from disk"),
         (True, {}, 3, 0, "taking 3.0 of the processor's cores"),
         (False, {}, 3, 0, "No cause shows"),
     ],

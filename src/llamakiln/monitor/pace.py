@@ -96,8 +96,8 @@ class Pace:
         if any(finding.cause == "cpu-fallback" for finding in sample.findings):
             yield "It has fallen back on the CPU.", "The start of its log says why."
         if (paging := (now.read - then.read) / seconds) > _PAGING_BYTES:
-            why = f"It is short of system memory, and reads {size(int(paging))} a second from disk."
-            yield why, "Close other programs, or take a smaller file."
+            why = f"It is not all in memory, and reads {size(int(paging))} a second from disk."
+            yield why, "If that goes on, close other programs or take a smaller file."
         for card in cards:
             # A busy card is always at its power limit.
             if reasons := [one for one in card.throttled_by or () if one != "power limit"]:
