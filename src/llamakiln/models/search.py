@@ -218,22 +218,20 @@ class Search:
         for _ in range(_ATTEMPTS + len(rooms)):
             cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
             draft = self._drafted(table, cards, kind)
-            if (
-                draft
-                and draft.cost < below
-                and kind.spills
-                and not (draft.spilled or draft.cuts[0])
-            ):
+            is_whole = draft and not (draft.spilled or draft.cuts[0])
+            if draft and draft.cost < below and kind.spills and is_whole:
                 drafts = self._barely_spilled(table, cards, kind)
                 draft = min(drafts, key=lambda one: one.cost, default=None)
             if not draft or draft.cost >= below:
                 break
             placed = self._placed(lineup, draft)
             if placed.fits_its_devices:
-                return _Found(draft.cost, placed), rooms
+                best, below = _Found(draft.cost, placed), draft.cost
             for other in _with_other_portions(draft, table, cards[0]):
                 if other.cost < below and (tried := self._placed(lineup, other)).fits_its_devices:
                     best, below = _Found(other.cost, tried), other.cost
+            if placed.fits_its_devices:
+                break
             rooms = _tightened(rooms, table, lineup, draft, placed)
         return best, rooms
 
@@ -294,9 +292,10 @@ def _with_other_portions(draft: _Draft, table: Table, first: Card) -> Iterator[_
     if len(draft.spilled) == 1:
         ((layer, portion),) = draft.spilled.items()
         portions, costs = table.portions[layer], table.on_card(first.specs, True).portions[layer]
-        now = portions.index(portion)
-        for larger, cost in zip(portions[now + 1 :], costs[now + 1 :], strict=True):
-            yield _Draft(draft.cost + cost - costs[now], draft.cuts, {layer: larger})
+        without = draft.cost - costs[portions.index(portion)]
+        for other, cost in zip(portions, costs, strict=True):
+            if other != portion:
+                yield _Draft(without + cost, draft.cuts, {layer: other})
 
 
 def _tightened(
