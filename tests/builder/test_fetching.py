@@ -13,6 +13,7 @@ import pytest
 
 from llamakiln import paths
 from llamakiln.builder import fetching
+from llamakiln.builder.conda import Channel
 from llamakiln.builder.downloads import Download
 from llamakiln.findings import Cancelled, Refused
 from llamakiln.machine.detect import detect
@@ -248,3 +249,16 @@ def test_a_mirror_may_be_a_folder(with_gcc):
 )
 def test_what_cannot_be_fetched_is_refused(with_gcc, arguments, status, said):
     assert said in call("toolchain", "install", *arguments, status=status).stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("numeric field was not a number: " + "\x8f\n" * 99, "download-damaged"),
+        ("failed to unpack: File name too long (os error 36)", "download-damaged"),
+        ("Connection reset by peer (os error 104)", "download-failed"),
+    ],
+)
+def test_what_a_damaged_package_unpacks_to_is_not_blamed_on_the_network(ending, cause):
+    said = f"failed to interact with the package cache layer.\nCaused by: {ending}"
+    assert Channel._failure(SimpleNamespace(label="a mirror"), said).finding.cause == cause

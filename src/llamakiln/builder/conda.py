@@ -24,7 +24,10 @@ CONDA_FORGE = "conda-forge"
 
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _ATTEMPTS = 4
-_OF_THE_NETWORK = re.compile(r"response body|sending request|HTTP status|redirect|os error")
+_NOT_DAMAGE = re.compile(
+    r"response body|sending request|HTTP status|redirect|os error (13|30|32|1[01]\d)\)"
+)
+"""The errors are those of permissions and sockets. A garbled file name gives others."""
 
 
 class Package(Value):
@@ -118,15 +121,16 @@ class Channel:
         if "unsolvable" in answer:
             message = f"{self.label} does not have that for this machine."
             raise Unsolvable("toolchain-unavailable", message, evidence=answer["unsolvable"])
-        raise self._failure(without_credentials(last_lines(answer["failure"])))
+        raise self._failure(answer["failure"])
 
-    def _failure(self, said: str) -> Refused:
+    def _failure(self, whole: str) -> Refused:
+        said = without_credentials(last_lines(whole))
         if re.search(r"No space left|quota exceeded|File too large", said):
             return Refused(
                 "disk-full", "The disk filled up, so nothing was installed.", MAKE_ROOM, said
             )
         # A package is unpacked as it comes, so damage shows in many ways before its checksum does.
-        if "package cache" in said and not _OF_THE_NETWORK.search(said):
+        if "package cache" in whole and not _NOT_DAMAGE.search(whole):
             message = f"A package from {self.label} is damaged, so nothing was installed."
             return Refused("download-damaged", message, "Try again, or use another mirror.", said)
         advice = f"Check the network and HTTPS_PROXY, or set conda_mirror in {preferences_path()}"
