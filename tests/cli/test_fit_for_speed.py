@@ -139,6 +139,7 @@ def test_a_prompt_cache_that_may_outgrow_the_host_is_a_warning(moe, tmp_path):
     [
         (("--depth", "deep"), "not a depth"),
         (("--margin", "lots"), "not a size such as 2G"),
+        (("--margin", "1.5"), "not a size such as 2G"),
         (("--gpus", "7"), "no GPU 7"),
     ],
 )

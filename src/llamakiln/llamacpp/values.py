@@ -13,7 +13,7 @@ YES = ("on", "true", "yes", "enabled", "1")
 NO = ("off", "false", "no", "disabled", "0")
 
 _COUNT = re.compile(r"([-+]?[0-9]{1,12}(?:\.[0-9]{1,6})?) ?([km]?)")
-_MEMORY = re.compile(r"([0-9]{1,6}(?:[.,][0-9]{1,2})?) ?(?:([mg])(?:i?b)?)?")
+_MEMORY = re.compile(r"([0-9]{1,6}(?:[.,][0-9]{1,2}(?= ?[mg]))?) ?(?:([mg])(?:i?b)?)?")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:[,_ '\u00a0\u202f][0-9]{3})+")
 _FLAG_WITH_VALUE = re.compile(r"--?[A-Za-z][\w.-]*[ \t]+\S")
 _UUID = re.compile(r"(GPU|MIG)-(\w[\w/-]*)", re.IGNORECASE)
@@ -53,7 +53,7 @@ def number_from(lowest: int, highest: int = (1 << 31) - 1) -> Callable[[Any], in
 
 
 def mebibytes(value: Any) -> int | None:
-    """2048, 2G or 1.5 GiB."""
+    """2048, 2G or 1.5 GiB. A fraction needs its unit, since it can hardly mean MiB."""
     if value in (None, ""):
         return None
     if not (match := _MEMORY.fullmatch(str(value).strip().lower())):
