@@ -18,7 +18,7 @@ from llamakiln.views.speed import CHOICE_HEADERS, choice_figures, speed_row, spe
 
 def fit_document(result: Fit, target: str, *, at_depth: bool) -> dict[str, Any]:
     estimate = result.estimate
-    settings, speeds = result.profile.settings, result.forecast.speeds
+    settings = result.profile.settings
     same = estimate.cache_type_k == estimate.cache_type_v
     return {
         "fits": estimate.fits,
@@ -31,8 +31,8 @@ def fit_document(result: Fit, target: str, *, at_depth: bool) -> dict[str, Any]:
         "measured": result.measurement,
         "ubatch": settings.or_default(options.UBATCH),
         "threads": settings[options.THREADS],
-        "speed": speeds[-1 if at_depth else 0] if speeds else None,
-        "speeds": speeds,
+        "speed": result.forecast.speed(at_depth=at_depth),
+        "speeds": result.forecast.speeds,
         "no_speed": result.forecast.why_not or None,
         "prefer": result.prefer,
         "choices": [_choice_document(one, at_depth=at_depth) for one in result.choices],
@@ -40,8 +40,12 @@ def fit_document(result: Fit, target: str, *, at_depth: bool) -> dict[str, Any]:
 
 
 def _choice_document(choice: Fit, *, at_depth: bool) -> dict[str, Any]:
-    whole = fit_document(choice, "", at_depth=at_depth)
-    return {key: whole[key] for key in ("prefer", "context", "speed", "gave_up")}
+    return {
+        "prefer": choice.prefer,
+        "context": choice.estimate.context,
+        "speed": choice.forecast.speed(at_depth=at_depth),
+        "gave_up": choice.gave_up,
+    }
 
 
 def show_fit(result: Fit, target: str, *, at_depth: bool) -> None:

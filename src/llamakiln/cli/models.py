@@ -150,7 +150,7 @@ def fit(
     """Show a model's memory and speed. Values given are kept; the rest are chosen to fit."""
     from llamakiln.cli import memory_view, output
     from llamakiln.findings import BadInput
-    from llamakiln.fitting.choosing import APART_FROM_THE_TRADE, given_settings, kept_from
+    from llamakiln.fitting.choosing import kept_from, kept_in
     from llamakiln.launch import editing
     from llamakiln.launch.fit import depth_from, fit_now
     from llamakiln.machine.model import read_machine
@@ -184,9 +184,7 @@ def fit(
         given |= editing.edits_from({"gpus": gpus}, described)
     profile = editing.with_arguments(saved, args or ()).changed(**given)
     asked_for = editing.with_arguments(Profile(), args or ()).changed(**given)
-    kept = given_settings(asked_for if afresh else profile)
-    if prefer:
-        kept = kept & APART_FROM_THE_TRADE | given_settings(asked_for)
+    kept = kept_in(profile, asked_for, afresh=afresh, prefers=prefer is not None)
     kept |= kept_from(keep or ())
     with output.err.status("Weighing the placements…"):
         result = fit_now(name, profile, kept, described, prefer, depth_from(depth))

@@ -42,8 +42,6 @@ Kept = Literal[
     "threads",
 ]
 """What a fit can be told to leave as it is."""
-APART_FROM_THE_TRADE: frozenset[Kept] = frozenset({"cache_type", "threads"})
-"""A preference leaves these as they are."""
 
 
 class Fit(Value):
@@ -79,6 +77,12 @@ def given_settings(profile: Profile) -> set[Kept]:
         "threads": profile.value("threads") is not None,
     }
     return {setting for setting, is_given in given.items() if is_given}
+
+
+def kept_in(profile: Profile, asked_for: Profile, *, afresh: bool, prefers: bool) -> set[Kept]:
+    """`asked_for` holds only what was given for this fit, and `profile` that and all the rest."""
+    kept = given_settings(asked_for if afresh else profile)
+    return kept & {"cache_type", "threads"} | given_settings(asked_for) if prefers else kept
 
 
 def kept_from(typed: Iterable[str]) -> set[Kept]:
@@ -118,13 +122,7 @@ class Fitting:
             kept |= {"ubatch", "threads"}
         if profile.settings[options.EMBEDDINGS]:  # each text has to fit in one micro-batch
             kept.add("ubatch")
-        wants_no_layers = "gpu_layers" in kept and profile.value("gpu_layers") == 0
-        is_ours = profile.gpus or not profile.pin_gpus  # a user who wants no card names none
-        if is_ours and not wants_no_layers:
-            profile = profile.without([_NO_DEVICE])
-        shares, named = profile.value("tensor_split"), (*profile.settings.workers, *profile.gpus)
-        if "tensor_split" in kept and not profile.pin_gpus and len(shares) > len(named):
-            profile = profile.changed(gpus=_candidate_gpus(self._machine, build))
+        profile = self._with_cards_back(profile, kept)
         if "tensor_split" in kept or _numbers_gpus(profile):
             kept.add("gpus")
         self._kept = frozenset(kept)
@@ -156,6 +154,17 @@ class Fitting:
     def runners_up(self) -> list[Profile]:
         """The few best placements for the context and the cache that were kept, fastest first."""
         return [self._written(placed)[0] for placed in self._fitter.runners_up()]
+
+    def _with_cards_back(self, profile: Profile, kept: Collection[Kept]) -> Profile:
+        """Those that an earlier fit left out, where the kept settings leave a use for them."""
+        wants_no_layers = "gpu_layers" in kept and profile.value("gpu_layers") == 0
+        is_ours = profile.gpus or not profile.pin_gpus  # a user who wants no card names none
+        if is_ours and not wants_no_layers:
+            profile = profile.without([_NO_DEVICE])
+        shares, named = profile.value("tensor_split"), (*profile.settings.workers, *profile.gpus)
+        if "tensor_split" in kept and not profile.pin_gpus and len(shares) > len(named):
+            return profile.changed(gpus=_candidate_gpus(self._machine, self._build))
+        return profile
 
     def _cleared(self, profile: Profile) -> Profile:
         """With every card that may be chosen, and nothing left of what is to be chosen again."""

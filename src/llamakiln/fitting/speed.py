@@ -29,6 +29,9 @@ class Forecast(Value):
     why_not: str = ""
     """Why there are none."""
 
+    def speed(self, *, at_depth: bool) -> Speed | None:
+        return self.speeds[-1 if at_depth else 0] if self.speeds else None
+
 
 class _Timings(Value):
     """As the supervisor writes them: a depth and a rate for each request, the latest first."""

@@ -10,7 +10,7 @@ from llamakiln.fitting.workload import Workload
 from llamakiln.machine.model import Machine
 from llamakiln.models.division import turn_seconds
 from llamakiln.models.fit import working_depth
-from llamakiln.models.speed import Seconds, seconds_for
+from llamakiln.models.search import Placed
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.manifest import Build
 
@@ -41,7 +41,10 @@ def _faster(name: str, profile: Profile, machine: Machine, now: Workload) -> lis
     if not fit.estimate.fits:
         return []
     depth = working_depth(now.load)
-    old, new = _seconds(now, depth), _seconds(as_launched(fit.profile, machine, now.build), depth)
+    old, new = (
+        Placed(one.load, one.hardware).for_a_token(depth)
+        for one in (now, as_launched(fit.profile, machine, now.build))
+    )
     if turn_seconds(old) < _MUCH_FASTER * turn_seconds(new):
         return []
     gains = {"generate": old.generation / new.generation, "read prompts": old.prompt / new.prompt}
@@ -60,7 +63,3 @@ def _faster(name: str, profile: Profile, machine: Machine, now: Workload) -> lis
             Fix.by("fit", "Have them chosen.", name, refit="", **length, **cache, save=""),
         )
     ]
-
-
-def _seconds(workload: Workload, depth: int) -> Seconds:
-    return seconds_for(workload.load.shape, workload.load.setup, workload.hardware, depth)

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from llamakiln.models.division import turn_seconds
 from llamakiln.models.memory import Load
 from llamakiln.models.placement import Hardware, weights_of
 from llamakiln.models.search import NO_GAIN, Choice, Placed, Search
 from llamakiln.models.shape import Shape
-from llamakiln.models.speed import Seconds, seconds_for
 from llamakiln.toolbox.text import GIB, MIB, counted, size
 
 Preference = Literal["speed", "balanced", "context"]
@@ -121,23 +119,18 @@ class Fitter:
     def _priced_at(self, load: Load) -> int:
         return working_depth(load) if self._depth is None else min(self._depth, load.setup.cells)
 
-    def _seconds(self, placed: Placed, like: Placed | None = None) -> Seconds:
-        """As deep as `like` is priced, and with its cache: only the placement differs."""
-        usual = (like or placed).load
-        cache = {key: getattr(usual.setup, key) for key in ("cache_type_k", "cache_type_v")}
-        load = placed.load.having(**cache)
-        return seconds_for(load.shape, load.setup, placed.hardware, self._priced_at(usual))
-
-    def _turn(self, placed: Placed, like: Placed | None = None) -> float:
-        return turn_seconds(self._seconds(placed, like))
+    def _turn(self, placed: Placed) -> float:
+        return placed.seconds(self._priced_at(placed.load))
 
     def _costs(self, placed: Placed, base: Placed) -> float:
-        return self._turn(placed, like=base) / self._turn(base)
+        """As deep as `base` is priced, and with its cache: only the placement differs."""
+        return _cached_like(placed, base).seconds(self._priced_at(base.load)) / self._turn(base)
 
     def _is_bearable(self, placed: Placed, fastest: Placed) -> bool:
         """Neither generating nor reading has become much slower."""
-        pairs = zip(self._seconds(placed, like=fastest), self._seconds(fastest), strict=True)
-        return all(now <= _LONGEST_COSTS * best for now, best in pairs)
+        depth = self._priced_at(fastest.load)
+        times = (one.for_a_token(depth) for one in (_cached_like(placed, fastest), fastest))
+        return all(now <= _LONGEST_COSTS * best for now, best in zip(*times, strict=True))
 
     def _batches(self, load: Load) -> list[Load]:
         if "ubatch" not in self._choose:
@@ -233,10 +226,9 @@ class Fitter:
             roomy = all(use.total + spare <= (use.free or 0) for use in cards)
             return longer if roomy and longer.estimate.fits else None
 
-        start = _context(placed) + _CONTEXT_STEP
-        return (
-            _context(placed) < limit and _last(placed_at, start, limit, _CONTEXT_STEP)
-        ) or placed
+        if _context(placed) >= limit:
+            return placed
+        return _last(placed_at, _context(placed) + _CONTEXT_STEP, limit, _CONTEXT_STEP) or placed
 
     def _largest_whole(self, *, in_any_order: bool) -> Placed | None:
         for load in filter(None, (self._ideal, self._cached_as(self._ideal, "q8_0"))):
@@ -263,6 +255,11 @@ def _last(
         return None
     count = bisect.bisect_left(contexts, True, lo=1, key=lambda context: not placed_at(context))
     return placed_at(contexts[count - 1])
+
+
+def _cached_like(placed: Placed, other: Placed) -> Placed:
+    keys, values = other.load.setup.cache_type_k, other.load.setup.cache_type_v
+    return replace(placed, load=placed.load.having(cache_type_k=keys, cache_type_v=values))
 
 
 def _context(placed: Placed) -> int:

@@ -11,7 +11,7 @@ from llamakiln.models.division import Card, Division, Table, turn_seconds
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.memory import Load, estimate
 from llamakiln.models.placement import Device, Hardware, offloaded_range, place
-from llamakiln.models.speed import Prices, seconds_for, specs_at
+from llamakiln.models.speed import Prices, Seconds, seconds_for, specs_at
 from llamakiln.models.spill import Portion, with_spill
 
 Choice = Literal[
@@ -47,9 +47,12 @@ class Placed:
     def estimate(self) -> Estimate:
         return estimate(self.load, self.hardware)
 
+    def for_a_token(self, depth: int) -> Seconds:
+        return seconds_for(self.load.shape, self.load.setup, self.hardware, depth)
+
     def seconds(self, depth: int) -> float:
         """For a usual turn."""
-        return turn_seconds(seconds_for(self.load.shape, self.load.setup, self.hardware, depth))
+        return turn_seconds(self.for_a_token(depth))
 
     @property
     def fits_its_devices(self) -> bool:

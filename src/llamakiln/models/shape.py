@@ -38,8 +38,6 @@ class Indexer:
 
     heads: int
     key_length: int
-    picked: int
-    """How many cells each token attends to."""
     ratio: int
     """How many tokens share a score."""
 
@@ -71,7 +69,6 @@ class Shape:
     architecture: str
     covered: bool
     """Whether llama.cpp's rules for this architecture are known."""
-    encoder: bool
     layers: tuple[Layer, ...]
     mtp_layers: int
     """How many of the last layers only predict further tokens."""
@@ -101,6 +98,10 @@ class Shape:
     @functools.cached_property
     def rolls_back(self) -> bool:
         return rolls_back(self.architecture)
+
+    @property
+    def encoder(self) -> bool:
+        return self.family.encoder
 
     @property
     def compresses(self) -> bool:
@@ -181,7 +182,6 @@ def _shape(
     return Shape(
         architecture=architecture,
         covered=architecture in FAMILIES,
-        encoder=family.encoder,
         layers=_layers(keys, family, trunk, sliding, lenders),
         mtp_layers=mtp_layers,
         trained_context=keys.number("context_length") or 4096,
@@ -232,11 +232,9 @@ def _indexer(keys: _Keys, family: Family) -> Indexer | None:
     if family.indexer == "none":
         return None
     ratio = keys.number("attention.indexer.kpool") or 1
-    block = keys.number("attention.indexer.block_size") or 1
     return Indexer(
         heads=keys.number("attention.indexer.head_count"),
         key_length=keys.number("attention.indexer.key_length"),
-        picked=keys.number("attention.indexer.top_k") * block,
         ratio=_INDEXED_RATIO if family.indexer == "compressed" else ratio,
     )
 

@@ -70,13 +70,13 @@ class Processes:
 
     def stirring(self) -> bool:
         """Whether they have used the processor since the last call. Even a GPU's feeder does."""
-        before, self._usage = self._usage, (time.monotonic(), _cpu_seconds(self.pids()))
+        before, self._usage = self._usage, (time.monotonic(), cpu_seconds(self.pids()))
         if before is None:
             return False
         return self._usage[1] - before[1] > _STIRRING_SHARE * (self._usage[0] - before[0]) + 0.01
 
 
-def _cpu_seconds(pids: Iterable[int]) -> float:
+def cpu_seconds(pids: Iterable[int]) -> float:
     total = 0.0
     for pid in pids:
         with contextlib.suppress(psutil.Error):

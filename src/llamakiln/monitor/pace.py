@@ -9,6 +9,7 @@ import psutil
 from llamakiln.findings import Finding, Fix, warning
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.models.forecast import Curve, Speed
+from llamakiln.monitor.local import cpu_seconds
 from llamakiln.monitor.sample import Sample, Slot
 from llamakiln.toolbox.text import MIB, listed, size
 
@@ -29,14 +30,11 @@ class _Usage(NamedTuple):
 
 
 def _usage(moment: float, pids: Collection[int]) -> _Usage:
-    everyone = psutil.cpu_times()
-    others, read = everyone.user + everyone.system, 0
+    everyone, read = psutil.cpu_times(), 0
     for pid in pids:
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            others -= sum(process.cpu_times()[:2])
-            read += process.io_counters().read_bytes
-    return _Usage(moment, others, read)
+            read += psutil.Process(pid).io_counters().read_bytes
+    return _Usage(moment, everyone.user + everyone.system - cpu_seconds(pids), read)
 
 
 class Pace:

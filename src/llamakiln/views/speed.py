@@ -44,13 +44,12 @@ def speed_sources(speeds: Iterable[Speed]) -> str:
 
 def choice_figures(fit: Fit, *, at_depth: bool = False) -> tuple[str, str, str, str]:
     """Its context, its speeds, and the number of cards that it takes."""
-    estimate, speeds = fit.estimate, fit.forecast.speeds
+    estimate, speed = fit.estimate, fit.forecast.speed(at_depth=at_depth)
     context, cards = tokens(estimate.context), sum(bool(use.total) for use in estimate.devices)
     if estimate.parallel > 1 and not estimate.unified:
         context = f"{estimate.parallel} × {tokens(estimate.slot_context)}"
-    if not speeds:
+    if not speed:
         return context, "?", "?", str(cards)
-    speed = speeds[-1 if at_depth else 0]
     generation, prompt = (
         f"{roughly(one)} tok/s" for one in (speed.generation_tps, speed.prompt_tps)
     )
