@@ -2,6 +2,7 @@ import ctypes
 import functools
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from llamakiln.toolbox.preferences import save_preferences
 from support import lab as lab_support
 from support.cli import fail_on_a_bug
 from support.hosts import hosting
+from support.hub import serving_hub
 from support.nvml import LIBRARY, Driver
 
 # Seeded, and never timed: speed belongs to scripts/bench.
@@ -25,7 +27,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _OUTSIDE_INFLUENCES = (
     *("LLAMA_", "GGML_", "CUDA_VISIBLE_DEVICES", "NO_COLOR", "FORCE_COLOR"),
-    *("CONDA_PREFIX", "MAMBA_ROOT_PREFIX", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
+    *(
+        "CONDA_PREFIX",
+        "MAMBA_ROOT_PREFIX",
+        "HF_",
+        "HUGGINGFACE_",
+        "HUGGING_FACE_",
+        "MODEL_ENDPOINT",
+    ),
     *("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"),
 )
 
@@ -36,11 +45,16 @@ os.environ["CCACHE_DIR"] = str(lab_folder() / "ccache-tests")
 
 @pytest.fixture(scope="session", autouse=True)
 def _stranger(tmp_path_factory):
-    """The developer's own conda environments, models and settings stay out of sight."""
-    with pytest.MonkeyPatch.context() as patch:
+    """The developer's own conda environments, models and settings stay out of sight.
+
+    So does the hub: its address is a port that nothing listens on.
+    """
+    with pytest.MonkeyPatch.context() as patch, socket.socket() as closed:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("user")))
         for name in [name for name in os.environ if name.startswith(_OUTSIDE_INFLUENCES)]:
             patch.delenv(name)
+        closed.bind(("127.0.0.1", 0))
+        patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
         yield
 
 
@@ -96,6 +110,18 @@ def kiln():
 def host(tmp_path_factory):
     """A loopback web server for the files and the git repositories in `host.folder`."""
     with hosting(tmp_path_factory.mktemp("host")) as server:
+        yield server
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A model hub on loopback, and an empty cache at `hub.cache`: see support.hub."""
+    with serving_hub(tmp_path_factory.mktemp("hub")) as server:
+        server.cache = tmp_path_factory.mktemp("hf") / "hub"
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(server.cache.parent))
+        token = str(server.cache.parent / "token")  # the library reads HF_HOME only once
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", token)
         yield server
 
 

@@ -26,6 +26,8 @@ SOURCE = Path(llamakiln.__file__).parent
 SPELLED_ALIKE = {
     "cli/root.py": {"--help", "--version"},
     "cli/inspect.py": {"--model"},
+    "cli/hub.py": {"--draft"},
+    "cli/models.py": {"--fit"},
     "cli/profile.py": {"--fit"},
     "machine/toolkits.py": {"--help", "--version"},
 }

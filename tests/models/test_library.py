@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 from llamakiln.findings import BadInput
+from llamakiln.fitting.files import downloaded_model
 from llamakiln.models import library
-from llamakiln.models import library as hub
 from llamakiln.models.library import add_folder, find_models, index_path, remove_folder
 from llamakiln.models.model import projector_mismatch, read_model
+from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.documents import try_read
 from support.models import without_usual_folders, write_model, write_projector, write_shards
 
@@ -134,31 +135,42 @@ def test_the_first_format_of_the_index_opens():
     assert (entry.model.path, entry.model.architecture) == (Path("/models/small.gguf"), "llama")
 
 
+def downloaded(repository, file=None):
+    return downloaded_model(Profile(hf=repository, args=("-hff", file) if file else ()).settings)
+
+
+def test_a_model_that_lacks_a_shard_is_not_downloaded(user):
+    shards = write_shards(in_hub(user, "m-Q8_0.gguf").parent, "m-Q5_0")
+    assert downloaded("org/repo:Q5_0") == shards[0]
+    shards[2].unlink()
+    assert downloaded("org/repo:Q5_0") is None
+
+
 def test_a_repository_resolves_as_llama_cpp_resolves_it(user):
     files = {tag: in_hub(user, f"m-{tag}.gguf") for tag in ("BF16", "F16", "Q4_K_M")}
     in_hub(user, "a-mmproj-F16.gguf")
-    assert hub.downloaded("org/repo") == files["Q4_K_M"]
-    assert hub.downloaded("org/repo:f16") == files["F16"]
-    assert hub.downloaded("org/repo:Q2_K") is None
-    assert hub.downloaded("../*") is None
+    assert downloaded("org/repo") == files["Q4_K_M"]
+    assert downloaded("org/repo:f16") == files["F16"]
+    assert downloaded("org/repo:Q2_K") is None
+    assert downloaded("../*") is None
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dflash", "dspark", "mtp"])
 def test_a_repositorys_draft_is_not_its_model(user, kind):
     in_hub(user, f"{kind}-m-Q4_K_M.gguf")
-    assert hub.downloaded("org/repo") is None
+    assert downloaded("org/repo") is None
     model = in_hub(user, "m-Q4_K_M.gguf")
-    assert hub.downloaded("org/repo:Q4_K_M") == model
+    assert downloaded("org/repo:Q4_K_M") == model
 
 
 def test_a_named_file_and_the_newest_snapshot_win(user):
     old, other = in_hub(user, "m-Q4_K_M.gguf"), in_hub(user, "other.gguf")
-    assert hub.downloaded("org/repo", file="other.gguf") == other
-    assert hub.downloaded("org/repo", file="absent.gguf") is None
+    assert downloaded("org/repo", file="other.gguf") == other
+    assert downloaded("org/repo", file="absent.gguf") is None
     new = write_model(old.parents[1] / "zz" / old.name)
     (old.parents[2] / "refs").mkdir()
     (old.parents[2] / "refs/main").write_text("zz")
-    assert hub.downloaded("org/repo") == new
+    assert downloaded("org/repo") == new
 
 
 def test_a_projector_above_a_quants_folder_is_paired_in_and_out_of_the_library(user):

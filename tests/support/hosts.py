@@ -22,7 +22,7 @@ class Host(ThreadingHTTPServer):
         self.login = None
         """As in "user:password". Without it, nothing is served."""
         self.fault, self.faulty = None, ""
-        """What it does to each path that holds `faulty`: "silent", "stall", "cut" or "damage"."""
+        """For a path that holds `faulty`: "silent", "stall", "wait", "cut", "damage"."""
         self.is_stalling, self.released = threading.Event(), threading.Event()
         self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         if certificate:
@@ -48,6 +48,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._begin(401, {"WWW-Authenticate": 'Basic realm="tests"'}, 0)
         if fault == "silent":
             return self._stall()
+        if fault == "wait":
+            self._stall()
         status, headers, body = self._answer(unquote(address.path), address.query)
         self._begin(status, headers, len(body))
         if self.command != "HEAD":

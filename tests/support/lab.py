@@ -11,7 +11,11 @@ from devtools import lab
 from devtools.lab.components import MODEL_FILE
 
 # Tests get another HOME, but a package client needs the mirrors and certificates of the real one.
-USERS_SETTINGS = {"HOME": str(Path.home())}
+USERS_SETTINGS = {
+    "HOME": str(Path.home()),
+    "HF_ENDPOINT": "https://huggingface.co",
+    **{name: value for name, value in os.environ.items() if name.startswith("HF_")},
+}
 
 
 def in_ci():

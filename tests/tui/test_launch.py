@@ -251,6 +251,8 @@ async def test_the_picker_takes_a_folder_a_path_or_a_repository(chat, tmp_path, 
         await pilot.press("enter")
         await until(pilot, "Type to search")
         await type_in(pilot, "org/repo:Q4_K_M")
+        await until(pilot, "cannot be reached")
+        await pilot.press("l")
         await until(pilot, "org/repo:Q4_K_M fetched at launch")
         assert (tab.profile.model, tab.profile.mmproj) == (None, None)
     assert load_preferences().model_folders == (str(tmp_path / "disk"),)

@@ -13,7 +13,7 @@ _SOURCES = {
     "dec": ("0.3.38", "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"),
 }
 _GENERATIONS = {"aug": "August 2025", "apr": "April 2026", "dec": "December 2026"}
-_MODEL = (
+MODEL = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
 )
@@ -39,7 +39,7 @@ def _newest_server(folder: Path, *_pins: str) -> None:
 
 
 _ALL = [
-    Component("model", "SmolLM2 135M Instruct as Q8_0", 420, _model, _MODEL),
+    Component("model", "SmolLM2 135M Instruct as Q8_0", 420, _model, MODEL),
     *(
         Component(f"source-{key}", f"llama.cpp of {month}", 300, pypi.llama_source, _SOURCES[key])
         for key, month in _GENERATIONS.items()

@@ -15,7 +15,7 @@ from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
-from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.files import files_of
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
 from llamakiln.llamacpp import options
@@ -120,7 +120,7 @@ def _serves(case: Case, build: Build) -> bool:
 
 def _knows_model(case: Case, build: Build) -> bool | None:
     try:
-        model = read_model(model_path(case.profile.settings))
+        model = read_model(files_of(case.profile.settings).model)
     except KilnError:
         return None
     return knows_architecture(build, model.architecture)

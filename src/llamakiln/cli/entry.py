@@ -25,6 +25,7 @@ _MODULES = {
     "toolchain": ("toolchain",),
     "builds": ("builds",),
     "inspect": ("inspect", "verify"),
+    "hub": ("hub",),
     "models": ("models", "fit"),
     "profile": ("profile",),
     "servers": ("run", "ps", "stop", "logs"),

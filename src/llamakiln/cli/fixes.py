@@ -26,6 +26,7 @@ COMMANDS: dict[Action, str] = {
     "inspect": "llamakiln inspect PATH",
     "verify": "llamakiln verify BUILD",
     "list-models": "llamakiln models",
+    "get-model": "llamakiln hub get REPOSITORY",
     "list-profiles": "llamakiln profile list",
     "list-starters": "llamakiln profile starters",
     "new-profile": "llamakiln profile new NAME --model FILE",

@@ -16,7 +16,10 @@ from llamakiln.cli.options import (
 )
 
 if TYPE_CHECKING:
+    from llamakiln.launch.prospects import Prospect
     from llamakiln.models.library import Library
+    from llamakiln.models.model import Model
+    from llamakiln.store.manifest import Build
 
 commands = typer.Typer()
 
@@ -38,6 +41,9 @@ def models(
     build: _Build = None,
     add_folder: Annotated[Path | None, option("DIR", "Always search this folder too.")] = None,
     remove_folder: Annotated[Path | None, option("DIR", "Stop searching this folder.")] = None,
+    with_fit: Annotated[
+        bool, switch("Add each one's balanced context and speed.", "--fit")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List the models in your folders and the Hugging Face, llama.cpp and LM Studio caches."""
@@ -53,16 +59,40 @@ def models(
         output.say(f"Removed {library.remove_folder(remove_folder)} from your model folders.")
     found = library.find_models([library.checked_folder(folder) for folder in folders or ()])
     known = known_to(judge, found.models)
+    prospects = _prospects(found, judge) if with_fit else {}
     if as_json:
-        listed = [model.model_dump(exclude={"projection_widths"}) for model in found.models]
-        output.print_json([one | {"known_to_build": known[one["architecture"]]} for one in listed])
+        documents = (_document(one, known, prospects.get(one.path)) for one in found.models)
+        output.print_json(list(documents))
     else:
-        _show_library(found, known, judge.name if judge else None)
+        _show_library(found, known, judge.name if judge else None, prospects)
     unreadable = (finding.as_warning() for finding in found.broken.values())
     output.show_findings(unreadable, output.err)
 
 
-def _show_library(library: "Library", known: dict[str, bool | None], build: str | None) -> None:
+def _prospects(library: "Library", build: "Build | None") -> "dict[Path, Prospect]":
+    from llamakiln.launch.prospects import judge_for
+
+    judge = judge_for(None, build)
+    return {model.path: judge.prospect(model.path, model.projector) for model in library.models}
+
+
+def _document(
+    model: "Model", known: dict[str, bool | None], prospect: "Prospect | None"
+) -> dict[str, object]:
+    document = model.model_dump(exclude={"projection_widths"})
+    document["known_to_build"] = known[model.architecture]
+    if prospect:
+        context = prospect.context if prospect.fits else None
+        document |= {"fits": prospect.fits, "context": context, "speed": prospect.speed}
+    return document
+
+
+def _show_library(
+    library: "Library",
+    known: dict[str, bool | None],
+    build: str | None,
+    prospects: "dict[Path, Prospect]",
+) -> None:
     from llamakiln.cli import output
     from llamakiln.toolbox.text import listed, size
     from llamakiln.views.memory import tokens
@@ -70,12 +100,17 @@ def _show_library(library: "Library", known: dict[str, bool | None], build: str 
     if not library.models:
         output.show(f"No models in {listed(library.folders, 'or')}.")
         output.show("Add your own folder with: llamakiln models --add-folder DIR")
+        output.show("Or find one to download with: llamakiln hub search")
         return
     rows = []
     for model in library.models:
         mark = {True: "ok", False: "error", None: None}[known[model.architecture]]
         kind = output.marked(mark, model.architecture) if mark else model.architecture
-        context = tokens(model.trained_context) if model.trained_context else "?"
+        figures = [tokens(model.trained_context) if model.trained_context else "?"]
+        if prospects:
+            from llamakiln.views.hub import prospect_cells
+
+            figures += prospect_cells(prospects[model.path])
         extras = [f"{len(model.files)} shards"] if len(model.files) > 1 else []
         extras += ["projector"] if model.projector else []
         rows.append(
@@ -84,11 +119,12 @@ def _show_library(library: "Library", known: dict[str, bool | None], build: str 
                 kind,
                 model.quantisation,
                 size(model.size_bytes),
-                context,
+                *figures,
                 ", ".join(extras),
             )
         )
-    output.show_table(("Model", "Architecture", "Quantisation", "Size", "Context", ""), rows)
+    contexts = ("Trained for", "Fits with", "tok/s") if prospects else ("Context",)
+    output.show_table(("Model", "Architecture", "Quantisation", "Size", *contexts, ""), rows)
     if unknown := sorted(name for name, verdict in known.items() if verdict is False):
         output.show(output.marked("error", f"Build {build} does not know {listed(unknown, 'or')}."))
 
@@ -96,6 +132,7 @@ def _show_library(library: "Library", known: dict[str, bool | None], build: str 
 @commands.command(
     epilog=examples(
         "llamakiln fit ~/models/model.gguf",
+        "llamakiln fit ggml-org/gemma-3-4b-it-GGUF:Q4_K_M",
         "llamakiln fit model.gguf --context 32k --parallel 2 --machine server.json",
         "llamakiln fit model.gguf --tensor-split 3,2 -- -ot 'ffn_up_exps=CPU' -ub 2048",
         "llamakiln fit chat --refit --prefer balanced --keep cache_type --save",
@@ -105,7 +142,7 @@ def fit(
     target: Annotated[
         str,
         profile_argument(
-            "A GGUF file, a downloaded Hugging Face repository, or a profile's name.", "MODEL"
+            "A GGUF file, a Hugging Face OWNER/NAME:QUANT, or a profile's name.", "MODEL"
         ),
     ],
     args: Annotated[
@@ -152,12 +189,12 @@ def fit(
     from llamakiln.findings import BadInput
     from llamakiln.fitting.choosing import kept_from, kept_in
     from llamakiln.launch import editing
-    from llamakiln.launch.fit import depth_from, fit_now
+    from llamakiln.launch.fit import depth_from, fit_now, profile_or_model
     from llamakiln.machine.model import read_machine
     from llamakiln.profiles.profile import Profile
     from llamakiln.profiles.saved import edit_profile
 
-    name, saved = editing.profile_or_model(target)
+    name, saved = profile_or_model(target)
     if save and not name:
         fix = f"First run: llamakiln profile new NAME --model {target}"
         raise BadInput("usage", "--save needs a profile's name, not a model.", fix)

@@ -52,13 +52,18 @@ def say(value: object = "", style: str = "") -> None:
     err.print(text(value, style), soft_wrap=True)
 
 
-def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: int = 0) -> None:
+def table_of(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """Aligned columns. With only empty headers, there is no header line."""
     table = Table(box=None, pad_edge=False, show_header=any(headers), header_style="dim")
     for header in headers:
         table.add_column(text(header), overflow="fold")
     for row in rows:
         table.add_row(*map(text, row))
+    return table
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], indent: int = 0) -> None:
+    table = table_of(headers, rows)
     for line in out.render_lines(Padding(table, (0, 0, 0, indent), expand=False), pad=False):
         trimmed = Text.assemble(*((part.text, part.style or "") for part in line))
         trimmed.rstrip()

@@ -236,7 +236,7 @@ def check(
     from llamakiln.launch.run import check_launch, is_doubtful
     from llamakiln.store.builds import get_build
 
-    prepared = check_launch(name, build=get_build(build) if build else None)
+    prepared = check_launch(name, build=get_build(build) if build else None, ask_hub=True)
     if as_json:
         found = {"ok": prepared.ok, "build": prepared.build.name, "findings": prepared.findings}
         output.print_json(found)

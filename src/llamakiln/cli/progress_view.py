@@ -112,6 +112,7 @@ def show_finished(build: Build) -> None:
     output.show(output.marked("ok", f"Built {build.name} in {took}{code}{lacks_in_words(build)}."))
     if current_name() == build.name:
         output.show("  It is the current build. Next: llamakiln profile new NAME --model FILE")
+        output.show("  To find a model: llamakiln hub search")
     else:
         output.show(f"  Make it current with: llamakiln builds use {build.name}")
 

@@ -61,7 +61,7 @@ def new_application() -> typer.Typer:
         invoke_without_command=True,
         epilog=examples(
             "llamakiln build",
-            "llamakiln profile new chat --model ~/models/model.gguf",
+            "llamakiln hub get ggml-org/gemma-3-4b-it-GGUF --profile chat",
             "llamakiln run chat --detach && llamakiln monitor chat",
         ),
     )(_open)

@@ -8,7 +8,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.git import Repository
 from llamakiln.experiments.experiment import ExperimentListener
 from llamakiln.findings import BadInput, KilnError, warning
-from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.files import downloaded_model
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.profile import Profile
@@ -21,7 +21,7 @@ from llamakiln.store.manifest import Build
 def model_of(profile: Profile) -> Model | None:
     """None for one that we cannot read, but a server may. Raises where the file is missing."""
     try:
-        return read_model(model_path(profile.settings))
+        return read_model(path) if (path := downloaded_model(profile.settings)) else None
     except BadInput as failure:
         if failure.finding.cause == "model-file-missing" and profile.value("model"):
             raise

@@ -13,7 +13,7 @@ Action = Literal[
     "fetch", "fetch-runtime", "list-toolchains",
     "list-builds", "use-build", "remove-build", "prune", "adopt", "export-build",
     "inspect", "verify",
-    "list-models", "list-profiles", "list-starters", "new-profile", "import-running",
+    "list-models", "get-model", "list-profiles", "list-starters", "new-profile", "import-running",
     "edit-profile", "remove-profile", "make-key", "fit",
     "run", "stop", "list-servers", "monitor", "read-log",
     "explain-profile", "explain-kernel-log", "explain-end-of-log", "report",

@@ -57,4 +57,7 @@ CauseId = Literal[
     "toolchain-in-use", "source-stale", "newer-line",
     "faster-settings", "margin-not-kept", "model-too-large", "prompt-cache-too-large",
     "slower-than-forecast", "server-not-started", "server-not-stopped", "build-failed-here",
+    "hub-failed", "hub-ignores-ranges", "hub-rate-limited", "hub-token-invalid", "hub-unreachable",
+    "quant-missing", "repository-gated", "repository-invalid", "repository-missing",
+    "repository-without-gguf",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument, as_written
 from llamakiln.models.estimate import Estimate, Use
+from llamakiln.models.header_files import is_header_file
 from llamakiln.models.memory import Corrections, doubts_about
 from llamakiln.models.model import stamps
 from llamakiln.models.placement import place, shares
@@ -139,7 +140,7 @@ def _ask_fit_params(workload: Workload, predicted: Estimate) -> tuple[Use, ...] 
     """The main model's memory in each predicted place. None where the build cannot say."""
     build = workload.build
     program = build.program("llama-fit-params") if build else None
-    if not build or not program:
+    if not build or not program or is_header_file(workload.model):
         return None
     env = build.environment(workload.settings.env)
     outcome = run(_command(program, workload), timeout=_SECONDS, env=env)

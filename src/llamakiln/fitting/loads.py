@@ -1,7 +1,6 @@
 """What a launch asks a server to hold: a model, and perhaps a projector and a draft."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamakiln.findings import BadInput, KilnError
+from llamakiln.fitting.files import ModelFiles
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.patterns import common_form
 from llamakiln.llamacpp.settings import Argument, Settings
-from llamakiln.models.library import downloaded, downloaded_projector
 from llamakiln.models.memory import Draft, Load, Projector
 from llamakiln.models.model import read_model
 from llamakiln.models.placement import EXPERTS, Device
@@ -36,41 +35,26 @@ _UNMODELLED = (
 )
 
 
-def model_path(settings: Settings) -> Path:
-    repository = settings[options.REPOSITORY]
-    if path := settings.file(options.MODEL) or from_the_hub(settings):
-        return path
-    raise BadInput(
-        "model-not-downloaded",
-        f"{repository or 'The model'} has not been downloaded, so its memory is not known yet.",
-        "Launch it once: the server downloads it.",
-    )
-
-
-def from_the_hub(settings: Settings) -> Path | None:
-    """The repository's model, where it has been downloaded already."""
-    repository, file = settings[options.REPOSITORY], settings[options.REPOSITORY_FILE]
-    return downloaded(repository or "", {**os.environ, **settings.env}, file)
-
-
-def load_of(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Load:
+def load_of(
+    settings: Settings, files: ModelFiles, devices: tuple[Device, ...], rules: Rules
+) -> Load:
     """Only the main model has to be readable."""
-    shape = read_shape(model_path(settings), _metadata(settings))
+    shape = read_shape(files.model, _metadata(settings))
     draft_shape = projector = None
     with contextlib.suppress(KilnError):
-        draft_shape = read_shape(path) if (path := settings.file(options.DRAFT_MODEL)) else None
+        draft_shape = read_shape(files.draft) if files.draft else None
     speculation = _speculation(settings, draft_shape)
     setup = _setup(settings, shape, rules, speculation)
-    doubts = _doubts(settings, setup, devices)
+    doubts = _doubts(settings, setup, devices, has_draft=bool(files.draft))
     try:
-        projector = _projector(settings, devices, rules)
+        projector = _projector(settings, files.projector, devices, rules)
     except KilnError:
         doubts.append("The projector cannot be read, so it is not counted.")
     if projector and projector.device not in (None, *(device.name for device in devices)):
         doubts.append(f"The projector goes on {projector.device}, whose memory is not checked.")
         projector = None
     draft = None
-    if settings.file(options.DRAFT_MODEL) and not draft_shape:
+    if files.draft and not draft_shape:
         doubts.append("The draft model cannot be read, so it is not counted.")
     elif draft_shape or setup.mtp:
         draft = _draft(settings, setup, draft_shape, speculation)
@@ -205,11 +189,9 @@ def _readable(override: Override) -> Override | None:
     return None
 
 
-def _projector(settings: Settings, devices: tuple[Device, ...], rules: Rules) -> Projector | None:
-    path = settings.file(options.PROJECTOR)
-    if not path and not settings[options.MODEL]:  # a repository's own projector is loaded unasked
-        repository, environment = settings[options.REPOSITORY] or "", {**os.environ, **settings.env}
-        path = downloaded_projector(repository, model_path(settings), environment)
+def _projector(
+    settings: Settings, path: Path | None, devices: tuple[Device, ...], rules: Rules
+) -> Projector | None:
     if not path or not settings.or_default(options.PROJECTOR_AUTO):
         return None
     return Projector(read_model(path).size_bytes, _projector_device(settings, devices, rules))
@@ -245,15 +227,17 @@ def _draft(settings: Settings, main: Setup, shape: Shape | None, speculation: st
     return Draft(shape, setup, tuple(named.split(",")) if named and shape else None)
 
 
-def _doubts(settings: Settings, setup: Setup, devices: tuple[Device, ...]) -> list[str]:
+def _doubts(
+    settings: Settings, setup: Setup, devices: tuple[Device, ...], *, has_draft: bool
+) -> list[str]:
     unmodelled = [one.flag for one in settings.in_order if one.option in _UNMODELLED]
     if settings.split_mode not in ("layer", "none") and len(devices) > 1:
         unmodelled.append(f"{options.SPLIT_MODE.flag} {settings.split_mode}")
-    if settings[options.DRAFT_MODEL] and not setup.rules.lean_graphs:
+    if has_draft and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
     speculation = ",".join(settings.texts(options.SPECULATION))
     has_own_file = any(kind in speculation for kind in _ROLLING_BACK if kind != _MTP)
-    if has_own_file and options.REPOSITORY in settings and options.DRAFT_MODEL not in settings:
+    if has_own_file and options.REPOSITORY in settings and not has_draft:
         unmodelled.append("the repository's own draft")
     names = {None, *(name for device in devices for name in device.names)}
     for override in _written_in(",".join(settings.texts(options.TENSOR_OVERRIDE))):

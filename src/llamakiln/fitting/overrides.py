@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llamakiln.findings import Finding, Fix, KilnError, error, warning
-from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.files import files_of
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.patterns import common_form
 from llamakiln.llamacpp.settings import Settings
@@ -39,7 +39,7 @@ def check_overrides(settings: Settings, devices: Sequence[Device]) -> Iterator[F
 
 def _model(settings: Settings, *, for_draft: bool) -> Path | None:
     try:
-        return settings.file(options.DRAFT_MODEL) if for_draft else model_path(settings)
+        return settings.file(options.DRAFT_MODEL) if for_draft else files_of(settings).model
     except KilnError:
         return None
 

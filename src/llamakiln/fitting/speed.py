@@ -11,6 +11,7 @@ from llamakiln.llamacpp import options
 from llamakiln.models import forecast
 from llamakiln.models.fit import working_depth
 from llamakiln.models.forecast import Curve, Speed, Timing, rate_from
+from llamakiln.models.header_files import is_header_file
 from llamakiln.models.model import stamps
 from llamakiln.models.placement import place
 from llamakiln.models.speed import seconds_for, works_on_host
@@ -81,7 +82,7 @@ def expected_of(workload: Workload) -> Curve | None:
 
 def timing_orders(workload: Workload) -> TimingOrders | None:
     """Where a launch's timings go, and the forecast that they will be compared with."""
-    if why_no_forecast(workload):
+    if why_no_forecast(workload) or is_header_file(workload.model):
         return None
     plain = _curve(workload, _depths(workload), corrected=False)
     setup = workload.load.setup

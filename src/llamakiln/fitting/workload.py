@@ -11,7 +11,8 @@ from typing import Self
 
 from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import Finding, Fix, error, note, warning
-from llamakiln.fitting.loads import load_of, model_path
+from llamakiln.fitting.files import files_of
+from llamakiln.fitting.loads import load_of
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.detect import detect_gpus
@@ -28,6 +29,7 @@ from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.models.reports import worker_buffer
 from llamakiln.models.search import Choice
 from llamakiln.server.history import running_server
+from llamakiln.server.servers import list_servers
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
@@ -57,8 +59,19 @@ def machine_for(name: str | None, described: Machine | None = None) -> Machine:
         return described
     machine = detect_gpus()  # free memory changes from one minute to the next
     server = running_server(name) if name else None
-    if not server:
-        return machine
+    return _without(server, machine) if server else machine
+
+
+def machine_alone(described: Machine | None = None) -> tuple[Machine, tuple[str, ...]]:
+    """As it would be with all our servers stopped, and their profiles."""
+    machine = machine_for(None, described)
+    running = [] if machine.from_file else list_servers()
+    for server in running:
+        machine = _without(server, machine)
+    return machine, tuple(server.profile for server in running)
+
+
+def _without(server: Server, machine: Machine) -> Machine:
     held = server.run.peak_gpu_bytes | held_by(server, machine)
     return released(machine, held, server.run.peak_host_bytes or 0)
 
@@ -215,6 +228,7 @@ class Workload:
     settings: Settings
     build: Build | None
     model: Path
+    """Its file, or before its download a header file."""
     load: Load
     hardware: Hardware
     remarks: tuple[Finding, ...]
@@ -290,7 +304,7 @@ class Workload:
 
 
 def workload_of(settings: Settings, machine: Machine, build: Build | None) -> Workload:
-    model = model_path(settings)
+    files = files_of(settings)
     hardware, remarks = hardware_of(settings, machine, build)
-    load = load_of(settings, hardware.devices, rules_of(build))
-    return Workload(settings, build, model, load, hardware, tuple(remarks), machine.from_file)
+    load = load_of(settings, files, hardware.devices, rules_of(build))
+    return Workload(settings, build, files.model, load, hardware, tuple(remarks), machine.from_file)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
-from llamakiln.fitting.loads import from_the_hub
+from llamakiln.fitting.files import downloaded_model, environment_of, files_of
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import gpus_used, hardware_of, with_workers, worker_fault
+from llamakiln.hub.listing import endpoint_in
 from llamakiln.launch import gpu_checks
 from llamakiln.launch.editing import check_exposure, check_overridden
 from llamakiln.launch.feature_checks import check_features
@@ -18,15 +19,15 @@ from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
-from llamakiln.models.library import is_repository
 from llamakiln.models.model import Model, projector_mismatch, read_model
+from llamakiln.models.repository import is_repository
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import key_files_of, read_keys, read_secret_env
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, stray_variables
 from llamakiln.store.abilities import flags_of, knows_architecture
 from llamakiln.store.manifest import Build
-from llamakiln.toolbox.text import listed
+from llamakiln.toolbox.text import listed, size
 
 
 @dataclass
@@ -51,8 +52,7 @@ def check_files(settings: Settings, build: Build) -> Files:
     files.findings += _other_files(settings)
     to_download = [one for one in files.findings if one.cause == "model-not-downloaded"]
     # Through a mirror that speaks plain HTTP, any build can download.
-    hub = {**os.environ, **settings.env}
-    over_http = (hub.get("MODEL_ENDPOINT") or hub.get("HF_ENDPOINT", "")).startswith("http:")
+    over_http = endpoint_in(environment_of(settings)).startswith("http:")
     files.findings += check_features(
         settings, build, will_download=bool(to_download) and not over_http
     )
@@ -76,11 +76,17 @@ def _from_hub(settings: Settings, files: Files) -> Path | None:
         fix = "Write it as owner/name, or owner/name:Q4_K_M."
         files.findings.append(error("profile-invalid", message, fix))
         return None
-    if path := from_the_hub(settings):
+    if path := downloaded_model(settings):
         return path
-    message = f"The server will download {repository} first, so the model could not be checked."
-    files.findings.append(note("model-not-downloaded", message))
-    return None
+    try:
+        header = files_of(settings).model
+        how_much = f": {size(read_model(header).size_bytes)}"
+    except KilnError:
+        header, how_much = None, ", so the model could not be checked"
+    message = f"The server will download {repository} first{how_much}."
+    beforehand = Fix.by("get-model", "Or download it beforehand.", repository)
+    files.findings.append(note("model-not-downloaded", message, beforehand))
+    return header
 
 
 def _other_files(settings: Settings) -> Iterator[Finding]:
@@ -125,7 +131,7 @@ def _unloadable(model: Model, build: Build) -> Finding | None:
         return error(
             "model-arch-unknown",
             f"Build {build.name} does not know {model.architecture}, "
-            f"the architecture of {model.path.name}.",
+            f"the architecture of {model.stem}.",
             Fix.by("upgrade", "Make a newer build.", model=model.path),
         )
     return None

@@ -10,11 +10,10 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
-from llamakiln.models.library import downloaded, is_repository
 from llamakiln.models.model import Model, read_model
+from llamakiln.models.repository import is_repository
 from llamakiln.profiles.file import normal_key
 from llamakiln.profiles.profile import DEFAULTS, KEYS, TOP_KEYS, Profile, nearest_key
-from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.server.launch import is_loopback
 from llamakiln.store.builds import CURRENT, get_build
 from llamakiln.toolbox.files import user_path
@@ -74,15 +73,6 @@ def with_arguments(profile: Profile, words: Sequence[str]) -> Profile:
     if any(not word.startswith("/") and os.path.isfile(word) for word in words):  # noqa: PTH113
         profile = profile.replace(cwd=str(user_path(".")))
     return profile.with_keys(key for key in TOP_KEYS if key in replaced)
-
-
-def profile_or_model(typed: str) -> tuple[str | None, Profile]:
-    """A saved profile with its name, or else a bare model. A file of that name wins."""
-    path = user_path(typed)
-    if not path.is_file() and typed in profile_names():
-        return typed, load_profile(typed)
-    model = path if path.exists() else downloaded(typed) or path
-    return None, Profile().changed(model=str(model))
 
 
 def readable_model(typed: str | None) -> str | None:

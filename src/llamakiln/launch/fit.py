@@ -3,8 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from llamakiln.findings import BadInput, Refused
+from llamakiln.findings import BadInput, KilnError, Refused, error
 from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
+from llamakiln.fitting.files import downloaded_model, files_of
 from llamakiln.fitting.memory import last_measured
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import (
@@ -14,6 +15,8 @@ from llamakiln.fitting.workload import (
     usable_gpus,
     with_workers,
 )
+from llamakiln.hub.listing import names_a_repository
+from llamakiln.launch.ahead import profile_for, read_ahead
 from llamakiln.launch.speed_checks import check_speed
 from llamakiln.llamacpp.settings import as_written
 from llamakiln.llamacpp.translation import for_the_newest
@@ -21,11 +24,15 @@ from llamakiln.llamacpp.values import number_from
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import cuda_order, order_assumed, possible_orders
 from llamakiln.models.fit import Preference
+from llamakiln.models.header_files import is_header_file
+from llamakiln.models.repository import is_repository
 from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.server.preparing import arguments_for
 from llamakiln.store.builds import build_if_any
 from llamakiln.store.manifest import Build
-from llamakiln.toolbox.text import counted, listed
+from llamakiln.toolbox.files import user_path
+from llamakiln.toolbox.text import counted, listed, without_credentials
 
 PREFERENCES: dict[Preference, str] = {
     "speed": "fastest",
@@ -38,6 +45,39 @@ _THE_CACHE: tuple[Kept, ...] = ("cache_type",)
 class FitChoice(NamedTuple):
     title: str
     fit: Fit
+
+
+def profile_or_model(typed: str) -> tuple[str | None, Profile]:
+    """A saved profile with its name, or else a bare model. A file of that name wins."""
+    path = user_path(typed)
+    if not path.is_file() and typed in profile_names():
+        return typed, load_profile(typed)
+    bare = Profile().changed(model=str(path))
+    if path.exists() or not names_a_repository(typed):
+        return None, bare
+    try:
+        remote = profile_for(typed)
+        if not downloaded_model(remote.settings):
+            # A mistyped path is not for the hub to hear.
+            if is_repository(typed) and ":" not in typed and path.parent.is_dir():
+                return None, bare
+            read_ahead(remote)
+            return None, remote
+    except KilnError as failure:
+        shown = without_credentials(typed)
+        message = f"{shown} is not a file on this machine, and the hub did not give its header."
+        raise BadInput.of([error("model-file-missing", message), *failure.findings]) from None
+    model, projector, _ = files_of(remote.settings)
+    here = projector and not is_header_file(projector)
+    return None, Profile().changed(model=str(model), mmproj=str(projector) if here else None)
+
+
+def _read_ahead_to_fit(profile: Profile) -> None:
+    try:
+        read_ahead(profile)
+    except KilnError as failure:
+        message = f"{profile.value('hf')} has not been downloaded, and its header was not read."
+        raise BadInput.of([error("model-not-downloaded", message), *failure.findings]) from None
 
 
 def fit_choices(name: str, profile: Profile, described: Machine | None = None) -> list[FitChoice]:
@@ -87,6 +127,7 @@ def fit_now(
     with_choices: bool = True,
 ) -> Fit:
     """Choose what is not in `keep`. Without a name, the profile stands for a bare model."""
+    _read_ahead_to_fit(profile)
     build = build_if_any(profile.build)
     machine = with_workers(machine_for(name, described), profile.settings, build)
     asked = profile if name else _for_a_bare_model(profile, machine, build)

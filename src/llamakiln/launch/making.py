@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from llamakiln.findings import BadInput, Finding, Fix, Refused, note
 from llamakiln.fitting.choosing import Fitting, Kept, given_settings
-from llamakiln.fitting.workload import machine_for
-from llamakiln.llamacpp import options
+from llamakiln.fitting.files import files_of
+from llamakiln.fitting.workload import machine_alone, machine_for
+from llamakiln.launch.ahead import try_reading_ahead
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import with_projector
 from llamakiln.models.model import read_model
@@ -22,21 +23,31 @@ if TYPE_CHECKING:
 
 
 def propose(
-    profile: Profile, described: Machine | None = None, given: Collection[str] = ()
+    profile: Profile,
+    described: Machine | None = None,
+    given: Collection[str] = (),
+    *,
+    alone: bool = False,
 ) -> tuple[Profile, list[Finding]]:
-    """A new profile, fitted to the machine, and what that had to give up. `given` keys stay."""
-    machine = machine_for(None, described)
+    """A new profile, fitted to the machine, and what that had to give up. `given` keys stay.
+
+    `alone` fits it to the memory that it will have once our running servers are stopped.
+    """
+    machine = machine_alone(described)[0] if alone else machine_for(None, described)
     if not machine.from_file and "port" not in given:
         settings = profile.settings
         profile = profile.changed(
             port=free_port_from(settings.host, settings.port) or settings.port
         )
-    path = profile.settings.file(options.MODEL)
-    if not path:  # a repository's size is not known yet, so llama.cpp fits it at launch
-        return profile, []
-    model = with_projector(read_model(path))
-    if model.projector and not profile.value("mmproj"):
-        profile = profile.changed(mmproj=str(model.projector))
+    unread = try_reading_ahead(profile)
+    try:
+        path = files_of(profile.settings).model
+    except BadInput:  # its size is not known, so llama.cpp fits it at launch
+        return profile, unread
+    model = read_model(path)
+    if profile.value("model") and not profile.value("mmproj"):
+        projector = with_projector(model).projector
+        profile = profile.changed(mmproj=str(projector)) if projector else profile
     if profile.context and model.trained_context and "context" not in given:
         longest = model.trained_context * max(profile.parallel or 1, 1)
         profile = profile.changed(context=min(profile.context, longest))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.files import files_of
 from llamakiln.fitting.memory import (
     Preset,
     as_launched,
@@ -51,7 +51,7 @@ def outlook_of(profile: Profile, machine: Machine, *, probe: bool) -> Outlook:
     build = readable_build(profile.build)
     outlook = Outlook(build)
     try:
-        outlook = replace(outlook, model=read_model(model_path(profile.settings)))
+        outlook = replace(outlook, model=read_model(files_of(profile.settings).model))
         return replace(
             outlook,
             estimate=estimate_profile(profile, machine, build, probe=probe),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from llamakiln import diagnose
@@ -24,10 +24,12 @@ from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.memory import as_launched, record_measured
 from llamakiln.fitting.speed import expected_of, timing_orders
 from llamakiln.fitting.workload import held_by, machine_for, with_workers
+from llamakiln.launch.ahead import try_reading_ahead, why_offline
 from llamakiln.launch.checks import preflight
 from llamakiln.launch.speed_checks import check_speed
+from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
-from llamakiln.models.library import download_folders, is_repository
+from llamakiln.models.hub_cache import bytes_arriving
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import guard_secrets, keep_secrets, load_profile
 from llamakiln.server import servers
@@ -93,8 +95,12 @@ def check_launch(
     *,
     build: Build | None = None,
     machine: Machine | None = None,
+    ask_hub: bool = False,
 ) -> CheckedLaunch:
-    """The exact launch and what stands in its way. `profile` may hold edits not yet saved."""
+    """The exact launch and what stands in its way. `profile` may hold edits not yet saved.
+
+    With `ask_hub`, a model that has yet to be downloaded is checked by its header.
+    """
     guard_secrets(name)
     profile = profile or load_profile(name)
     build = build or get_build(profile.build)
@@ -102,7 +108,12 @@ def check_launch(
         servers.working_folder(profile.settings)
     planned = prepare_launch(name, profile, build)
     machine = machine or machine_for(name)
-    findings = (*preflight(planned, profile, build, machine), *failures_here(build, machine, name))
+    unread = try_reading_ahead(profile) if ask_hub else []
+    findings = (
+        *unread,
+        *preflight(planned, profile, build, machine),
+        *failures_here(build, machine, name),
+    )
     if not errors_in(findings):
         findings = (*findings, *check_speed(name, profile, machine, build))
     return CheckedLaunch(planned, profile, build, worst_first(findings))
@@ -127,12 +138,13 @@ def launch(
     guard_secrets(name)
     launched = profile or load_profile(name)
     machine = with_workers(machine_for(name), launched.settings, build or get_build(launched.build))
-    prepared = check_launch(name, profile, build=build, machine=machine)
+    prepared = check_launch(name, profile, build=build, machine=machine, ask_hub=True)
     if replace_running:
         others = (one for one in prepared.findings if one.cause != "already-running")
         prepared = replace(prepared, findings=tuple(others))
     if not (prepared.ok or force):
         raise advise_server(name, machine, prepared.refusal(), profile=profile, build=build)
+    prepared = _offline_if_need_be(prepared)
     findings = [finding.as_warning() for finding in prepared.findings]
     tell = on_finding or (lambda _: None)
     for finding in findings:
@@ -160,6 +172,13 @@ def launch(
     return Started(server, tuple(findings), _measure(server, prepared, machine))
 
 
+def _offline_if_need_be(prepared: CheckedLaunch) -> CheckedLaunch:
+    if not (reason := why_offline(prepared.profile.settings, prepared.build)):
+        return prepared
+    offline = prepared.launch.replace(argv=(*prepared.launch.argv, options.OFFLINE.flag))
+    return replace(prepared, launch=offline, findings=(*prepared.findings, reason))
+
+
 def _start(prepared: CheckedLaunch, machine: Machine) -> Server:
     planned, timings = prepared.launch, None
     with contextlib.suppress(KilnError):  # a model that has yet to be downloaded
@@ -178,7 +197,7 @@ def _ready(
     on_progress(loading)
     repository = prepared.profile.value("hf")
     while repository and server.state == "loading" and not (cancel and cancel.is_set()):
-        arrived = bytes_arriving(repository, os.environ | prepared.launch.env)
+        arrived = bytes_arriving(repository.partition(":")[0], os.environ | prepared.launch.env)
         news = loading if arrived is None else f"Downloading {repository}: {size(arrived)} so far"
         if news != told:
             on_progress(told := news)
@@ -224,18 +243,3 @@ def _troubles(name: str) -> Iterator[KilnError]:
         yield advise_server(name, machine, prepared.refusal())
     if last_run := latest_failure(name, machine):
         yield last_run
-
-
-def bytes_arriving(repository: str, environment: Mapping[str, str]) -> int | None:
-    """The size of the repository's unfinished files, or None while there are none."""
-    if not is_repository(repository):
-        return None
-    owner, _, name = repository.partition(":")[0].partition("/")
-    sizes = []
-    for folder in download_folders(environment):
-        for start in (f"models--{owner}--{name}/**/", f"{owner}_{name}_"):
-            with contextlib.suppress(OSError):  # a file is renamed the moment it is whole
-                sizes += [
-                    file.stat().st_size for file in folder.glob(f"{start}*.downloadInProgress")
-                ]
-    return sum(sizes) if sizes else None

@@ -151,6 +151,7 @@ DRAFT_REPOSITORY = Option(
 
 # Other places that a model can come from.
 REPOSITORY_FILE = Option("-hff --hf-file", text, "HF_FILE")
+OFFLINE = Option("--offline", switch, "OFFLINE")
 MODEL_URL = Option("-mu --model-url", text, "MODEL_URL")
 DOCKER_REPOSITORY = Option("-dr --docker-repo", text, "DOCKER_REPO")
 MODELS_FOLDER = Option("--models-dir", text, "MODELS_DIR", is_path=True)

@@ -63,6 +63,11 @@ class Table:
         self._kind_of = [self._kinds.setdefault(one, len(self._kinds)) for one in layers]
         self.on_card = functools.cache(self._on_card)
 
+    def must_stay(self, on_host: int, *, spills: bool) -> float:
+        """The bytes that are left for the cards, at the least."""
+        spillable = self.spillable[-1] - self.spillable[on_host] if spills else 0
+        return self.sizes[-1] - self.sizes[on_host] - spillable
+
     def _price(self, layer: Layer | None, card: Specs | None, parts: Parts) -> float:
         return turn_seconds(self._prices.layer(layer, card, parts)) if parts else 0
 
@@ -167,19 +172,18 @@ class Division:
             return range(cut - _REACH * stride, cut + _REACH * stride + 1, stride)
 
         best = {cut: (self._on_host(cut), [cut]) for cut in near(cuts[0]) if cut in on_host}
-        last = len(self._cards) - 1
+        last, held = len(self._cards) - 1, self._held
         for at in range(last + 1):
-            fewest = at in (0, last)
-            stops = [self._layers] if at == last else near(cuts[at + 1])
-            best = {
-                stop: min(
-                    (cost + self._held(at, start, stop), [*before, stop])
-                    for start, (cost, before) in best.items()
-                    if start + fewest <= stop
-                )
-                for stop in stops
-                if min(best) + fewest <= stop <= self._layers
-            }
+            fewest, starts, best = at in (0, last), best, {}
+            for stop in [self._layers] if at == last else near(cuts[at + 1]):
+                ways = [
+                    (cost + held(at, start, stop), before)
+                    for start, (cost, before) in starts.items()
+                    if start + fewest <= stop <= self._layers
+                ]
+                if ways:
+                    cost, before = min(ways)
+                    best[stop] = cost, [*before, stop]
         return best[self._layers][1]
 
     def _on_host(self, layers: int) -> float:

@@ -16,7 +16,8 @@ Preference = Literal["speed", "balanced", "context"]
 
 SMALLEST_CONTEXT = 4096
 _WORKING_CONTEXT = 8192
-_AGENT_CONTEXTS = (32_768, 49_152, 65_536)
+AGENT_CONTEXT = 32_768
+_AGENT_CONTEXTS = (AGENT_CONTEXT, 49_152, 65_536)
 """For each slot. A coding agent needs the first, and the others are taken when they come cheap."""
 _CONTEXT_STEP, _LONG_STEP = 1024, 8192
 _DEEPEST_PRICED = 16_384
@@ -141,10 +142,14 @@ class Fitter:
     def _batched(self, load: Load, place: Callable[[Search], Placed | None]) -> Placed | None:
         """A larger micro-batch reads prompts faster, and takes memory from the weights."""
         found: list[tuple[float, Placed]] = []
-        for batched in self._batches(load):
+        batches = self._batches(load)
+        for batched in batches:
             if not (placed := place(self._search(batched))):
                 break
             found.append((self._turn(placed), placed))
+            for_free = replace(placed, load=placed.load.having(ubatch=batches[-1].setup.ubatch))
+            if self._turn(for_free) * NO_GAIN > min(seconds for seconds, _ in found):
+                break  # even if it took no memory, the largest would gain nothing
         least = min((seconds for seconds, _ in found), default=0)
         return next((placed for seconds, placed in found if seconds <= least * NO_GAIN), None)
 

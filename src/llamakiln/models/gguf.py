@@ -1,13 +1,15 @@
 """The header of one GGUF file. Weights are never read, and a vocabulary is only stepped over."""
 
 import bisect
+import contextlib
 import math
 import os
 import stat
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from llamakiln.findings import BadInput, Fix
 from llamakiln.models.tensor_types import TENSOR_TYPES
@@ -19,7 +21,9 @@ MAX_TENSORS = 131_072
 MAX_STRINGS = 4_000_000
 _MAX_NAME_BYTES = 4096
 _KEPT_ITEMS = 1024  # a value for each layer is kept; a value for each token is not
-_FIRST_READ = 256 * 1024
+_SMALLEST_READ, _LARGEST_READ = 128 * 1024, 16 * MIB
+_USUAL_STRING = 18  # bytes for a token or a merge, with its length
+_SAMPLE = 256
 
 _STRING, _ARRAY = 8, 9
 _NUMBER_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -45,6 +49,13 @@ class Skipped:
 class Header:
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
+    file_bytes: int
+
+
+ReadAt = Callable[[int, int], bytes]
+"""From an offset and a count to those bytes of a file."""
+Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
+"""Long lists of strings met before: from their count and start to their length and ending."""
 
 
 class _Damaged(Exception):
@@ -56,48 +67,84 @@ class _CutShort(Exception):
 
 
 class _Cursor:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._strings = 0
-        self.file_size = os.fstat(file.fileno()).st_size
-        self.data = bytearray(file.read(_FIRST_READ))
-        self.at = 0
+    """Reads a file through a window, so that what is stepped over need not be fetched."""
 
-    def _reach(self, end: int) -> None:
-        if end <= len(self.data):
-            return
+    def __init__(self, read_at: ReadAt, file_size: int, vocabularies: Vocabularies) -> None:
+        self._read_at, self._vocabularies, self.file_size = read_at, vocabularies, file_size
+        self._window, self._window_start = b"", 0
+        self._strings = self.at = 0
+
+    def _check_end(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:
             raise _Damaged(f"its header claims to be over {size(MAX_HEADER_BYTES)} long")
-        if end <= self.file_size:
-            self.data += self._file.read(max(end - len(self.data), len(self.data)))
-        if end > len(self.data):
+        if end > self.file_size:
             raise _CutShort
 
-    def skip(self, count: int) -> int:
-        start, self.at = self.at, self.at + count
-        self._reach(self.at)
-        return start
+    def _reach(self, count: int, likely: int = 0) -> int:
+        """The cursor's place in a window that holds `count` more bytes."""
+        place = self.at - self._window_start
+        if place >= 0 and place + count <= len(self._window):
+            return place
+        self._check_end(self.at + count)
+        held = self._window[place:] if place >= 0 else b""
+        wanted = max(count, _SMALLEST_READ, min(likely, _LARGEST_READ))
+        start, end = self.at + len(held), min(self.at + wanted, self.file_size)
+        self._window, self._window_start = held + self._read_at(start, end - start), self.at
+        if len(self._window) < count:
+            raise _CutShort
+        return 0
+
+    def skip(self, count: int) -> None:
+        self.at += count
+        self._check_end(self.at)
+
+    def peek(self, most: int) -> bytes:
+        place = self._reach(min(most, self.file_size - self.at))
+        return self._window[place : place + most]
+
+    def take(self, count: int) -> bytes:
+        place = self._reach(count)
+        self.at += count
+        return self._window[place : place + count]
 
     def numbers(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack_from(f"<{layout}", self.data, self.skip(struct.calcsize(f"<{layout}")))
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def string(self, limit: int = MAX_HEADER_BYTES) -> str:
         (length,) = self.numbers("Q")
         _check_count(length, limit, "bytes in one string")
-        return self.data[self.skip(length) : self.at].decode(errors="replace")
+        return self.take(length).decode(errors="replace")
 
     def skip_strings(self, count: int) -> None:
-        """The one hot loop: a large vocabulary and its merges are most of a million strings."""
+        """A model's quants share their vocabulary, so its end is looked for where it was before."""
         self._strings += count
         _check_count(self._strings, MAX_STRINGS, "strings")
-        data, at, length_at = self.data, self.at, _LENGTH.unpack_from
-        for _ in range(count):
-            try:
-                at += 8 + length_at(data, at)[0]
-            except (struct.error, OverflowError):
-                self._reach(at + 8)
-                at += 8 + length_at(data, at)[0]
-        self.skip(at - self.at)
+        if count <= _KEPT_ITEMS:
+            return self._walk_strings(count)
+        start, which = self.at, (count, self.peek(_SAMPLE))
+        length, ending = self._vocabularies.get(which, (0, b""))
+        if ending and start + length <= self.file_size and self._end_at(start + length) == ending:
+            return None
+        self.at = start
+        self._walk_strings(count)
+        self._vocabularies[which] = self.at - start, self._end_at(self.at)
+        return None
+
+    def _end_at(self, end: int) -> bytes:
+        self.at = end - _SAMPLE
+        return self.take(_SAMPLE)
+
+    def _walk_strings(self, left: int) -> None:
+        """The one hot loop: a large vocabulary and its merges are most of a million strings."""
+        length_at = _LENGTH.unpack_from
+        while left:
+            place = first = self._reach(8, likely=left * _USUAL_STRING)
+            window = self._window
+            with contextlib.suppress(struct.error, OverflowError):  # the window's end
+                while left:
+                    place += 8 + length_at(window, place)[0]
+                    left -= 1
+            self.skip(place - first)
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -155,11 +202,20 @@ def read_header(path: Path) -> Header:
     file_size = file_status(path).st_size
     try:
         with path.open("rb") as file:
-            cursor = _Cursor(file)
-            _check_kind(path, bytes(cursor.data[:64]))
-            return _parse(cursor)
+            descriptor = file.fileno()
+            return parse_header(path, file_size, lambda at, n: os.pread(descriptor, n, at), {})
     except OSError as failure:
         raise _unreadable(path, failure) from None
+
+
+def parse_header(
+    path: PurePath, file_size: int, read_at: ReadAt, vocabularies: Vocabularies
+) -> Header:
+    """Of a file that may be anywhere. `path` only names it, and `vocabularies` is added to."""
+    cursor = _Cursor(read_at, file_size, vocabularies)
+    try:
+        _check_kind(path, cursor.peek(64))
+        return _parse(cursor)
     except _Damaged as damage:
         raise bad_model(f"{path} is damaged: {damage}.") from None
     except _CutShort as cut:
@@ -170,7 +226,7 @@ def read_header(path: Path) -> Header:
         raise bad_model(f"{path} is truncated.", fix, evidence) from None
 
 
-def _check_kind(path: Path, start: bytes) -> None:
+def _check_kind(path: PurePath, start: bytes) -> None:
     if not start.startswith(b"GGUF"):
         what, fix = _instead_of_gguf(start)
         raise bad_model(f"{path} is {what}, not a GGUF model.", fix)
@@ -214,7 +270,7 @@ def _parse(cursor: _Cursor) -> Header:
     if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
         raise _Damaged("its alignment is not a power of two")
     data_start = cursor.at + -cursor.at % alignment
-    return Header(metadata, _sized(entries, data_start, cursor.file_size))
+    return Header(metadata, _sized(entries, data_start, cursor.file_size), cursor.file_size)
 
 
 _Entry = tuple[str, tuple[int, ...], int, int]

@@ -1,24 +1,21 @@
-"""The models on this machine, and where other programs keep those that they download."""
+"""The models on this machine."""
 
 import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamakiln import paths
 from llamakiln.findings import BadInput, Finding, KilnError
+from llamakiln.models.hub_cache import download_folders
 from llamakiln.models.model import Model, Stamp, projector_mismatch, read_model, shard_paths, stamps
 from llamakiln.toolbox import preferences
 from llamakiln.toolbox.documents import try_read, try_write
 from llamakiln.toolbox.files import user_path
 from llamakiln.values import Value
-
-_REPOSITORY = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?::(?P<tag>[\w.-]+))?")
-_DEFAULT_TAGS = ("Q4_K_M", "Q8_0", "")
-_COMPANIONS = ("mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-")
 
 _MAX_DEPTH = 8
 _NEVER_MODELS = {"blobs", "node_modules", "site-packages", "__pycache__"}
@@ -26,89 +23,8 @@ _PRECISIONS = ("F16", "BF16", "Q8_0", "F32")
 _NOT_A_NAME = re.compile(r"mmproj|model|gguf|ud|b?f\d+|i?q\d|[kmsl01]|x+[sl]")
 
 
-def is_repository(text: str) -> bool:
-    """Whether this reads as owner/name or owner/name:QUANT, and not as a model's path."""
-    return bool(_REPOSITORY.fullmatch(text)) and not text.lower().endswith(".gguf")
-
-
-def download_folders(environment: Mapping[str, str] = os.environ) -> list[Path]:
-    """The Hugging Face and llama.cpp caches, in the order that llama.cpp prefers them."""
-    cache = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    named = (
-        ("LLAMA_CACHE", ""),
-        ("HF_HUB_CACHE", ""),
-        ("HUGGINGFACE_HUB_CACHE", ""),
-        ("HF_HOME", "hub"),
-    )
-    folders = [Path(environment[name], below) for name, below in named if environment.get(name)]
-    usual = [cache / "huggingface/hub", Path.home() / ".cache/huggingface/hub", cache / "llama.cpp"]
-    return list(dict.fromkeys([*folders, *usual]))
-
-
 def lm_studio_folders() -> list[Path]:
     return [Path.home() / ".lmstudio/models", Path.home() / ".cache/lm-studio/models"]
-
-
-def _files_of(repository: str, environment: Mapping[str, str]) -> list[tuple[str, Path]]:
-    """Those that have been downloaded, each with its path within the repository."""
-    wanted = _REPOSITORY.fullmatch(repository)
-    if not wanted:
-        return []
-    files = []
-    flat = f"{wanted['owner']}_{wanted['name']}_"  # as older builds keep them
-    for folder in download_folders(environment):
-        snapshots = folder.glob(f"models--{wanted['owner']}--{wanted['name']}/snapshots/*")
-        for snapshot in sorted(snapshots, key=lambda one: (not _is_main(one), one)):
-            found = sorted(snapshot.glob("**/*.gguf"))
-            files += [(str(file.relative_to(snapshot)), file) for file in found]
-        found = sorted(folder.glob(f"{flat}*.gguf"))
-        files += [(file.name.removeprefix(flat), file) for file in found]
-    return files
-
-
-def _is_main(snapshot: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return (snapshot.parents[1] / "refs/main").read_bytes().strip() == snapshot.name.encode()
-    return False
-
-
-def downloaded(
-    repository: str, environment: Mapping[str, str] = os.environ, file: str | None = None
-) -> Path | None:
-    """What `-hf owner/name:QUANT` would load, or else its named file, if it is here already."""
-    files = _files_of(repository, environment)
-    if file:
-        return next((path for name, path in files if name in (file, file.replace("/", "_"))), None)
-    models = [
-        (name, path)
-        for name, path in files
-        if shard_paths(path)[0] == path and not any(word in Path(name).name for word in _COMPANIONS)
-    ]
-    wanted = repository.partition(":")[2]
-    for tag in (wanted,) if wanted else _DEFAULT_TAGS:
-        for name, path in models:
-            if not tag or re.search(rf"(^|[-./]){re.escape(tag)}[.-]", name, re.IGNORECASE):
-                return path
-    return None
-
-
-def downloaded_projector(
-    repository: str, model: Path, environment: Mapping[str, str] = os.environ
-) -> Path | None:
-    """The one that `-hf` loads with this model: the nearest at or above it, and then in bits."""
-    above = [
-        path
-        for name, path in _files_of(repository, environment)
-        if "mmproj" in name and path.parent in model.parents
-    ]
-    return min(
-        above, key=lambda path: (-len(path.parts), abs(_bits(path) - _bits(model))), default=None
-    )
-
-
-def _bits(file: Path) -> int:
-    found = re.findall(r"(?i)[-._](?:I?Q|B?F|MXFP)([0-9]{1,2})(?![0-9])", file.name)
-    return int(found[-1]) if found else 0
 
 
 class _Entry(Value):

@@ -4,10 +4,13 @@ import functools
 import math
 import re
 from collections import Counter
-from pathlib import Path
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from llamakiln.findings import BadInput, Finding, error, warning
 from llamakiln.models.gguf import Header, bad_model, file_status, read_header
+from llamakiln.models.header_files import is_header_file, read_header_file
 from llamakiln.models.tensor_types import FILE_TYPES
 from llamakiln.toolbox.text import listed, plain
 from llamakiln.values import Value
@@ -16,11 +19,12 @@ _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf",
 _MAX_SHARDS = 1024
 
 Stamp = tuple[int, int]
+P = TypeVar("P", bound=PurePath)
 
 
 class Model(Value):
     path: Path
-    """What llama.cpp is given: the file, or the first shard."""
+    """What llama.cpp is given: the file, or the first shard. Before a download, a header file."""
     files: tuple[Path, ...]
     name: str
     architecture: str
@@ -46,11 +50,15 @@ class Model(Value):
     @property
     def stem(self) -> str:
         """The file's name without its ending and shard number."""
-        shard = _SHARD.fullmatch(self.path.name)
-        return plain(shard["stem"] if shard else self.path.stem)
+        return plain(stem_of(self.path))
 
 
-def shard_paths(path: Path) -> tuple[Path, ...]:
+def stem_of(path: PurePath) -> str:
+    shard = _SHARD.fullmatch(path.name)
+    return shard["stem"] if shard else path.stem
+
+
+def shard_paths(path: P) -> tuple[P, ...]:
     """Every file of the set that `path` is named as a part of, in order."""
     shard = _SHARD.fullmatch(path.name)
     if not shard or not 1 <= int(shard["number"]) <= int(shard["count"]) <= _MAX_SHARDS:
@@ -81,6 +89,8 @@ def whole_header(path: Path) -> Header:
 
 @functools.lru_cache(maxsize=16)
 def _whole_header(path: Path, _stamps: tuple[Stamp | None, ...]) -> Header:
+    if is_header_file(path):
+        return read_header_file(path)
     first = read_header(path)
     count, files = whole_number(first, "split.count") or 1, shard_paths(path)
     if count == 1:
@@ -98,11 +108,16 @@ def _whole_header(path: Path, _stamps: tuple[Stamp | None, ...]) -> Header:
             "Download the rest into the same folder.",
             f"Not found: {listed(missing[:3])}{'…' if len(missing) > 3 else ''}",
         )
-    tensors = (*first.tensors, *(t for file in files[1:] for t in read_header(file).tensors))
+    return joined(path, [first, *map(read_header, files[1:])])
+
+
+def joined(path: PurePath, shards: Sequence[Header]) -> Header:
+    first, tensors = shards[0], tuple(tensor for shard in shards for tensor in shard.tensors)
     expected = whole_number(first, "split.tensors.count") or len(tensors)
-    if not len(tensors) == len({tensor.name for tensor in tensors}) == expected:
+    is_whole = len(tensors) == len({tensor.name for tensor in tensors}) == expected
+    if not is_whole or len(shards) != (whole_number(first, "split.count") or 1):
         raise bad_model(f"The shards of {path} do not belong together.", "Download them again.")
-    return Header(first.metadata, tensors)
+    return Header(first.metadata, tensors, sum(shard.file_bytes for shard in shards))
 
 
 def whole_number(header: Header, key: str) -> int | None:
@@ -137,7 +152,7 @@ def _describe(path: Path, header: Header) -> Model:
         name=plain(str(header.metadata.get("general.name") or path.stem))[:200],
         architecture=plain(architecture)[:200],
         quantisation=FILE_TYPES.get(-1 if file_type is None else file_type) or "".join(types[:1]),
-        size_bytes=sum(file_status(file).st_size for file in files),
+        size_bytes=header.file_bytes,
         parameters=sum(math.prod(tensor.shape) for tensor in header.tensors),
         trained_context=whole_number(header, f"{architecture}.context_length"),
         layers=whole_number(header, f"{architecture}.block_count"),

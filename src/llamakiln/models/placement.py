@@ -147,32 +147,39 @@ class Moves(NamedTuple):
 
 
 def loaded_tensors(shape: Shape, moves: Moves) -> Iterator[Placed]:
-    unused = range(0) if moves.mtp else range(shape.trunk, len(shape.layers))
+    moved = _moved(shape, moves)
+    for tensor, layer in _loaded(shape, moves.mtp, moves.rules):
+        yield Placed(tensor, layer, moved.get(tensor.name))
+
+
+def _moved(shape: Shape, moves: Moves) -> dict[str, Override]:
+    """By a tensor's name, the first override that matches it."""
     earlier, to_the_host = moves.overrides[: moves.before_moe], Override(EXPERTS, None)
-    matches = [_matched(shape, override.pattern) for override in moves.overrides]
-    experts = _matched(shape, EXPERTS)
-    first = {
-        name: override
-        for override, names in zip(moves.overrides[::-1], matches[::-1], strict=True)
-        for name in names
-    }
-    for tensor, layer in zip(shape.tensors, _layers_of(shape, moves.rules), strict=True):
-        if layer is not None and layer in unused:
-            continue
-        override = first.get(tensor.name)
-        moved = layer is not None and layer < moves.cpu_moe_layers and tensor.name in experts
-        yield Placed(tensor, layer, to_the_host if moved and override not in earlier else override)
+    moved: dict[str, Override] = {}
+    for override in reversed(moves.overrides):
+        moved |= dict.fromkeys(_matched(shape, override.pattern), override)
+    if moves.cpu_moe_layers:
+        experts = _matched(shape, EXPERTS)
+        for tensor, layer in _loaded(shape, moves.mtp, moves.rules):
+            is_counted = (
+                tensor.name in experts and layer is not None and layer < moves.cpu_moe_layers
+            )
+            if is_counted and moved.get(tensor.name) not in earlier:
+                moved[tensor.name] = to_the_host
+    return moved
 
 
 @functools.lru_cache(maxsize=64)
 def _matched(shape: Shape, pattern: str) -> frozenset[str]:
-    search = re.compile(pattern).search
-    return frozenset(tensor.name for tensor in shape.tensors if search(tensor.name))
+    return frozenset(filter(re.compile(pattern).search, (tensor.name for tensor in shape.tensors)))
 
 
 @functools.lru_cache(maxsize=16)
-def _layers_of(shape: Shape, rules: Rules) -> list[int | None]:
-    return [_layer_of(tensor.name, len(shape.layers), rules) for tensor in shape.tensors]
+def _loaded(shape: Shape, mtp: bool, rules: Rules) -> list[tuple[Tensor, int | None]]:
+    """Each with its layer."""
+    unused = range(0) if mtp else range(shape.trunk, len(shape.layers))
+    layers = (_layer_of(tensor.name, len(shape.layers), rules) for tensor in shape.tensors)
+    return [pair for pair in zip(shape.tensors, layers, strict=True) if pair[1] not in unused]
 
 
 def weights_of(shape: Shape, setup: Setup) -> Weights:
@@ -184,16 +191,17 @@ def _weights(shape: Shape, moves: Moves) -> Weights:
     output = len(shape.layers)
     by_layer, largest = [0] * (output + 1), [0] * (output + 1)
     pinned: Counter[str | None] = Counter()
-    largest_on_host = 0
-    for tensor, layer, override in loaded_tensors(shape, moves):
-        if layer is None or override:
-            device = override.device if override else None
-            pinned[device] += tensor.size
-            if layer is not None and layer < output and device is None:
-                largest_on_host = max(largest_on_host, tensor.size)
+    largest_on_host, moved = 0, _moved(shape, moves)
+    for (name, _, _, size), layer in _loaded(shape, moves.mtp, moves.rules):  # a search's hot loop
+        if layer is None or name in moved:
+            device = moved[name].device if name in moved else None
+            pinned[device] += size
+            if layer is not None and layer < output and device is None and size > largest_on_host:
+                largest_on_host = size
         else:
-            by_layer[layer] += tensor.size
-            largest[layer] = max(largest[layer], tensor.size)
+            by_layer[layer] += size
+            if size > largest[layer]:
+                largest[layer] = size
     tied = _tied(shape, moves.overrides)
     return Weights(tuple(by_layer), dict(pinned), tied, tuple(largest[:-1]), largest_on_host)
 
@@ -210,9 +218,13 @@ def _layer_of(name: str, output: int, rules: Rules) -> int | None:
 
 
 def _tied(shape: Shape, overrides: tuple[Override, ...]) -> int:
-    sizes = {tensor.name: tensor.size for tensor in shape.tensors}
     # An override sends both uses of the embeddings to one place, where they are stored once.
     is_moved = any(re.search(override.pattern, "token_embd.weight") for override in overrides)
-    if not shape.family.ties_output or "output.weight" in sizes or is_moved:
-        return 0
-    return sizes.get("token_embd.weight", 0)
+    return 0 if is_moved else _shared_embeddings(shape)
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_embeddings(shape: Shape) -> int:
+    sizes = {tensor.name: tensor.size for tensor in shape.tensors}
+    is_tied = shape.family.ties_output and "output.weight" not in sizes
+    return sizes.get("token_embd.weight", 0) if is_tied else 0

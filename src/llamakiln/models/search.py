@@ -219,6 +219,10 @@ class Search:
         """
         table, best = self._table(lineup), None
         for _ in range(_ATTEMPTS + len(rooms)):
+            if table.must_stay(kind.on_host[-1], spills=kind.spills) > sum(
+                max(r, 0) for r in rooms
+            ):
+                break
             cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
             draft = self._drafted(table, cards, kind)
             is_whole = draft and not (draft.spilled or draft.cuts[0])

@@ -1,8 +1,10 @@
 """Work that may block for good, kept away from whoever needs its answer."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
 
@@ -13,15 +15,15 @@ def in_background(call: Callable[[], T]) -> Future[T]:
     """On a thread that nothing waits for at exit: a wedged driver or server never answers."""
     answer: Future[T] = Future()
     answer.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            answer.set_result(call())
-        except BaseException as failure:
-            answer.set_exception(failure)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=_answer, args=(call, answer), daemon=True).start()
     return answer
+
+
+def _answer(call: Callable[[], T], answer: Future[T]) -> None:
+    try:
+        answer.set_result(call())
+    except BaseException as failure:
+        answer.set_exception(failure)
 
 
 class BackgroundCall(Generic[T]):
@@ -47,3 +49,22 @@ class BackgroundCall(Generic[T]):
             return None
         self._outstanding = None
         return answer.result()
+
+
+@contextlib.contextmanager
+def side_by_side(calls: Sequence[Callable[[], T]], at_once: int) -> Iterator[list[Future[T]]]:
+    """Started in their order. Those that have not begun when the block is left never do."""
+    answers: list[Future[T]] = [Future() for _ in calls]
+    waiting = deque(zip(calls, answers, strict=True))
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _answer(*waiting.popleft())
+
+    for _ in calls[:at_once]:
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        yield answers
+    finally:
+        waiting.clear()

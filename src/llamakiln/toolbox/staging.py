@@ -56,7 +56,7 @@ def _sweep_abandoned(home: Path) -> None:
             folder.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def check_room(place: Path, needed: int, work: str) -> None:
+def check_room(place: Path, needed: int, work: str, fix: Fix | str = "") -> None:
     """`work` starts the sentence, as in "Importing it"."""
     existing = next(folder for folder in (place, *place.parents) if folder.exists())
     free = shutil.disk_usage(existing).free
@@ -64,6 +64,6 @@ def check_room(place: Path, needed: int, work: str) -> None:
         raise Refused(
             "disk-full",
             f"{work} needs {size(needed + _MARGIN)}, and the disk has {size(free)} free.",
-            Fix.by("prune", "Use a larger disk, or free some space."),
+            fix or Fix.by("prune", "Use a larger disk, or free some space."),
             evidence=str(existing),
         )

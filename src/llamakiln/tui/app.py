@@ -229,7 +229,8 @@ class KilnApp(WorkingApp, Working):
             if place.tab:
                 tab = await self.show_tab(place.tab)
                 await tab.loaded()
-                if fix.subject and not tab.select(fix.subject):
+                is_listed = fix.subject and fix.action != "get-model"
+                if is_listed and not tab.select(fix.subject):
                     return  # the key would act on another
                 await tab.loaded()
                 tab.take(fix)

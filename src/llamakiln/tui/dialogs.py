@@ -166,6 +166,10 @@ class Narrowing(Dialog[T], Generic[T]):
         return all(word in text.casefold() for word in self.line.value.casefold().split())
 
     def on_input_submitted(self) -> None:
+        self.submit()
+
+    def submit(self) -> None:
+        """Textual would call a subclass's handler as well as this one's, not instead."""
         self.options.action_select()
 
     async def action_move(self, how: str) -> None:

@@ -34,6 +34,7 @@ PLACES: dict[Action, Place] = {
     "bisect": Place("builds", "B"),
     "compare": Place("builds", "C"),
     "list-models": Place("launch", "n"),
+    "get-model": Place("launch", "g"),
     "list-profiles": Place("launch"),
     "list-starters": Place("launch", "n"),
     "new-profile": Place("launch", "n"),

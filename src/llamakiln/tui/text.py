@@ -1,7 +1,7 @@
 """Text for widgets. Whatever comes from users and programs is shown as it is, never as markup."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.text import Text
@@ -19,6 +19,7 @@ STYLES = {
     "note": "$text-primary",
 }
 MUTED = "$foreground 65%"
+_GAP, _NARROWEST = 2, 8
 _OPTION_NAME = re.compile(r"(?<![^\s'])(--?[A-Za-z][\w-]*=?|[A-Z][A-Z_]+=)")
 
 
@@ -41,6 +42,18 @@ def marked(kind: str, message: object) -> Content:
 
 def lines(parts: Iterable[Content]) -> Content:
     return Content("\n").join(parts)
+
+
+def in_columns(cells: Sequence[str], widths: Sequence[int], room: int) -> Content:
+    """A width below zero aligns to the right, and the one of zero takes what is left."""
+    rest = max(room - sum(map(abs, widths)) - _GAP * (len(widths) - 1), _NARROWEST)
+    shown = (
+        literal(text.replace("\n", " ").rjust(-width)).truncate(
+            abs(width) or rest, ellipsis=True, pad=True
+        )
+        for text, width in zip(cells, widths, strict=True)
+    )
+    return Content(" " * _GAP).join(shown)
 
 
 def finding_body(finding: Finding) -> Content:

@@ -1,6 +1,5 @@
 """Checking a build, from its checksums to real answers, up to the first check that fails."""
 
-import contextlib
 import re
 import signal
 import threading
@@ -18,7 +17,7 @@ from llamakiln.builder.runtimes import runtimes_with
 from llamakiln.cuda import elf, loader
 from llamakiln.cuda.binaries import head_of, is_nvidia_library, read_binary
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, error, errors_in, warning
-from llamakiln.fitting.loads import model_path
+from llamakiln.fitting.files import downloaded_model
 from llamakiln.fitting.workload import gpus_used
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
@@ -353,9 +352,7 @@ class _ModelChecks:
 
     @cached_property
     def _model(self) -> Path | None:
-        with contextlib.suppress(BadInput):  # a repository that has not been downloaded
-            return model_path(self.profile.settings) if self.profile else None
-        return None
+        return downloaded_model(self.profile.settings) if self.profile else None
 
     @property
     def _trial(self) -> Trial | None:

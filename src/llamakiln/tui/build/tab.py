@@ -22,6 +22,7 @@ from llamakiln.builder.preparation import PreparedBuild, dry_run
 from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress, Refitted
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, errors_in
 from llamakiln.machine.model import Machine
+from llamakiln.profiles.saved import profile_names
 from llamakiln.store.builds import current_name
 from llamakiln.store.features import lacks_in_words
 from llamakiln.store.manifest import Build
@@ -351,6 +352,10 @@ class BuildTab(KilnTab):
                 self.tell(message)
 
         self._begin(self.long_work("the build", build, built, self._failed))
+        if not profile_names():
+            self.query_one(
+                LogView
+            ).border_title = "Log · meanwhile, to get a model: press 4, then g"
 
     def _begin(self, job: Job) -> None:
         self._job, self._failure = job, None
@@ -360,6 +365,7 @@ class BuildTab(KilnTab):
 
     def _end(self) -> None:
         self._job = None
+        self.query_one(LogView).border_title = "Log"
         self.tell_app(SetStatus("build"))
         self.refresh_bindings()
 

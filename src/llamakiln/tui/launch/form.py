@@ -11,16 +11,17 @@ from textual.message import Message
 
 from llamakiln.findings import BadInput
 from llamakiln.launch.editing import edits_from, model_edits
+from llamakiln.launch.getting import Order
 from llamakiln.launch.preview import Outlook
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.values import spelled
-from llamakiln.machine.model import Gpu, Machine
+from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import DEFAULTS, Edits, Profile
 from llamakiln.profiles.secrets import api_keys_of, new_key
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.tui.dialogs import Asking
-from llamakiln.tui.launch.pickers import GpuPicker, ModelPicker
+from llamakiln.tui.launch.pickers import GpuPicker, ModelPicker, Picked
 from llamakiln.tui.launch.rows import (
     Row,
     cache_types,
@@ -73,17 +74,24 @@ class ProfileForm(RowList, Asking):
         key: str
         made: bool = False
 
-    def __init__(self, id: str) -> None:
+    @dataclass
+    class Ordered(Message):
+        """A model has to be downloaded before the row can take it."""
+
+        key: str
+        order: Order
+
+    def __init__(self, id: str, machine: Machine) -> None:
         super().__init__(id=id, compact=True)
         self.rows: list[Row] = []
         self.profile = Profile()
         self._untaken: list[Edits] = []
         self._outlook = Outlook()
-        self._gpus: tuple[Gpu, ...] = ()
+        self._machine = machine
 
     def show(self, outlook: Outlook, machine: Machine) -> None:
         """Only rows that changed are redrawn, and the cursor stays on its setting."""
-        self._outlook, self._gpus = outlook, machine.gpus
+        self._outlook, self._machine = outlook, machine
         before, self.rows = self.rows, rows_for(self.profile, outlook, machine)
         names, earlier_names = (
             [(row.key, row.device) for row in rows] for rows in (self.rows, before)
@@ -117,7 +125,9 @@ class ProfileForm(RowList, Asking):
         row = self.rows[place]
         match row.key:
             case "model" | "mmproj" | "draft_model":
-                picker = ModelPicker(row.label, self._outlook.build, projectors=row.key == "mmproj")
+                picker = ModelPicker(
+                    row.label, self._machine, self._outlook.build, projectors=row.key == "mmproj"
+                )
                 self.open(picker, partial(self._take_file, row.key))
             case "build":
                 names = [(name, name) for name in (CURRENT, *build_names())]
@@ -146,13 +156,11 @@ class ProfileForm(RowList, Asking):
             path=key in ("cwd", "api_key_file"),
         )
 
-    def _take_file(self, key: str, choice: Model | str) -> None:
-        if key == "model":
-            self._change(model_edits(choice))
-        elif isinstance(choice, Model):
-            self._change(defaults(key) | {key: str(choice.path)})
+    def _take_file(self, key: str, choice: Picked) -> None:
+        if isinstance(choice, Order):
+            self.post_message(self.Ordered(key, choice))
         else:
-            self._change(defaults(key) | {"draft_hf": choice})
+            self._change(file_edits(key, choice))
 
     def _choose_context(self) -> None:
         def chosen(context: int) -> None:
@@ -175,8 +183,8 @@ class ProfileForm(RowList, Asking):
             else:
                 self._change({"gpus": gpus, "pin_gpus": True, "tensor_split": ()})
 
-        if self._gpus:
-            self.open(GpuPicker(self._gpus, self.profile.gpus), picked)
+        if self._machine.gpus:
+            self.open(GpuPicker(self._machine.gpus, self.profile.gpus), picked)
         else:
             self.tell("This machine has no cards. Backspace clears a profile's own.")
 
@@ -199,6 +207,14 @@ class ProfileForm(RowList, Asking):
         if self.profile.value("api_key_file"):
             choices.insert(0, ("Copy the key", copy))
         self.choose("API key", choices, lambda action: action())
+
+
+def file_edits(key: str, choice: Model | str) -> dict[str, Any]:
+    if key == "model":
+        return model_edits(choice)
+    if isinstance(choice, Model):
+        return defaults(key) | {key: str(choice.path)}
+    return defaults(key) | {"draft_hf": choice}
 
 
 def defaults(key: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from textual.content import Content
 
 from llamakiln.findings import Finding, KilnError
 from llamakiln.launch.editing import PROPOSED, model_edits
+from llamakiln.launch.getting import Got, Order, proposal_for
 from llamakiln.launch.making import propose, save_imported
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import Profile
@@ -19,7 +20,9 @@ from llamakiln.toolbox.files import user_path
 from llamakiln.transfer import importing
 from llamakiln.transfer.importing import Imported, SeveralServers
 from llamakiln.tui.dialogs import Confirm, TextEditor
-from llamakiln.tui.launch.pickers import ModelPicker
+from llamakiln.tui.launch.downloads import Downloads
+from llamakiln.tui.launch.hub import hub_dialog
+from llamakiln.tui.launch.pickers import ModelPicker, Picked
 from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import MUTED, literal
 
@@ -34,13 +37,25 @@ def _starter_line(starter: Starter) -> Content:
     return Content.assemble(f"{starter.name:<14}", summary)
 
 
-def ask_name(tab: KilnTab, wanted: str, then: Callable[[str], object]) -> None:
-    tab.ask("Name the profile", then, value=free_name(wanted.lower()), check=check_new_name)
+def ask_name(tab: KilnTab, wanted: str, then: Callable[[str], object], hint: str = "") -> None:
+    name = free_name(wanted.lower())
+    tab.ask("Name the profile", then, value=name, hint=hint, check=check_new_name)
 
 
-def from_a_model(tab: KilnTab, made: Made) -> None:
+def from_a_model(tab: KilnTab, downloads: Downloads, made: Made, on_hub: str | None = None) -> None:
+    """With `on_hub` it starts there: at that repository, or with nothing at the search."""
+
     def pick(build: Build | None) -> None:
-        tab.open(ModelPicker("A model for the new profile", build), choose_starter)
+        if on_hub is None:
+            tab.open(ModelPicker("A model for the new profile", tab.machine, build), picked)
+        else:
+            tab.open(hub_dialog(on_hub, tab.machine, build), picked)
+
+    def picked(choice: Picked) -> None:
+        if isinstance(choice, Order):
+            downloads.start(choice, partial(_offer_profile, tab, made))
+        else:
+            choose_starter(choice)
 
     def choose_starter(model: Model | str) -> None:
         summary = "Fitted to this machine, for one person."
@@ -62,6 +77,19 @@ def from_a_model(tab: KilnTab, made: Made) -> None:
         )
 
     tab.work(lambda: readable_build(CURRENT), pick)
+
+
+def _offer_profile(tab: KilnTab, made: Made, got: Got) -> None:
+    def offer(proposal: tuple[Profile, list[Finding]]) -> None:
+        profile, findings = proposal
+
+        def save(name: str) -> None:
+            tab.work(lambda: create_profile(name, profile), lambda one: made(name, one, findings))
+
+        hint = f"{got.order.name} is here. This profile is fitted to the machine."
+        ask_name(tab, got.model.stem, save, hint)
+
+    tab.work(lambda: proposal_for(got, tab.machine), offer)
 
 
 def by_importing(tab: KilnTab, made: Made) -> None:

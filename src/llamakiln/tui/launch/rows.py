@@ -16,6 +16,7 @@ from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.values import spelled
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Use
+from llamakiln.models.header_files import is_header_file
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.toolbox.text import MIB, counted, size
@@ -131,6 +132,8 @@ def _model(profile: Profile, outlook: Outlook) -> Row:
     facts = [size(model.size_bytes), model.architecture]
     if model.quantisation.casefold() not in model.stem.casefold():
         facts.insert(0, model.quantisation)
+    if is_header_file(model.path):
+        facts.insert(1, "fetched at launch")
     return Row("model", "Model", model.stem if path else repository, "  ".join(facts))
 
 

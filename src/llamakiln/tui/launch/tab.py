@@ -14,12 +14,15 @@ from textual.widgets import OptionList, Static
 
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
+from llamakiln.fitting.files import downloaded_model
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.editing import edits_from
 from llamakiln.launch.fit import FitChoice, fit_choices
+from llamakiln.launch.getting import Got, Order
 from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, is_doubtful, launch
+from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import (
@@ -41,7 +44,9 @@ from llamakiln.tui.dialogs import Choose, Find, ShowText, TextEditor
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.launch import fitting, new_profile, panes
-from llamakiln.tui.launch.form import ProfileForm
+from llamakiln.tui.launch.downloads import Downloads
+from llamakiln.tui.launch.form import ProfileForm, file_edits
+from llamakiln.tui.launch.hub import hub_dialog
 from llamakiln.tui.launch.panes import LEGEND, MemoryBars, SpeedLine
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.messages import GoTo, ServersChanged, SetStatus
@@ -55,6 +60,7 @@ _SETTLE_SECONDS = 0.3
 _THREE_COLUMNS, _ROOM_FOR_EVERY_ROW = 140, 48
 _FIRST_STEPS = (
     ("n", "Make one for a model, fitted to this machine"),
+    ("g", "Get a model from Hugging Face"),
     ("i", "Import your own command or script"),
 )
 
@@ -97,6 +103,8 @@ class LaunchTab(KilnTab):
         Binding("s", "save", "Save", tooltip="Save your edits"),
         Binding("f", "fit", "Fit", tooltip="Fit for me"),
         Binding("n", "new", "New", tooltip="Make a new profile"),
+        Binding("X", "stop_download", "Stop download", tooltip="Stop a download"),
+        spare_key("g", "get", "Get", "Get a model from Hugging Face"),
         spare_key("i", "import_profile", "Import", "Import a command, script or process"),
         spare_key("c", "command", "Command", "Show and copy the exact command"),
         spare_key("u", "undo", "Undo", "Undo your unsaved edits"),
@@ -128,10 +136,12 @@ class LaunchTab(KilnTab):
         self._last_seen: dict[str, Machine] = {}
         """By profile, what its last checks found: the bars cannot wait for the driver."""
         self._settling: Timer | None = None
-        self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form")
+        self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form", machine)
+        self._downloads = Downloads()
         self._bars, self._speed, self._checks = MemoryBars(), SpeedLine(), FindingsView()
 
     def compose(self) -> ComposeResult:
+        yield self._downloads
         yield EmptyState("No profiles yet.", _FIRST_STEPS)
         with Vertical(id="launch-panes"):
             with Horizontal(id="launch-top"):
@@ -339,6 +349,8 @@ class LaunchTab(KilnTab):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "cancel":
             return self.launching is not None
+        if action == "stop_download":
+            return bool(self._downloads.running)
         if action == "stop":
             return self.name_shown in self.running and not self.launching
         if action in ("save", "undo"):
@@ -380,7 +392,36 @@ class LaunchTab(KilnTab):
         starting.tune(self, self.name_shown, self.profile if edited else None)
 
     def action_new(self) -> None:
-        new_profile.from_a_model(self, self._made)
+        new_profile.from_a_model(self, self._downloads, self._made)
+
+    def action_get(self) -> None:
+        """First what is left to fetch: an interrupted download, or this profile's own model."""
+        settings = self.profile.settings if self.profile else None
+        own = settings and not downloaded_model(settings) and settings[options.REPOSITORY]
+        wanted, self._downloads.interrupted = self._downloads.interrupted, ""
+        if own and not wanted:
+            self.open(hub_dialog(own, self.machine, self.outlook.build), self._take_own_model)
+        else:
+            new_profile.from_a_model(self, self._downloads, self._made, on_hub=wanted)
+
+    def _take_own_model(self, choice: Order | str) -> None:
+        if isinstance(choice, Order):
+            self.on_profile_form_ordered(ProfileForm.Ordered("model", choice))
+        else:
+            self.change(file_edits("model", choice))
+
+    def on_profile_form_ordered(self, ordered: ProfileForm.Ordered) -> None:
+        name = self.name_shown
+
+        def take(got: Got) -> None:
+            if self.select(name):
+                self.change(file_edits(ordered.key, got.model))
+                self.tell(f"{name} now has {got.order.name}. f fits it, and s saves.")
+
+        self._downloads.start(ordered.order, take)
+
+    def action_stop_download(self) -> None:
+        self._downloads.cancel_one()
 
     def action_import_profile(self) -> None:
         new_profile.by_importing(self, self._made)
@@ -508,6 +549,8 @@ class LaunchTab(KilnTab):
 
         def found(choices: list[FitChoice]) -> None:
             self.show_checks()
+            if self.outlook.problem:  # its header may have been read just now
+                self.redraw()
             if (name, profile) == (self.name_shown, self.profile) and self.display:
                 fitting.offer(self, choices, take)
 

@@ -1,0 +1,159 @@
+"""How searches, quants and downloads are printed."""
+
+import contextlib
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from llamakiln.cli import output
+from llamakiln.cli.profile_view import show_saved
+from llamakiln.findings import Finding, KilnError
+from llamakiln.hub.listing import Files, bytes_of
+from llamakiln.hub.repositories import Repository
+from llamakiln.hub.search import Found
+from llamakiln.launch.getting import Got, Order
+from llamakiln.launch.prospects import Judge, Prospect
+from llamakiln.launch.quants import Recommendation, Row, judged_rows, rows_of
+from llamakiln.profiles.profile import Profile
+from llamakiln.toolbox.downloading import Transfer
+from llamakiln.toolbox.text import size
+from llamakiln.views import hub as describe
+
+
+class Made(NamedTuple):
+    name: str
+    profile: Profile
+    findings: Sequence[Finding]
+
+
+def show_found(found: Sequence[Found]) -> None:
+    if not found:
+        output.show("No GGUF repository was found. Try fewer words, or check their spelling.")
+        return
+    output.show_table(describe.FOUND_HEADERS, map(describe.found_row, found))
+    output.say("For each quant's fit and speed: llamakiln hub quants OWNER/NAME", "dim")
+
+
+def filled_in(repository: Repository, judge: Judge, *, as_json: bool) -> list[Row]:
+    """On a terminal, the rows show as they arrive. After a failure, the sizes are still told."""
+    rows = {row.quant: row for row in rows_of(repository)}
+
+    def so_far() -> Table:
+        cells = [describe.quant_row(row, recommended=False) for row in rows.values()]
+        return output.table_of(describe.QUANT_HEADERS, cells)
+
+    try:
+        with output.live(so_far):
+            for row in judged_rows(repository, judge):
+                rows[row.quant] = row
+    except KilnError:
+        if not as_json:
+            output.show_table(("Quant", "Size"), ((one.name, size(one.size)) for one in rows))
+        raise
+    return list(rows.values())
+
+
+def quant_document(row: Row, choice: Recommendation) -> dict[str, Any]:
+    quant, prospect = row.quant, row.prospect or Prospect()
+    model, fit = prospect.model, prospect.fit
+    return {
+        "quant": quant.name,
+        "bytes": quant.size,
+        "fits": prospect.fits,
+        "context": prospect.context if prospect.fits else None,
+        "speed": prospect.speed,
+        "gave_up": fit.gave_up if fit else (),
+        "recommended": quant == choice.quant,
+        "why": choice.why if quant == choice.quant else None,
+        "architecture": model.architecture if model else None,
+        "known_to_build": prospect.known_to_build,
+        "files": [file.name for file in quant.files],
+        "projector": _companion_document(quant.projector),
+        "draft": _companion_document(quant.draft),
+        "downloaded": row.is_here,
+        "problem": prospect.problem,
+    }
+
+
+def _companion_document(files: Files) -> dict[str, Any] | None:
+    return {"file": files[0].name, "bytes": bytes_of(files)} if files else None
+
+
+def show_quants(
+    repository: Repository, rows: Sequence[Row], choice: Recommendation, judge: Judge
+) -> None:
+    cells = (describe.quant_row(row, recommended=row.quant == choice.quant) for row in rows)
+    output.show_table(describe.QUANT_HEADERS, cells)
+    output.show()
+    output.show(describe.basis_line(judge), "dim")
+    if companions := describe.companions_line([choice.quant] if choice.quant else []):
+        output.show(companions, "dim")
+    prospects = [row.prospect for row in rows if row.prospect]
+    troubles = (one.problem or judge.doubt_about(one) for one in prospects)
+    output.show_findings(dict.fromkeys(one.as_warning() for one in troubles if one))
+    kind = "ok" if choice.quant else "error"
+    output.show(output.marked(kind, describe.recommendation_line(choice)))
+    if choice.quant:
+        name = Order(repository, choice.quant).name
+        output.show(f"  Download it: llamakiln hub get {shlex.quote(name)}")
+
+
+@contextlib.contextmanager
+def downloading(order: Order) -> Iterator[Callable[[Transfer], None]]:
+    """A bar on a terminal, and elsewhere a line for each tenth."""
+    latest, tenths = Transfer(order.name, 0), -1
+
+    def on_progress(transfer: Transfer) -> None:
+        nonlocal latest, tenths
+        latest = transfer
+        if not output.err.is_terminal and int(transfer.fraction * 10) > tenths:
+            tenths = int(transfer.fraction * 10)
+            output.say(transfer.summary)
+
+    def bar() -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(1, latest.fraction, width=20), output.text(latest.summary))
+        return row
+
+    missing = order.bytes_missing
+    output.say(
+        f"Downloading {order.name}: {size(missing)}." if missing else f"Checking {order.name}."
+    )
+    try:
+        with output.live(bar):
+            yield on_progress
+    except KeyboardInterrupt:
+        output.say(f"Stopped. To go on from there: llamakiln hub get {shlex.quote(order.name)}")
+        raise
+
+
+def show_got(got: Got) -> None:
+    output.show(output.marked("ok", f"{got.order.name} is here, and matches its checksum."))
+    for path in (got.model.path, got.model.projector, got.draft and got.draft.path):
+        if path:
+            output.show(f"  {path}")
+
+
+def show_ending(got: Got, made: Made | None, suggested: str, *, as_json: bool) -> None:
+    if as_json:
+        output.print_json(
+            {
+                "ok": True,
+                "repository": got.order.repository.name,
+                "quant": got.order.quant.name,
+                "path": got.model.path,
+                "bytes": got.model.size_bytes,
+                "projector": got.model.projector,
+                "draft": got.draft.path if got.draft else None,
+                "profile": made.name if made else None,
+                "findings": made.findings if made else (),
+            }
+        )
+    elif made:
+        show_saved("Made", made.name, made.profile, as_json, made.findings)
+    else:
+        words = ["llamakiln", "profile", "new", suggested, "--model", str(got.model.path), "--fit"]
+        output.say(f"For a profile fitted to this machine: {shlex.join(words)}", "dim")

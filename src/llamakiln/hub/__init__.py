@@ -1,0 +1,1 @@
+"""Models on Hugging Face: finding them, reading their headers, and downloading them."""
