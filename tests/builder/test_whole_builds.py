@@ -1,5 +1,6 @@
 """HTTPS and the web UI, which llama.cpp goes without with no more than a warning."""
 
+import os
 import shutil
 
 import pytest
@@ -42,9 +43,10 @@ def test_a_build_that_lacks_them_says_so_and_so_does_a_launch_that_needs_them(
     from_an_earlier_release = build.replace(manifest=build.manifest.replace(https=None))
     assert has_feature(from_an_earlier_release, "https") is False
 
+    over_https = os.environ["HF_ENDPOINT"].replace("http:", "https:")
     saved_profile(tmp_path, "local")
     call("run", "local", "--dry-run")
-    save_profile("hub", Profile(hf="someone/tiny"))
+    save_profile("hub", Profile(hf="someone/tiny", env={"HF_ENDPOINT": over_https}))
     assert "has no HTTPS, so it cannot download" in call("run", "hub", status=1).stderr
 
 

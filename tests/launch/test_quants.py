@@ -71,8 +71,8 @@ def test_at_a_given_context(hub):
 @pytest.mark.parametrize(
     ("shape", "gib", "ram_gib", "quant", "why"),
     [
-        ("8B", 32, 64, "Q8_0", "BF16, is slower for no gain"),
-        ("32B", 24, 64, "IQ4_XS", "Q4_K_M, would be partly on the CPU"),
+        ("8B", 32, 64, "Q8_0", "BF16 is slower for no gain"),
+        ("32B", 24, 64, "IQ4_XS", "Q4_K_M would be partly on the CPU"),
         ("32B", 18, 64, "Q3_K_M", "times as fast as IQ4_XS, at some cost in accuracy"),
         ("70B", 8, 28, "Q3_K_M", "the largest that fits. At 3.7 bits it loses accuracy"),
         ("70B", 8, 64, "Q4_K_M", "It will be slow here"),

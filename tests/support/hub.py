@@ -1,7 +1,7 @@
 """A model hub on loopback, which speaks the part of Hugging Face's API that we and llama.cpp use.
 
 As on the real one, a file's address redirects to another host, a stranger cannot tell a private
-repository from a missing one, and a gated one is listed with its checksums hidden.
+repository from a missing one, and a gated one can be listed. Here its checksums are hidden too.
 """
 
 import contextlib

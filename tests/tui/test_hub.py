@@ -105,7 +105,7 @@ async def test_a_download_is_cancelled_resumed_and_ends_in_a_profile(hub, nvml):
         await pilot.press("enter", "1")
         await until(pilot, "download 26%")
         hub.released.set()
-        await until(pilot, "has arrived. Press 4")
+        await until(pilot, "Press 4 to use")
         assert not shows(pilot.app, "Name the profile")
         await pilot.press("4")
         await until(pilot, "Name the profile")
@@ -183,3 +183,15 @@ async def test_the_local_picker_has_headings_and_each_models_fit_and_speed(hub, 
         assert row_of(pilot, "19.1 GiB")[4:6] == figures
         assert shows(pilot.app, fit["gave_up"][0])
     assert hub.requests == []
+
+
+async def test_the_recommended_row_is_in_view_in_a_long_table(hub):
+    folder = hub.add("org/long").add_quants("8B").folder
+    write_projector(folder / "mmproj-F16.gguf", width=4096)
+    write_quant(folder / "mtp-model-Q8_0.gguf", "Q8_0", "tiny")
+    async with opened("launch", TWO_CARDS) as pilot:
+        await until(pilot, "No profiles yet")
+        await pilot.press("g")
+        await until(pilot, "Popular now")
+        await type_in(pilot, "org/long")
+        await until(pilot, "★ Q5_K_M")

@@ -62,7 +62,7 @@ async def test_a_newcomer_gets_to_tokens_by_accepting_what_is_proposed(tmp_path,
     async with opened("launch") as pilot:
         for sight, key in (
             ("n Make one for a model", "n"),
-            ("small Q8_0 138 MiB 8k ✓ llama", "enter"),
+            ("small Q8_0 138 MiB 8k ~", "enter"),
             ("Fitted to this machine", "enter"),
             ("Name the profile", "enter"),
             ("Ready. Press l to launch it", "l"),

@@ -9,8 +9,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from llamakiln.cli import output
+from llamakiln.cli.fixes import in_words
 from llamakiln.cli.profile_view import show_saved
-from llamakiln.findings import Finding, KilnError
+from llamakiln.findings import Finding, Fix, KilnError
 from llamakiln.hub.listing import Files, bytes_of
 from llamakiln.hub.repositories import Repository
 from llamakiln.hub.search import Found
@@ -135,6 +136,8 @@ def show_got(got: Got) -> None:
     for path in (got.model.path, got.model.projector, got.draft and got.draft.path):
         if path:
             output.show(f"  {path}")
+    if got.order.with_draft and not got.draft:
+        output.show(output.marked("note", "The repository has no draft for it."))
 
 
 def show_ending(got: Got, made: Made | None, suggested: str, *, as_json: bool) -> None:
@@ -155,5 +158,12 @@ def show_ending(got: Got, made: Made | None, suggested: str, *, as_json: bool) -
     elif made:
         show_saved("Made", made.name, made.profile, as_json, made.findings)
     else:
-        words = ["llamakiln", "profile", "new", suggested, "--model", str(got.model.path), "--fit"]
-        output.say(f"For a profile fitted to this machine: {shlex.join(words)}", "dim")
+        output.say(in_words(_for_a_profile(got, suggested)), "dim")
+
+
+def _for_a_profile(got: Got, name: str) -> Fix:
+    text = "For a profile fitted to this machine."
+    if got.draft:
+        return Fix.by("get-model", text, got.order.name, draft="", profile=name)
+    projector = {"mmproj": got.model.projector} if got.model.projector else {}
+    return Fix.by("new-profile", text, name, model=got.model.path, **projector, fit="")

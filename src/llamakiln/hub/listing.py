@@ -78,7 +78,7 @@ class RemoteFile(Value):
     name: Annotated[str, AfterValidator(_inside)]
     size: int = Field(ge=0)
     checksum: str = Field(pattern=rf"^{DIGEST}?$")
-    """SHA-256, or git's own for a small file. A gated repository hides it."""
+    """SHA-256, or git's own for a small file. A gated repository may hide it."""
 
 
 Files = tuple[RemoteFile, ...]
@@ -91,7 +91,7 @@ def bytes_of(files: Files) -> int:
 
 def header_path(files: Files) -> Path:
     """By content, so that it outlasts the commits that leave the model alone."""
-    folder = short_hash(*(file.checksum for file in files))
+    folder = short_hash(*((file.checksum, file.size) for file in files))
     name = stem_of(PurePosixPath(files[0].name))
     return paths.cache_dir() / "headers" / folder / f"{name}{header_files.SUFFIX}"
 

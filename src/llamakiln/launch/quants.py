@@ -22,6 +22,7 @@ _OLD_KINDS = re.compile(r"Q[45]_[01]")  # K and I quants of the same size are mo
 _CRAWLING_TPS, _SLOW_TPS, _AMPLE_TPS = 8, 20, 60
 _WORTH_MORE_BITS, _WORTH_FEWER_BITS = 0.8, 1.5
 """Of the speed of the smallest sound quant."""
+_BEST = "It is the most accurate that costs little in speed or context"
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,9 @@ def _best(candidates: list[_Candidate], fitting: list[_Candidate]) -> tuple[_Can
         return faster
     best = [one for one in fitting if one.bits >= sound.bits and not _objection(one, sound)][-1]
     if larger := next((one for one in candidates if one.bits > best.bits), None):
-        why = f"The next larger, {larger.quant.name}, {_objection(larger, sound)}."
+        why = f"{_BEST}: {larger.quant.name} {_objection(larger, sound)}."
     else:
-        why = "It is the most accurate here, and it fits." if len(candidates) > 1 else "It fits."
+        why = f"{_BEST}." if len(candidates) > 1 else "It fits."
     return best, why
 
 
@@ -144,7 +145,7 @@ def _objection(one: _Candidate, sound: _Candidate) -> str:
     if one.context < min(sound.context, AGENT_CONTEXT):
         return f"leaves room for only {one.context:,} tokens of context"
     if one.tps and sound.tps and one.tps < min(_AMPLE_TPS, _WORTH_MORE_BITS * sound.tps):
-        return f"would be {1 - one.tps / sound.tps:.0%} slower than {sound.quant.name}"
+        return f"is {1 - one.tps / sound.tps:.0%} slower than {sound.quant.name}"
     return ""
 
 

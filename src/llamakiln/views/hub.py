@@ -116,5 +116,5 @@ def companions_line(quants: Sequence[Quant]) -> str:
 
 def basis_line(judge: Judge) -> str:
     context = "at the context given" if judge.context else "in the balanced fit"
-    line = f"Speeds are forecast for one request with an empty cache, {context}"
+    line = f"Speeds are forecast for an empty cache, {context}"
     return f"{line}, with {listed(judge.set_aside)} stopped." if judge.set_aside else f"{line}."

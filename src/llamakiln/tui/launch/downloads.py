@@ -43,7 +43,7 @@ class Downloads(Static, Asking):
         def done(got: Got) -> None:
             self._end(name)
             if not self._is_in_view():
-                self.tell(f"{name} has arrived. Press 4 to use it.")
+                self.tell(f"Press 4 to use {name}, which has arrived.")
             self._once_in_view(partial(then, got))
 
         def failed(failure: KilnError) -> None:

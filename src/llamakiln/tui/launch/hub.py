@@ -217,6 +217,7 @@ class QuantPicker(Dialog[Order | str]):
 
     def on_option_list_option_highlighted(self) -> None:
         self._detail.update(lines([*self._about_the_row(), *self._about_all()]))
+        self.call_after_refresh(self._list.scroll_to_highlight)  # the words may have taken its row
         self.refresh_bindings()
 
     def _about_the_row(self) -> list[Content]:
