@@ -1,14 +1,17 @@
 import threading
+from pathlib import Path
 
 import pytest
 
 from llamakiln import paths
 from llamakiln.findings import Cancelled, Finding
 from llamakiln.hub.headers import read_headers
+from llamakiln.hub.listing import Listing
 from llamakiln.hub.repositories import look_up
 from llamakiln.models.gguf import Skipped
 from llamakiln.models.library import find_models
-from llamakiln.models.model import whole_header
+from llamakiln.models.model import read_model, whole_header
+from llamakiln.toolbox.documents import try_read
 from support.hub import MIB, strings_entry, with_vocabulary, write_quant
 from support.models import SAMPLES, sample_model, write_shards
 
@@ -102,3 +105,10 @@ def test_reading_is_cancelled_while_the_hub_is_silent(hub):
     with pytest.raises(Cancelled):
         headers_of("org/m", cancel)
     assert len(hub.file_requests()) == 1
+
+
+def test_the_first_formats_of_a_listing_and_of_a_header_file_open():
+    formats = Path(__file__).parents[1] / "data/formats"
+    (quant,) = try_read(formats / "listing-1.json", Listing).quants
+    model = read_model(formats / "header-1.gguf-header")
+    assert (quant.name, quant.size, model.layers) == ("Q8_0", model.size_bytes, 1)

@@ -5,7 +5,8 @@ from pathlib import Path
 from pydantic import ConfigDict
 
 from llamakiln.models.gguf import Header, Skipped, Tensor
-from llamakiln.toolbox.documents import read_document, write_document
+from llamakiln.toolbox.documents import read_document
+from llamakiln.toolbox.files import write_atomically
 from llamakiln.values import Value
 
 SUFFIX = ".gguf-header"
@@ -44,4 +45,4 @@ def write_header_file(path: Path, header: Header) -> None:
     kept = _HeaderFile(
         file_bytes=header.file_bytes, metadata=metadata, skipped=skipped, tensors=header.tensors
     )
-    write_document(path, kept)
+    write_atomically(path, kept.model_dump_json())

@@ -18,6 +18,9 @@ _LARGEST_SHARE = 1e30
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 
+SPILL = re.compile(r"\^blk\\\.\(([0-9|]+)\)(\\\.ffn_\([a-z_|]+\)(?:_exps|\\\.))")
+"""Matches the patterns that a fit writes: their blocks, and then their matrices."""
+
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 _INPUT = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.", "mask_embd.")
 _FIRST_LAYER = ("token_embd_norm.", "rope_", "nextn.pre_projection.")
@@ -171,6 +174,9 @@ def _moved(shape: Shape, moves: Moves) -> dict[str, Override]:
 
 @functools.lru_cache(maxsize=64)
 def _matched(shape: Shape, pattern: str) -> frozenset[str]:
+    if spill := SPILL.fullmatch(pattern):  # a search tries too many of these to compile each
+        blocks, in_any_block = set(spill[1].split("|")), _matched(shape, rf"^blk\.\d+{spill[2]}")
+        return frozenset(name for name in in_any_block if name.split(".")[1] in blocks)
     return frozenset(filter(re.compile(pattern).search, (tensor.name for tensor in shape.tensors)))
 
 
@@ -219,7 +225,7 @@ def _layer_of(name: str, output: int, rules: Rules) -> int | None:
 
 def _tied(shape: Shape, overrides: tuple[Override, ...]) -> int:
     # An override sends both uses of the embeddings to one place, where they are stored once.
-    is_moved = any(re.search(override.pattern, "token_embd.weight") for override in overrides)
+    is_moved = any("token_embd.weight" in _matched(shape, one.pattern) for one in overrides)
     return 0 if is_moved else _shared_embeddings(shape)
 
 

@@ -10,14 +10,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamakiln.models.placement import Moves, loaded_tensors
+from llamakiln.models.placement import SPILL, Moves, loaded_tensors
 from llamakiln.models.setup import Override, Setup
 from llamakiln.models.shape import Shape
 from llamakiln.models.work import Matrices, matrices_of, total
 
 _WHOLE = "gate|up|gate_up|down"
 _PORTIONS = (_WHOLE, "down", "gate|up|gate_up", "gate|down")
-_OURS = re.compile(r"\^blk\\\.\([0-9|]+\)\\\.ffn_\([a-z_|]+\)(_exps|\\\.)")
 
 
 class Portion(NamedTuple):
@@ -76,4 +75,4 @@ def _first_with(portions: list[tuple[Portion, ...]]) -> int | None:
 
 def is_spill(pattern: str) -> bool:
     """Whether an override's pattern is of the form that `with_spill` writes."""
-    return bool(_OURS.fullmatch(pattern))
+    return bool(SPILL.fullmatch(pattern))
