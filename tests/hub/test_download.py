@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 from filelock import FileLock
 
+from llamakiln import paths
 from llamakiln.findings import Cancelled
 from llamakiln.hub import download
 from llamakiln.hub.repositories import look_up
@@ -34,7 +35,15 @@ def filled(path):
 @pytest.fixture
 def model(hub, monkeypatch):
     monkeypatch.setattr(download, "_PAUSES", (0, 0))
-    return filled(write_quant(hub.add("org/m").folder / "m-Q8_0.gguf", "Q8_0", "tiny"))
+    path = filled(write_quant(hub.add("org/m").folder / "m-Q8_0.gguf", "Q8_0", "tiny"))
+    judged(hub, "org/m")
+    return path
+
+
+def judged(hub, name):
+    """So that the requests and the faults that follow are the download's."""
+    call("hub", "quants", name)
+    hub.requests.clear()
 
 
 def starts(hub):
@@ -137,6 +146,8 @@ def test_cancelling_does_not_wait_for_a_silent_hub(hub, model):
 def test_a_server_that_ignores_ranges_starts_each_try_afresh(hub, model):
     hub.ignores_ranges, hub.faults = True, [("cut", MIB)] * 4
     assert failure("org/m")["cause"] == "hub-unreachable"
+    shutil.rmtree(paths.cache_dir())
+    assert "Whether it fits is not known" in call("hub", "get", "org/m").stderr
     assert got("org/m").read_bytes() == model.read_bytes()
 
 
@@ -168,6 +179,7 @@ def test_shards_and_a_projector_appear_together_or_not_at_all(hub, model):
     folder = hub.add("org/big").folder
     shards = list(map(filled, write_shards(folder / "Q5_0", "big-Q5_0")))
     write_projector(folder / "mmproj-F16.gguf")
+    judged(hub, "org/big")
     for last in ("00003-of", "mmproj"):
         hub.faulty, hub.faults = last, [("cut", 0)] * 3
         failure("org/big")
@@ -181,9 +193,10 @@ def test_shards_and_a_projector_appear_together_or_not_at_all(hub, model):
 
 def test_the_disk_is_checked_first_for_what_is_missing(hub, model, monkeypatch):
     hub.add("org/huge").add_quants("70B", ["Q8_0"])
+    judged(hub, "org/huge")
     usage = shutil.disk_usage(".")._replace(free=20 << 30)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    finding = failure("org/huge")
+    finding = failure("org/huge:Q8_0")
     assert finding["message"].endswith("needs 69.8 GiB, and the disk has 20.0 GiB free.")
     assert (finding["cause"], "HF_HOME" in finding["fix"]) == ("disk-full", True)
     assert (hub.file_requests(), hub.cache.exists()) == ([], False)
@@ -213,7 +226,8 @@ def test_it_waits_for_another_program_that_has_the_file(hub, model):
             shutil.copy(model, blobs / checksum(model))
             lock.release()
 
-    assert get(order(), on_progress).model.path.read_bytes() == model.read_bytes()
+    get(wanted := order(), on_progress)
+    assert wanted.path.read_bytes() == model.read_bytes()
     assert hub.file_requests() == []
 
 
@@ -264,7 +278,7 @@ def test_no_name_leads_out_of_the_cache(hub, model, entry):
     assert not Path("/", entry["path"]).exists()
 
 
-def test_no_commit_leads_out_of_the_cache(hub, model):
+def test_no_commit_leads_out_of_the_cache(hub):
     hub.answer = (200, {}, b'{"id": "org/m", "sha": "../../../out"}')
     assert failure("org/m")["cause"] == "hub-failed"
     assert not hub.cache.exists()

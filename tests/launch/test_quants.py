@@ -1,6 +1,8 @@
 """The table of quants, and the same figures from `fit` and from a profile before its download."""
 
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +14,7 @@ from support.builds import stored
 from support.cli import ask, call
 from support.hub import QUANTS, write_quant
 from support.machines import machine_file
-from support.models import write_gguf, write_projector, write_shards
+from support.models import write_gguf, write_model, write_projector, write_shards
 
 TWO_CARDS = ("--machine", machine_file("two-cards"))
 USUAL = ["Q2_K", "IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "BF16"]
@@ -89,7 +91,7 @@ def test_where_nothing_fits_nothing_is_recommended_or_fetched_unasked(hub):
     assert recommended(table()) == []
     assert "Even the smallest, Q8_0, does not fit" in call("hub", "quants", "org/m").stdout
     finding = ask("hub", "get", "org/m", status=1)["findings"][0]
-    assert finding["cause"] == "model-too-large"
+    assert finding["cause"] == "quant-unsuited"
     assert finding["fix"].endswith("hub get org/m:Q8_0")
 
 
@@ -262,3 +264,37 @@ def test_local_models_get_the_same_figures(hub, nvml):
     (local,), row = ask("models", folder, "--fit"), table("--build", "current")["Q4_K_M"]
     assert [local[key] for key in ("fits", "context", "speed")] == list(figures(row).values())[:3]
     assert "Fits with  tok/s" in call("models", folder, "--fit").stdout
+
+
+def test_the_recommendation_is_of_the_repositorys_main_model(hub):
+    repository = hub.add("org/m").add_quants("8B", ["Q4_K_M"], stem="m-8B")
+    repository.add_quants("tiny", ["Q8_0"], stem="vocoder")
+    assert [name for name, _ in recommended(table())] == ["Q4_K_M"]
+    repository.add_quants("32B", ["Q5_K_M"], stem="m-32B").add_quants("8B", ["Q2_K"], stem="m-8B")
+    assert [name for name, _ in recommended(table())] == ["Q4_K_M"]
+    assert "another model: 33B" in call("hub", "quants", "org/m", *TWO_CARDS).stdout
+
+
+def test_a_download_is_judged_first(hub, monkeypatch):
+    build_that_knows("llama")
+    hub.add("org/vast").add_quants("70B", ["BF16"], layers=1000)
+    hub.add("org/new").add_quants("tiny", ["Q8_0"], architecture="qwen3")
+    write_gguf(hub.add("org/flux").folder / "f-Q8_0.gguf", "flux", {}, {"w": ((32,), "F32")})
+    assert ask("hub", "get", "org/vast", status=1)["findings"][0]["cause"] == "quant-unsuited"
+    assert (
+        "not a language model"
+        in call("hub", "get", "org/flux:Q8_0", "--profile", "p", status=2).stderr
+    )
+    assert not hub.cache.exists()
+    assert ask("hub", "get", "org/flux:Q8_0")["path"].endswith("/f-Q8_0.gguf")
+    assert "! Build b does not know qwen3" in call("hub", "get", "org/new:Q8_0").stderr
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    assert "! With 4,096 tokens" in call("hub", "get", "org/vast:BF16", status=1).stderr
+
+
+def test_an_embedding_model_is_offered_a_profile_that_embeds(hub):
+    model = hub.add("org/m").folder / "m-F16.gguf"
+    write_model(model, "qwen3", {"{arch}.pooling_type": 3}, context=512)
+    assert "--starter embeddings" in call("hub", "get", "org/m").stderr
+    call("hub", "get", "org/m", "--profile", "p")
+    assert ("--embeddings" in load_profile("p").args, load_profile("p").context) == (True, 512)

@@ -1,4 +1,5 @@
 import json
+import os
 import threading
 
 import httpx
@@ -116,6 +117,8 @@ def test_a_download_shows_its_progress_and_can_be_cancelled(tmp_path):
     build = stored("b")
     real, blobs = build.server.rename(build.bin / "real"), tmp_path / "models--org--name/blobs"
     blobs.mkdir(parents=True)
+    (blobs / "left.downloadInProgress").write_bytes(bytes(1 << 20))
+    os.utime(blobs / "left.downloadInProgress", (0, 0))
     build.server.write_text(
         f'#!/bin/sh\n[ "$1" = --help ] && exec "{real}" --help\n'
         f'truncate -s 3M "{blobs}/abc.downloadInProgress"; exec sleep 200\n'

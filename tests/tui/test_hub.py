@@ -5,7 +5,7 @@ import pytest
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_names
 from support.cli import ask, call
-from support.hub import MIB, write_quant
+from support.hub import MIB, checksum, write_quant
 from support.machines import described_machine, machine_file
 from support.models import without_usual_folders, write_projector
 from support.tui import opened, screen_text, shows, type_in, until
@@ -89,19 +89,18 @@ async def test_a_download_is_cancelled_resumed_and_ends_in_a_profile(hub, nvml):
         await until(pilot, "Popular now")
         await pilot.press("enter")
         await until(pilot, "Q8_0 is recommended")
+        await pilot.press("d")
+        await until(pilot, "Enter downloads 8 MiB")
         hub.faults = [("stall", MIB)]
         await pilot.press("enter")
-        await until(pilot, "1 MiB of 4 MiB")
+        await until(pilot, "1 MiB of 8 MiB")
         await pilot.press("X", "y")
         await until(pilot, "Cancelled. 1 MiB of")
         assert ask("models") == []
 
-        await pilot.press("g")
-        await until(pilot, "Q8_0 is recommended")
-        assert shows(pilot.app, "% here")
-        await pilot.press("d")
-        await until(pilot, "with its draft")
         hub.faults = [("stall", MIB)]
+        await pilot.press("g", "escape", "g")
+        await until(pilot, "Go on with org/tiny-100M:Q8_0")
         await pilot.press("enter", "1")
         await until(pilot, "download 26%")
         hub.released.set()
@@ -127,26 +126,45 @@ async def test_a_failed_download_offers_to_go_on(hub):
         await pilot.press("enter")
         await until(pilot, "tiny-Q4_K_M.gguf did not match its checksum")
         await pilot.press("f")
-        await until(pilot, "Enter downloads 2 MiB")
+        await until(pilot, "Go on with org/tiny-100M:Q4_K_M")
         await pilot.press("enter")
         await until(pilot, "org/tiny-100M:Q4_K_M is here")
 
 
-@pytest.mark.parametrize("keys", [("g",), ("enter", "enter")])
+@pytest.mark.parametrize("keys", [("g", "enter"), ("enter", "enter")])
 async def test_a_profiles_own_model_is_downloaded_into_it(hub, keys):
     create_profile("p", Profile(hf="org/tiny-100M:Q4_K_M"))
+    draft = write_quant(hub.repositories["org/tiny-100M"].folder / "mtp-t.gguf", "Q8_0", "tiny")
     async with opened("launch", TWO_CARDS) as pilot:
         await until(pilot, "fetched at launch")
         await pilot.press(*keys)
-        if keys != ("g",):
+        if keys[0] != "g":
             await until(pilot, "None found")
             await type_in(pilot, "org/tiny-100M:Q4_K_M")
         await until(pilot, "Q8_0 is recommended")
-        await pilot.press("enter")
+        await pilot.press("d", "enter")
         await until(pilot, "p now has org/tiny-100M:Q4_K_M")
         await pilot.press("s")
         await until(pilot, lambda: load_profile("p").model)
-    assert load_profile("p").model == ask("models")[0]["path"]
+    profile = load_profile("p")
+    assert {profile.model, profile.draft_model} == {one["path"] for one in ask("models")}
+    assert (profile.draft_model.endswith(draft.name), "draft-mtp" in profile.args) == (True, True)
+
+
+async def test_a_download_from_an_earlier_day_is_offered_beside_the_search(hub):
+    model = hub.repositories["org/tiny-100M"].folder / "tiny-Q4_K_M.gguf"
+    part = hub.cache / f"models--org--tiny-100M/blobs/{checksum(model)}.downloadInProgress"
+    part.parent.mkdir(parents=True)
+    part.write_bytes(model.read_bytes()[:MIB])
+    async with opened("launch", TWO_CARDS) as pilot:
+        await until(pilot, "No profiles yet")
+        await pilot.press("g")
+        await until(pilot, "Search Hugging Face")
+        await pilot.press("enter")
+        await until(pilot, "Q8_0 is recommended")
+        assert shows(pilot.app, "% here")
+        await pilot.press("enter")
+        await until(pilot, "org/tiny-100M:Q4_K_M is here")
 
 
 async def test_the_hubs_words_stay_text_and_its_refusals_are_shown(hub):

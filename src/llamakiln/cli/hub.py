@@ -90,33 +90,35 @@ def get(
     After a cut or Ctrl+C, the same command goes on from where it was.
     """
     from llamakiln.cli import hub_view, output
-    from llamakiln.findings import Cancelled
+    from llamakiln.findings import BadInput, Cancelled
     from llamakiln.hub.repositories import look_up
     from llamakiln.launch import getting
     from llamakiln.launch.prospects import judge_for
     from llamakiln.profiles.saved import check_new_name, create_profile, free_name
     from llamakiln.store.builds import CURRENT, readable_build
     from llamakiln.toolbox.text import size
-    from llamakiln.views.hub import recommendation_line
 
     if profile:
         check_new_name(profile)
     asks = output.can_ask() and not (yes or as_json)
     found = look_up(repository)
-    with output.err.status("Comparing its quants…"):
-        choice = getting.chosen_quant(found, lambda: judge_for(None, readable_build(CURRENT)))
-    assert choice.quant
+    with output.err.status("Reading the headers…"):
+        choice = getting.choose(found, judge_for(None, readable_build(CURRENT)))
+    if profile and choice.problem:
+        raise BadInput.of([choice.problem])
     order = getting.Order(found, choice.quant, draft)
-    if choice.why:
-        output.say(recommendation_line(choice))
-    if asks and order.bytes_missing and not found.asked_for:
+    hub_view.show_choice(choice)
+    if asks and order.bytes_missing and (choice.doubts or not found.asked_for):
         question = f"Download {size(order.bytes_missing)}?"
         if not typer.confirm(question, default=True, err=True):
             raise Cancelled(message="Nothing was downloaded.")
     with hub_view.downloading(order) as on_progress:
-        got = getting.get(order, on_progress)
+        getting.get(order, on_progress)
+    got = None if choice.problem else getting.as_it_is(order)
     if not as_json:
-        hub_view.show_got(got)
+        hub_view.show_got(order, got)
+    if not got:
+        return output.print_json(hub_view.got_document(order)) if as_json else None
     suggested = free_name(got.model.stem.lower())
     if asks and not profile:
         question = f"Make the profile {suggested} for it, fitted to this machine?"
@@ -125,4 +127,6 @@ def get(
     if profile:
         proposed, findings = getting.proposal_for(got)
         made = hub_view.Made(profile, create_profile(profile, proposed), findings)
-    hub_view.show_ending(got, made, suggested, as_json=as_json)
+    if as_json:
+        return output.print_json(hub_view.got_document(order, got, made))
+    return hub_view.show_ending(got, made, suggested)

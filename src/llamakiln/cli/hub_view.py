@@ -3,6 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from rich.progress_bar import ProgressBar
@@ -15,13 +16,14 @@ from llamakiln.findings import Finding, Fix, KilnError
 from llamakiln.hub.listing import Files, bytes_of
 from llamakiln.hub.repositories import Repository
 from llamakiln.hub.search import Found
-from llamakiln.launch.getting import Got, Order
-from llamakiln.launch.prospects import Judge, Prospect
+from llamakiln.launch.getting import Choice, Got, Order
+from llamakiln.launch.prospects import Judge, Prospect, starter_for
 from llamakiln.launch.quants import Recommendation, Row, judged_rows, rows_of
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.text import size
 from llamakiln.views import hub as describe
+from llamakiln.views.speed import choice_words
 
 
 class Made(NamedTuple):
@@ -43,7 +45,7 @@ def filled_in(repository: Repository, judge: Judge, *, as_json: bool) -> list[Ro
     rows = {row.quant: row for row in rows_of(repository)}
 
     def so_far() -> Table:
-        cells = [describe.quant_row(row, recommended=False) for row in rows.values()]
+        cells = [describe.quant_row(row) for row in rows.values()]
         return output.table_of(describe.QUANT_HEADERS, cells)
 
     try:
@@ -74,6 +76,7 @@ def quant_document(row: Row, choice: Recommendation) -> dict[str, Any]:
         "files": [file.name for file in quant.files],
         "projector": _companion_document(quant.projector),
         "draft": _companion_document(quant.draft),
+        "parameters": model.parameters if model else None,
         "downloaded": row.is_here,
         "problem": prospect.problem,
     }
@@ -86,12 +89,12 @@ def _companion_document(files: Files) -> dict[str, Any] | None:
 def show_quants(
     repository: Repository, rows: Sequence[Row], choice: Recommendation, judge: Judge
 ) -> None:
-    cells = (describe.quant_row(row, recommended=row.quant == choice.quant) for row in rows)
+    cells = (describe.quant_row(row, choice) for row in rows)
     output.show_table(describe.QUANT_HEADERS, cells)
     output.show()
     output.show(describe.basis_line(judge), "dim")
-    if companions := describe.companions_line([choice.quant] if choice.quant else []):
-        output.show(companions, "dim")
+    if choice.quant and choice.quant.projector:
+        output.show(describe.projector_sentence(choice.quant), "dim")
     prospects = [row.prospect for row in rows if row.prospect]
     troubles = (one.problem or judge.doubt_about(one) for one in prospects)
     output.show_findings(dict.fromkeys(one.as_warning() for one in troubles if one))
@@ -100,6 +103,18 @@ def show_quants(
     if choice.quant:
         name = Order(repository, choice.quant).name
         output.show(f"  Download it: llamakiln hub get {shlex.quote(name)}")
+        if choice.quant.draft:
+            output.show(f"  --draft adds {describe.draft_words(choice.quant)}.")
+
+
+def show_choice(choice: Choice) -> None:
+    if choice.why:
+        output.say(describe.recommendation_line(Recommendation(choice.quant, choice.why)))
+    if choice.prospect and choice.prospect.fit and choice.prospect.fits:
+        output.say(
+            f"{choice_words(choice.prospect.fit)}. {describe.prospect_sentence(choice.prospect)}"
+        )
+    output.show_findings(choice.doubts, output.err)
 
 
 @contextlib.contextmanager
@@ -127,36 +142,41 @@ def downloading(order: Order) -> Iterator[Callable[[Transfer], None]]:
         with output.live(bar):
             yield on_progress
     except KeyboardInterrupt:
-        output.say(f"Stopped. To go on from there: llamakiln hub get {shlex.quote(order.name)}")
+        output.say(in_words(order.again("Stopped. To go on from there.")))
         raise
 
 
-def show_got(got: Got) -> None:
-    output.show(output.marked("ok", f"{got.order.name} is here, and matches its checksum."))
-    for path in (got.model.path, got.model.projector, got.draft and got.draft.path):
-        if path:
-            output.show(f"  {path}")
-    if got.order.with_draft and not got.draft:
+def show_got(order: Order, got: Got | None) -> None:
+    output.show(output.marked("ok", f"{order.name} is here, and matches its checksum."))
+    for path in filter(None, (order.path, *_companions(got).values())):
+        output.show(f"  {path}")
+    if order.with_draft and not order.quant.draft:
         output.show(output.marked("note", "The repository has no draft for it."))
 
 
-def show_ending(got: Got, made: Made | None, suggested: str, *, as_json: bool) -> None:
-    if as_json:
-        output.print_json(
-            {
-                "ok": True,
-                "repository": got.order.repository.name,
-                "quant": got.order.quant.name,
-                "path": got.model.path,
-                "bytes": got.model.size_bytes,
-                "projector": got.model.projector,
-                "draft": got.draft.path if got.draft else None,
-                "profile": made.name if made else None,
-                "findings": made.findings if made else (),
-            }
-        )
-    elif made:
-        show_saved("Made", made.name, made.profile, as_json, made.findings)
+def _companions(got: Got | None) -> dict[str, Path | None]:
+    return {
+        "projector": got.model.projector if got else None,
+        "draft": got.draft.path if got and got.draft else None,
+    }
+
+
+def got_document(order: Order, got: Got | None = None, made: Made | None = None) -> dict[str, Any]:
+    return {
+        "ok": True,
+        "repository": order.repository.name,
+        "quant": order.quant.name,
+        "path": order.path,
+        "bytes": order.quant.size,
+        **_companions(got),
+        "profile": made.name if made else None,
+        "findings": made.findings if made else (),
+    }
+
+
+def show_ending(got: Got, made: Made | None, suggested: str) -> None:
+    if made:
+        show_saved("Made", made.name, made.profile, False, made.findings)
     else:
         output.say(in_words(_for_a_profile(got, suggested)), "dim")
 
@@ -164,6 +184,7 @@ def show_ending(got: Got, made: Made | None, suggested: str, *, as_json: bool) -
 def _for_a_profile(got: Got, name: str) -> Fix:
     text = "For a profile fitted to this machine."
     if got.draft:
-        return Fix.by("get-model", text, got.order.name, draft="", profile=name)
-    projector = {"mmproj": got.model.projector} if got.model.projector else {}
-    return Fix.by("new-profile", text, name, model=got.model.path, **projector, fit="")
+        return got.order.again(text, profile=name)
+    details: dict[str, object] = {"model": got.model.path, "mmproj": got.model.projector}
+    details |= {"starter": starter_for(got.model)}
+    return Fix.by("new-profile", text, name, **{k: v for k, v in details.items() if v}, fit="")

@@ -58,6 +58,6 @@ CauseId = Literal[
     "faster-settings", "margin-not-kept", "model-too-large", "prompt-cache-too-large",
     "slower-than-forecast", "server-not-started", "server-not-stopped", "build-failed-here",
     "hub-failed", "hub-ignores-ranges", "hub-rate-limited", "hub-token-invalid", "hub-unreachable",
-    "quant-missing", "repository-gated", "repository-invalid", "repository-missing",
-    "repository-without-gguf",
+    "quant-missing", "quant-unsuited", "repository-gated", "repository-invalid",
+    "repository-missing", "repository-without-gguf",
 ]  # fmt: skip

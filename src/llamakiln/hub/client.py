@@ -240,6 +240,7 @@ class Hub:
 def _token_in(environment: Mapping[str, str]) -> str:
     """The one that `hf auth login` stored goes only to the hub that the user's tools ask."""
     is_usual = endpoint_in(environment) == os.environ.get("HF_ENDPOINT", "").rstrip("/")
+    is_usual = is_usual and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
     message = "Your Hugging Face token holds characters that no token has."
     damaged = BadInput("hub-token-invalid", message, "Copy it again, or log in again.")
     try:

@@ -220,9 +220,9 @@ class _Filling:
         self._progress, self._sum = progress, _new_sum(file)
 
     def run(self) -> bool:
-        self._progress.waiting_for = "checking what is here"
         self._opened.seek(0)
         while chunk := self._opened.read(8 * MIB):
+            self._progress.waiting_for = "checking what is here"
             self._sum.update(chunk)
         self._progress.waiting_for = ""
         pauses, furthest = iter(_PAUSES), 0

@@ -9,10 +9,14 @@ from llamakiln.fitting.workload import machine_alone
 from llamakiln.launch.editing import PROPOSED
 from llamakiln.machine.model import Machine
 from llamakiln.models.forecast import Speed
-from llamakiln.models.model import Model, read_model
+from llamakiln.models.model import Model, read_model, whole_header, whole_number
 from llamakiln.models.tensor_types import TYPE_NAMES
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import get_starter
 from llamakiln.store.abilities import knows_architecture
 from llamakiln.store.manifest import Build
+
+_POOLS_EMBEDDINGS = (1, 2, 3)  # llama.cpp's numbers for mean, first and last
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,9 @@ class Judge:
         try:
             model = read_model(path)
             known = knows_architecture(self.build, model.architecture) if self.build else None
-            profile = PROPOSED.changed(
-                model=str(path), mmproj=projector and str(projector), context=self.context
-            )
+            profile = starting_profile(model).changed(model=str(path))
+            profile = profile.changed(mmproj=str(projector)) if projector else profile
+            profile = profile.changed(context=self.context) if self.context else profile
             fit = Fitting(profile, self.machine, self.build, probe=False).fit("balanced")
         except KilnError as failure:
             return Prospect(model, None, known, failure.finding)
@@ -76,6 +80,19 @@ class Judge:
             return None
         message = f"Build {self.build.name} does not know {prospect.model.architecture}."
         return warning("model-arch-unknown", message, Fix.by("upgrade", "Make a newer build."))
+
+
+def starter_for(model: Model) -> str | None:
+    """The starter that suits it better than a chat's settings do."""
+    pooling = whole_number(whole_header(model.path), f"{model.architecture}.pooling_type")
+    return "embeddings" if pooling in _POOLS_EMBEDDINGS else None
+
+
+def starting_profile(model: Model) -> Profile:
+    if not (starter := starter_for(model)):
+        return PROPOSED
+    profile = get_starter(starter).profile
+    return profile.changed(context=min(filter(None, (profile.context, model.trained_context))))
 
 
 def judge_for(described: Machine | None, build: Build | None, context: str | None = None) -> Judge:

@@ -1,5 +1,6 @@
 """A repository's quants side by side, and the one to take."""
 
+import math
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,14 @@ from llamakiln.hub.listing import Files, Quant
 from llamakiln.hub.repositories import Repository
 from llamakiln.launch.prospects import Judge, Prospect
 from llamakiln.models.fit import AGENT_CONTEXT
+from llamakiln.models.model import Model
 
 # Bits for each weight. Accuracy falls quickly below the first two, and hardly rises above the last.
 _LEAST_BITS, _SOUND_BITS, _MOST_BITS = 2.9, 4.2, 8.7
-_OLD_KINDS = re.compile(r"Q[45]_[01]")  # K and I quants of the same size are more accurate
+_OLD_KINDS = re.compile(r"Q[45]_[01]$")  # K and I quants of the same size are more accurate
+_ABOVE_OLD_KINDS = 6
+_SAME_MODEL = 0.1
+"""Quants differ a little in their weights: one may drop a block, or store the output twice."""
 
 _CRAWLING_TPS, _SLOW_TPS, _AMPLE_TPS = 8, 20, 60
 _WORTH_MORE_BITS, _WORTH_FEWER_BITS = 0.8, 1.5
@@ -37,6 +42,8 @@ class Row:
 class Recommendation(NamedTuple):
     quant: Quant | None
     why: str
+    other_models: frozenset[Quant] = frozenset()
+    """Those that are not of the repository's main model."""
 
 
 def rows_of(repository: Repository) -> list[Row]:
@@ -49,17 +56,19 @@ def rows_of(repository: Repository) -> list[Row]:
 
 
 def judged_rows(
-    repository: Repository, judge: Judge, cancel: threading.Event | None = None
+    repository: Repository,
+    judge: Judge,
+    cancel: threading.Event | None = None,
+    only: Quant | None = None,
 ) -> Iterator[Row]:
     """Each as soon as its headers have arrived."""
-    waiting = rows_of(repository)
+    waiting = [row for row in rows_of(repository) if only in (None, row.quant)]
     wanted = [files for row in waiting for files in (row.quant.files, row.quant.projector)]
     headers: dict[Files, Path | Finding | None] = {(): None}
     for files, outcome in read_headers(repository, wanted, cancel):
         headers[files] = outcome
-        for row in [
-            one for one in waiting if {one.quant.files, one.quant.projector} <= set(headers)
-        ]:
+        arrived = [r for r in waiting if r.quant.files in headers and r.quant.projector in headers]
+        for row in arrived:
             waiting.remove(row)
             model, projector = headers[row.quant.files], headers[row.quant.projector]
             yield replace(row, prospect=_prospect(row.quant, model, projector, judge))
@@ -85,25 +94,29 @@ class _Candidate:
     context: int
     tps: float | None
     uses_cpu: bool
+    model: Model
 
 
 def recommend(rows: Sequence[Row]) -> Recommendation:
     """The most accurate that runs about as well as the smallest sound one does."""
-    candidates = _candidates(rows)
+    loadable = _loadable(rows)
+    main = _of_the_main_model(loadable)
+    others = frozenset(one.quant for one in loadable if one not in main)
+    candidates = _without_old_kinds(main)
     fitting = [one for one in candidates if one.fits]
     if not fitting:
-        return Recommendation(None, _why_none(rows, candidates))
+        return Recommendation(None, _why_none(rows, candidates), others)
     best, why = _best(candidates, fitting)
     if best.tps and best.tps < _CRAWLING_TPS:
         why += " It will be slow here, and a smaller model may serve you better."
-    return Recommendation(best.quant, why)
+    return Recommendation(best.quant, why, others)
 
 
 def _best(candidates: list[_Candidate], fitting: list[_Candidate]) -> tuple[_Candidate, str]:
     sound = next((one for one in fitting if one.bits >= _SOUND_BITS), None)
     if not sound:
         largest = fitting[-1]
-        limit = "that fits" if candidates[-1] is not largest else "there is"
+        limit = "that fits" if candidates[-1] is not largest else "listed"
         why = f"It is the largest {limit}. At {largest.bits:.1f} bits it loses accuracy."
         return largest, why
     if faster := _faster_than(sound, fitting):
@@ -116,22 +129,38 @@ def _best(candidates: list[_Candidate], fitting: list[_Candidate]) -> tuple[_Can
     return best, why
 
 
-def _candidates(rows: Sequence[Row]) -> list[_Candidate]:
-    """The smallest first. Those that no build of llama.cpp's own could load are left out."""
-    judged = [(row.quant, row.prospect) for row in rows if row.prospect]
-    if any(prospect.known_to_build for _, prospect in judged):
-        judged = [(quant, one) for quant, one in judged if one.known_to_build is not False]
+def _loadable(rows: Sequence[Row]) -> list[_Candidate]:
+    """By their bits. A fork's types of tensor are beyond any build of llama.cpp's own."""
     candidates = []
-    for quant, prospect in judged:
-        if prospect.model and prospect.fit and not prospect.has_foreign_types:
-            speed, bits = prospect.speed, 8 * quant.size / prospect.model.parameters
-            tps = speed.generation_tps if speed else None
-            candidates.append(
-                _Candidate(quant, bits, prospect.fits, prospect.context, tps, prospect.uses_cpu)
-            )
-    modern = [one for one in candidates if not _OLD_KINDS.fullmatch(one.quant.name)]
-    has_modern = any(one.fits and _SOUND_BITS <= one.bits < 6 for one in modern)
-    return sorted(modern if has_modern else candidates, key=lambda one: one.bits)
+    for row in rows:
+        one = row.prospect
+        if one and one.model and one.fit and not one.has_foreign_types:
+            bits = 8 * row.quant.size / one.model.parameters
+            tps = one.speed.generation_tps if one.speed else None
+            figures = (bits, one.fits, one.context, tps, one.uses_cpu)
+            candidates.append(_Candidate(row.quant, *figures, one.model))
+    return sorted(candidates, key=lambda one: one.bits)
+
+
+def _of_the_main_model(candidates: list[_Candidate]) -> list[_Candidate]:
+    """There may be several sizes, or a vocoder: the one with most quants, or else the largest."""
+
+    def like(model: Model) -> list[_Candidate]:
+        kin = (one for one in candidates if one.model.architecture == model.architecture)
+        return [
+            one
+            for one in kin
+            if math.isclose(one.model.parameters, model.parameters, rel_tol=_SAME_MODEL)
+        ]
+
+    groups = (like(one.model) for one in candidates)
+    return max(groups, key=lambda group: (len(group), group[0].model.parameters), default=[])
+
+
+def _without_old_kinds(candidates: list[_Candidate]) -> list[_Candidate]:
+    modern = [one for one in candidates if not _OLD_KINDS.search(one.quant.name)]
+    has_modern = any(one.fits and _SOUND_BITS <= one.bits < _ABOVE_OLD_KINDS for one in modern)
+    return modern if has_modern else candidates
 
 
 def _objection(one: _Candidate, sound: _Candidate) -> str:

@@ -197,7 +197,8 @@ def _ready(
     on_progress(loading)
     repository = prepared.profile.value("hf")
     while repository and server.state == "loading" and not (cancel and cancel.is_set()):
-        arrived = bytes_arriving(repository.partition(":")[0], os.environ | prepared.launch.env)
+        environment = os.environ | prepared.launch.env
+        arrived = bytes_arriving(repository.partition(":")[0], environment, server.run.started)
         news = loading if arrived is None else f"Downloading {repository}: {size(arrived)} so far"
         if news != told:
             on_progress(told := news)

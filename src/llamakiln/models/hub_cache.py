@@ -63,13 +63,20 @@ def _is_main(snapshot: Path) -> bool:
     return False
 
 
-def bytes_arriving(repository: str, environment: Mapping[str, str]) -> int | None:
-    """The size of its unfinished files, or None while there are none."""
+def unfinished_repositories() -> list[str]:
+    files = download_folders()[0].glob(f"models--*/blobs/*{UNFINISHED}")
+    names = (file.parents[1].name.removeprefix("models--").replace("--", "/") for file in files)
+    return sorted(set(filter(is_repository, names)))
+
+
+def bytes_arriving(repository: str, environment: Mapping[str, str], since: float) -> int | None:
+    """The size of its unfinished files that have grown since then, or None while there are none."""
     if not is_repository(repository):
         return None
     sizes = []
     for folder in download_folders(environment):
         for start in (f"{folder_name(repository)}/**/", _flat_start(repository)):
             with contextlib.suppress(OSError):  # a file is renamed the moment it is whole
-                sizes += [file.stat().st_size for file in folder.glob(f"{start}*{UNFINISHED}")]
+                found = [file.stat() for file in folder.glob(f"{start}*{UNFINISHED}")]
+                sizes += [one.st_size for one in found if one.st_mtime >= since]
     return sum(sizes) if sizes else None

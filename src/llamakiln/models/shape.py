@@ -134,6 +134,9 @@ class _Keys:
         own = (key for key in metadata if key.startswith(self._prefix))
         self.values = {key.removeprefix(self._prefix): metadata[key] for key in own}
         self.layers = self.number("block_count")
+        if "block_count" not in self.values:
+            message = f"{path} names no layers, so it is not a language model."
+            raise bad_model(message, "Check that this is the file you meant.")
         if not 0 < self.layers <= MAX_LAYERS:
             message = f"{path} claims {self.layers:,} layers; a model has 1 to {MAX_LAYERS:,}."
             raise bad_model(message)

@@ -1,7 +1,5 @@
 """Repositories, quants and their prospects, in the words that the app and the commands share."""
 
-from collections.abc import Sequence
-
 from llamakiln.findings.finding import MARKS
 from llamakiln.hub.listing import Quant, bytes_of
 from llamakiln.hub.search import Found, Room
@@ -54,22 +52,26 @@ def architecture_cell(architecture: str, known: bool | None) -> str:
     )
 
 
-def quant_row(row: Row, *, recommended: bool) -> tuple[str, ...]:
+def quant_row(row: Row, choice: Recommendation | None = None) -> tuple[str, ...]:
     prospect = row.prospect or Prospect()
     speed, model = prospect.speed if prospect.fits else None, prospect.model
     return (
-        STAR * recommended,
+        STAR if choice and choice.quant == row.quant else "",
         row.quant.name,
         size(row.quant.size),
         *prospect_cells(row.prospect),
         f"~{roughly(speed.prompt_tps)}" if speed else "",
         architecture_cell(model.architecture, prospect.known_to_build) if model else "",
-        ", ".join(_remarks(row, prospect)),
+        ", ".join(_remarks(row, prospect, choice)),
     )
 
 
-def _remarks(row: Row, prospect: Prospect) -> list[str]:
-    remarks = []
+def _remarks(row: Row, prospect: Prospect, choice: Recommendation | None) -> list[str]:
+    remarks, model = [], prospect.model
+    if model and choice and row.quant in choice.other_models:
+        remarks.append(f"another model: {_short(model.parameters)}")
+    if model and model.trained_context and prospect.context > model.trained_context:
+        remarks.append(f"trained for {tokens(model.trained_context)}")
     if row.is_here:
         remarks.append("downloaded")
     elif row.bytes_here:
@@ -98,20 +100,13 @@ def recommendation_line(choice: Recommendation) -> str:
     return f"{start} {choice.why}"
 
 
-def companions_line(quants: Sequence[Quant]) -> str:
-    """Of the first of them that has any."""
-    for quant in (one for one in quants if one.projector or one.draft):
-        parts = []
-        if quant.projector:
-            parts.append(
-                f"Its projector ({size(bytes_of(quant.projector))}) comes too, and is counted."
-            )
-        if quant.draft:
-            parts.append(
-                f"Its {quant.draft_kind} draft ({size(bytes_of(quant.draft))}) is optional."
-            )
-        return " ".join(parts)
-    return ""
+def projector_sentence(quant: Quant) -> str:
+    projector = size(bytes_of(quant.projector))
+    return f"Its projector ({projector}) comes too, and is counted." if quant.projector else ""
+
+
+def draft_words(quant: Quant) -> str:
+    return f"its {quant.draft_kind} draft ({size(bytes_of(quant.draft))})"
 
 
 def basis_line(judge: Judge) -> str:

@@ -10,11 +10,14 @@ from textual.widgets import Static
 
 from llamakiln.findings import Cancelled, KilnError
 from llamakiln.launch.getting import Got, Order, as_it_is, get
+from llamakiln.models.hub_cache import unfinished_repositories
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.tui.background import Job
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.messages import SetStatus
 from llamakiln.tui.text import MUTED, STYLES, lines, literal, shortened
+
+Step = tuple[str, Callable[[], object]]
 
 _BAR = 12
 _LOOK_SECONDS = 0.2
@@ -22,6 +25,7 @@ _LOOK_SECONDS = 0.2
 
 @dataclass
 class _Download:
+    order: Order
     job: Job
     transfer: Transfer
 
@@ -30,15 +34,15 @@ class Downloads(Static, Asking):
     def __init__(self) -> None:
         super().__init__()
         self.running: dict[str, _Download] = {}
-        self.interrupted = ""
-        """The latest one that was cancelled or failed."""
+        self._interrupted: dict[str, tuple[Order, Callable[[Got], object]]] = {}
         self.display = False
 
     def start(self, order: Order, then: Callable[[Got], object]) -> None:
         name = order.name
 
         def run(cancel: threading.Event) -> Got:
-            return get(order, partial(self.call_later, self._came_on), cancel)
+            get(order, partial(self.call_later, self._came_on), cancel)
+            return as_it_is(order)
 
         def done(got: Got) -> None:
             self._end(name)
@@ -47,22 +51,37 @@ class Downloads(Static, Asking):
             self._once_in_view(partial(then, got))
 
         def failed(failure: KilnError) -> None:
-            self.interrupted = name
+            self._interrupted[name] = order, then
             self._end(name)
             if isinstance(failure, Cancelled):
                 self.tell(f"{failure.finding.message} g goes on from there.")
             else:
                 self.report(failure)
 
+        self._interrupted.pop(name, None)
         if name in self.running:
             self.tell(f"{name} is on its way already.")
         elif order.is_here:
             self.work(partial(as_it_is, order), then)
         else:
             job = self.long_work(f"downloading {name}", run, done, failed)
-            self.running[name], self.interrupted = _Download(job, Transfer(name, 0)), ""
+            self.running[name] = _Download(order, job, Transfer(name, 0))
             self._redraw()
             self.refresh_bindings()
+
+    def to_go_on_with(self, show: Callable[[str], object]) -> list[Step]:
+        """Of a download from an earlier day only the repository is known, which `show` opens."""
+        steps: list[Step] = [
+            (f"Go on with {name}", partial(self.start, *job))
+            for name, job in self._interrupted.items()
+        ]
+        orders = [
+            *(one.order for one in self.running.values()),
+            *(job[0] for job in self._interrupted.values()),
+        ]
+        known = {order.repository.name for order in orders}
+        earlier = (name for name in unfinished_repositories() if name not in known)
+        return [*steps, *((f"Go on with {name}", partial(show, name)) for name in earlier)]
 
     def cancel_one(self) -> None:
         def confirm(name: str) -> None:

@@ -128,7 +128,7 @@ class ProfileForm(RowList, Asking):
                 picker = ModelPicker(
                     row.label, self._machine, self._outlook.build, projectors=row.key == "mmproj"
                 )
-                self.open(picker, partial(self._take_file, row.key))
+                self.open(picker, partial(self.take_file, row.key))
             case "build":
                 names = [(name, name) for name in (CURRENT, *build_names())]
                 self.choose("Build", names, lambda name: self._change({"build": name}))
@@ -156,7 +156,7 @@ class ProfileForm(RowList, Asking):
             path=key in ("cwd", "api_key_file"),
         )
 
-    def _take_file(self, key: str, choice: Picked) -> None:
+    def take_file(self, key: str, choice: Picked) -> None:
         if isinstance(choice, Order):
             self.post_message(self.Ordered(key, choice))
         else:

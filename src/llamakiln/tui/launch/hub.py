@@ -118,6 +118,10 @@ class HubSearch(Narrowing[Order | str], Asking):
 class _Quants(OptionList):
     BINDINGS = [Binding("enter", "select", "Download")]
 
+    def on_resize(self) -> None:
+        """The words below it grow and shrink."""
+        self.call_after_refresh(self.scroll_to_highlight)
+
 
 class QuantPicker(Dialog[Order | str]):
     """Gives a quant to download, or owner/name:QUANT for a server to download."""
@@ -173,7 +177,8 @@ class QuantPicker(Dialog[Order | str]):
         self.query_one(".dialog").border_title = literal(repository.name)
         self._list.set_options(Content() for _ in rows)
         self._redraw()
-        self._go_to(repository.asked_for)
+        begun = (row.quant for row in rows if 0 < row.bytes_here < row.quant.size)
+        self._go_to(repository.asked_for or next(begun, None))
 
     def _arrived(self, row: Row) -> None:
         self._rows[row.quant] = row
@@ -197,8 +202,7 @@ class QuantPicker(Dialog[Order | str]):
         self.call_after_refresh(self._redraw)
 
     def _redraw(self) -> None:
-        best = self._choice.quant if self._choice else None
-        cells = [describe.quant_row(row, recommended=q == best) for q, row in self._rows.items()]
+        cells = [describe.quant_row(row, self._choice) for row in self._rows.values()]
         columns = zip(describe.QUANT_HEADERS, *cells, strict=True)
         longest = (max(1, *map(len, column)) for column in columns)
         widths = [
@@ -217,17 +221,20 @@ class QuantPicker(Dialog[Order | str]):
 
     def on_option_list_option_highlighted(self) -> None:
         self._detail.update(lines([*self._about_the_row(), *self._about_all()]))
-        self.call_after_refresh(self._list.scroll_to_highlight)  # the words may have taken its row
         self.refresh_bindings()
 
     def _about_the_row(self) -> list[Content]:
         if not (order := self._order()):
             return []
         prospect, missing = self._rows[order.quant].prospect, order.bytes_missing
+        if prospect and prospect.problem:
+            return [marked("error", prospect.problem.message)]
         action = f"Enter downloads {size(missing)}" if missing else "Enter takes it"
+        draft = describe.draft_words(order.quant) if order.quant.draft else ""
         parts = [
-            f"{action}{', with its draft' * order.with_draft}.",
-            describe.companions_line([order.quant]),
+            f"{action}.",
+            describe.projector_sentence(order.quant),
+            draft and f"Press d to {'leave out' if order.with_draft else 'add'} {draft}.",
             describe.prospect_sentence(prospect) if prospect else "",
         ]
         doubt = self._judge.doubt_about(prospect) if self._judge and prospect else None
@@ -267,7 +274,10 @@ class QuantPicker(Dialog[Order | str]):
         return action != "retry" or bool(self._failure)
 
     def on_option_list_option_selected(self) -> None:
-        self.dismiss(self._order())
+        order = self._order()
+        prospect = self._rows[order.quant].prospect if order else None
+        if not (prospect and prospect.problem):
+            self.dismiss(order)
 
     def action_draft(self) -> None:
         self._with_draft = not self._with_draft

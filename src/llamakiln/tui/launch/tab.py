@@ -18,7 +18,7 @@ from llamakiln.fitting.files import downloaded_model
 from llamakiln.fitting.workload import machine_for
 from llamakiln.launch.editing import edits_from
 from llamakiln.launch.fit import FitChoice, fit_choices
-from llamakiln.launch.getting import Got, Order
+from llamakiln.launch.getting import Got, with_model
 from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
 from llamakiln.launch.run import Started, is_doubtful, launch
@@ -395,28 +395,32 @@ class LaunchTab(KilnTab):
         new_profile.from_a_model(self, self._downloads, self._made)
 
     def action_get(self) -> None:
-        """First what is left to fetch: an interrupted download, or this profile's own model."""
+        """Straight to the search, unless something is left to fetch."""
+        on_hub = partial(new_profile.from_a_model, self, self._downloads, self._made)
+        steps = self._downloads.to_go_on_with(on_hub)
         settings = self.profile.settings if self.profile else None
-        own = settings and not downloaded_model(settings) and settings[options.REPOSITORY]
-        wanted, self._downloads.interrupted = self._downloads.interrupted, ""
-        if own and not wanted:
-            self.open(hub_dialog(own, self.machine, self.outlook.build), self._take_own_model)
+        if settings and not downloaded_model(settings) and (own := settings[options.REPOSITORY]):
+            quants = hub_dialog(own, self.machine, self.outlook.build)
+            pick = partial(self.open, quants, partial(self.form.take_file, "model"))
+            steps.append((f"Download {own} for {self.name_shown}", pick))
+        if steps:
+            steps.append(("Search Hugging Face", partial(on_hub, "")))
+            self.choose("Get a model", steps, lambda step: step())
         else:
-            new_profile.from_a_model(self, self._downloads, self._made, on_hub=wanted)
-
-    def _take_own_model(self, choice: Order | str) -> None:
-        if isinstance(choice, Order):
-            self.on_profile_form_ordered(ProfileForm.Ordered("model", choice))
-        else:
-            self.change(file_edits("model", choice))
+            on_hub("")
 
     def on_profile_form_ordered(self, ordered: ProfileForm.Ordered) -> None:
-        name = self.name_shown
+        name, key, before = self.name_shown, ordered.key, self.form.profile
 
         def take(got: Got) -> None:
-            if self.select(name):
-                self.change(file_edits(ordered.key, got.model))
-                self.tell(f"{name} now has {got.order.name}. f fits it, and s saves.")
+            profile = self.profiles.get(name)
+            if not profile or profile.value(key) != before.value(key):
+                self.tell(f"{got.order.name} has arrived.")
+                return
+            as_model = profile.edits_to(with_model(profile, got))
+            self.profiles.add(name, as_model if key == "model" else file_edits(key, got.model))
+            self.redraw()
+            self.tell(f"{name} now has {got.order.name}. f fits it, and s saves.")
 
         self._downloads.start(ordered.order, take)
 
