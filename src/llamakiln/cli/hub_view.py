@@ -110,10 +110,9 @@ def show_quants(
 def show_choice(choice: Choice) -> None:
     if choice.why:
         output.say(describe.recommendation_line(Recommendation(choice.quant, choice.why)))
-    if choice.prospect and choice.prospect.fit and choice.prospect.fits:
-        output.say(
-            f"{choice_words(choice.prospect.fit)}. {describe.prospect_sentence(choice.prospect)}"
-        )
+    if (prospect := choice.prospect) and prospect.fit and prospect.fits:
+        output.say(f"Forecast: {choice_words(prospect.fit)}.")
+        output.say(describe.prospect_sentence(prospect))
     output.show_findings(choice.doubts, output.err)
 
 

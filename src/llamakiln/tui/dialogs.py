@@ -20,6 +20,7 @@ from llamakiln.tui.background import Working, failures_to
 from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.text import finding_text, literal
 from llamakiln.tui.widgets.line import Line
+from llamakiln.tui.widgets.lists import CursorInView
 
 T = TypeVar("T")
 
@@ -159,7 +160,7 @@ class Narrowing(Dialog[T], Generic[T]):
 
     def __init__(self, title: str, line: Line) -> None:
         super().__init__(title)
-        self.line, self.options = line, OptionList(compact=True)
+        self.line, self.options = line, CursorInView(compact=True)
         self.options.can_focus = False
 
     def matches(self, text: str) -> bool:

@@ -23,6 +23,7 @@ from llamakiln.toolbox.text import size
 from llamakiln.tui.dialogs import Asking, Dialog, Narrowing
 from llamakiln.tui.text import MUTED, finding_text, in_columns, lines, literal, marked
 from llamakiln.tui.widgets.line import Line
+from llamakiln.tui.widgets.lists import CursorInView
 from llamakiln.views import hub as describe
 
 _SETTLE_SECONDS = 0.5
@@ -115,12 +116,8 @@ class HubSearch(Narrowing[Order | str], Asking):
         self.open(QuantPicker(typed, self._machine, self._build), self.dismiss)
 
 
-class _Quants(OptionList):
+class _Quants(CursorInView):
     BINDINGS = [Binding("enter", "select", "Download")]
-
-    def on_resize(self) -> None:
-        """The words below it grow and shrink."""
-        self.call_after_refresh(self.scroll_to_highlight)
 
 
 class QuantPicker(Dialog[Order | str]):

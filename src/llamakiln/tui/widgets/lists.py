@@ -22,6 +22,13 @@ def between_arrows(value: Content) -> Content:
     return Content.assemble(less, value, more)
 
 
+class CursorInView(OptionList):
+    """For a list that gives way as the words below it grow."""
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self.scroll_to_highlight)
+
+
 class RowList(OptionList):
     BINDINGS = [
         Binding("enter", "select", "Edit", tooltip="Edit this row"),
