@@ -16,7 +16,7 @@ from llamakiln import paths
 from llamakiln.findings import Cancelled
 from llamakiln.hub import download
 from llamakiln.hub.repositories import look_up
-from llamakiln.launch.getting import Order, get
+from llamakiln.launch.getting import ModelOrder, get
 from support.cli import ask, call
 from support.hub import MIB, checksum, write_quant
 from support.models import write_projector, write_shards
@@ -64,7 +64,7 @@ def failure(*arguments, status=1):
 
 def order():
     repository = look_up("org/m:Q8_0")
-    return Order(repository, repository.asked_for)
+    return ModelOrder(repository, repository.asked_for)
 
 
 def test_it_lands_where_other_tools_find_it(hub, model):
@@ -282,3 +282,9 @@ def test_no_commit_leads_out_of_the_cache(hub):
     hub.answer = (200, {}, b'{"id": "org/m", "sha": "../../../out"}')
     assert failure("org/m")["cause"] == "hub-failed"
     assert not hub.cache.exists()
+
+
+def test_the_way_to_go_on_keeps_the_branch_and_the_draft(hub, model):
+    write_quant(model.with_name("mtp-m.gguf"), "Q8_0", "tiny")
+    hub.faults = ["damage"]
+    assert failure("org/m@other:Q8_0", "--draft")["fix"].endswith("get org/m@other:Q8_0 --draft")

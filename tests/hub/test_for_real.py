@@ -11,7 +11,7 @@ import pytest
 from devtools.lab.components import MODEL
 from llamakiln.findings import Cancelled
 from llamakiln.hub import client
-from llamakiln.hub.download import Cache, download
+from llamakiln.hub.download import RepositoryCache, download
 from llamakiln.hub.repositories import Repository, connect, look_up
 from llamakiln.server.servers import client_for, require_server
 from llamakiln.store.adopt import adopt
@@ -92,7 +92,7 @@ def test_the_real_hub_lists_reads_ranges_and_resumes(tmp_path):
     assert start[8:10] == b'{"'
 
     repository, cancel = Repository(hub, listing), threading.Event()
-    cache = Cache(repository)
+    cache = RepositoryCache(repository)
     with pytest.raises(Cancelled), mock.patch("llamakiln.hub.download._TICK_SECONDS", 0.001):
         download(repository, name, (file,), lambda now: now.fraction > 0.1 and cancel.set(), cancel)
     kept = cache.bytes_here((file,))

@@ -51,21 +51,21 @@ def quants(
     """Show each quant's size, fit and speed, from its header alone, and recommend one."""
     from llamakiln.cli import hub_view, output
     from llamakiln.hub.repositories import look_up
-    from llamakiln.launch.prospects import judge_for
+    from llamakiln.launch.prospects import conditions_for
     from llamakiln.launch.quants import recommend
     from llamakiln.machine.model import read_machine
     from llamakiln.store.builds import CURRENT, build_if_any
 
     described = read_machine(machine) if machine else None
-    judge = judge_for(described, build_if_any(build or CURRENT), context)
+    conditions = conditions_for(described, build_if_any(build or CURRENT), context)
     found = look_up(repository)
     output.show_findings(filter(None, [found.outage]), output.err)
-    rows = hub_view.filled_in(found, judge, as_json=as_json)
+    rows = hub_view.filled_in(found, conditions, as_json=as_json)
     choice = recommend(rows)
     if as_json:
         output.print_json([hub_view.quant_document(row, choice) for row in rows])
     else:
-        hub_view.show_quants(found, rows, choice, judge)
+        hub_view.show_quants(found, rows, choice, conditions)
 
 
 @hub.command(
@@ -93,7 +93,7 @@ def get(
     from llamakiln.findings import BadInput, Cancelled
     from llamakiln.hub.repositories import look_up
     from llamakiln.launch import getting
-    from llamakiln.launch.prospects import judge_for
+    from llamakiln.launch.prospects import conditions_for
     from llamakiln.profiles.saved import check_new_name, create_profile, free_name
     from llamakiln.store.builds import CURRENT, readable_build
     from llamakiln.toolbox.text import size
@@ -103,10 +103,10 @@ def get(
     asks = output.can_ask() and not (yes or as_json)
     found = look_up(repository)
     with output.err.status("Reading the headers…"):
-        choice = getting.choose(found, judge_for(None, readable_build(CURRENT)))
+        choice = getting.choose(found, conditions_for(None, readable_build(CURRENT)))
     if profile and choice.problem:
         raise BadInput.of([choice.problem])
-    order = getting.Order(found, choice.quant, draft)
+    order = getting.ModelOrder(found, choice.quant, draft)
     hub_view.show_choice(choice)
     if asks and order.bytes_missing and (choice.doubts or not found.asked_for):
         question = f"Download {size(order.bytes_missing)}?"

@@ -16,8 +16,8 @@ from llamakiln.findings import Finding, Fix, KilnError
 from llamakiln.hub.listing import Files, bytes_of
 from llamakiln.hub.repositories import Repository
 from llamakiln.hub.search import Found
-from llamakiln.launch.getting import Choice, Got, Order
-from llamakiln.launch.prospects import Judge, Prospect, starter_for
+from llamakiln.launch.getting import ChosenQuant, Got, ModelOrder
+from llamakiln.launch.prospects import Conditions, Prospect, starter_for
 from llamakiln.launch.quants import Recommendation, Row, judged_rows, rows_of
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.downloading import Transfer
@@ -40,7 +40,7 @@ def show_found(found: Sequence[Found]) -> None:
     output.say("For each quant's fit and speed: llamakiln hub quants OWNER/NAME", "dim")
 
 
-def filled_in(repository: Repository, judge: Judge, *, as_json: bool) -> list[Row]:
+def filled_in(repository: Repository, conditions: Conditions, *, as_json: bool) -> list[Row]:
     """On a terminal, the rows show as they arrive. After a failure, the sizes are still told."""
     rows = {row.quant: row for row in rows_of(repository)}
 
@@ -50,7 +50,7 @@ def filled_in(repository: Repository, judge: Judge, *, as_json: bool) -> list[Ro
 
     try:
         with output.live(so_far):
-            for row in judged_rows(repository, judge):
+            for row in judged_rows(repository, conditions):
                 rows[row.quant] = row
     except KilnError:
         if not as_json:
@@ -65,9 +65,7 @@ def quant_document(row: Row, choice: Recommendation) -> dict[str, Any]:
     return {
         "quant": quant.name,
         "bytes": quant.size,
-        "fits": prospect.fits,
-        "context": prospect.context if prospect.fits else None,
-        "speed": prospect.speed,
+        **describe.prospect_document(prospect),
         "gave_up": fit.gave_up if fit else (),
         "recommended": quant == choice.quant,
         "why": choice.why if quant == choice.quant else None,
@@ -87,27 +85,27 @@ def _companion_document(files: Files) -> dict[str, Any] | None:
 
 
 def show_quants(
-    repository: Repository, rows: Sequence[Row], choice: Recommendation, judge: Judge
+    repository: Repository, rows: Sequence[Row], choice: Recommendation, conditions: Conditions
 ) -> None:
     cells = (describe.quant_row(row, choice) for row in rows)
     output.show_table(describe.QUANT_HEADERS, cells)
     output.show()
-    output.show(describe.basis_line(judge), "dim")
+    output.show(describe.basis_line(conditions), "dim")
     if choice.quant and choice.quant.projector:
         output.show(describe.projector_sentence(choice.quant), "dim")
     prospects = [row.prospect for row in rows if row.prospect]
-    troubles = (one.problem or judge.doubt_about(one) for one in prospects)
+    troubles = (one.problem or conditions.doubt_about(one) for one in prospects)
     output.show_findings(dict.fromkeys(one.as_warning() for one in troubles if one))
     kind = "ok" if choice.quant else "error"
     output.show(output.marked(kind, describe.recommendation_line(choice)))
     if choice.quant:
-        name = Order(repository, choice.quant).name
+        name = repository.name_of(choice.quant)
         output.show(f"  Download it: llamakiln hub get {shlex.quote(name)}")
         if choice.quant.draft:
             output.show(f"  --draft adds {describe.draft_words(choice.quant)}.")
 
 
-def show_choice(choice: Choice) -> None:
+def show_choice(choice: ChosenQuant) -> None:
     if choice.why:
         output.say(describe.recommendation_line(Recommendation(choice.quant, choice.why)))
     if (prospect := choice.prospect) and prospect.fit and prospect.fits:
@@ -117,7 +115,7 @@ def show_choice(choice: Choice) -> None:
 
 
 @contextlib.contextmanager
-def downloading(order: Order) -> Iterator[Callable[[Transfer], None]]:
+def downloading(order: ModelOrder) -> Iterator[Callable[[Transfer], None]]:
     """A bar on a terminal, and elsewhere a line for each tenth."""
     latest, tenths = Transfer(order.name, 0), -1
 
@@ -145,7 +143,7 @@ def downloading(order: Order) -> Iterator[Callable[[Transfer], None]]:
         raise
 
 
-def show_got(order: Order, got: Got | None) -> None:
+def show_got(order: ModelOrder, got: Got | None) -> None:
     output.show(output.marked("ok", f"{order.name} is here, and matches its checksum."))
     for path in filter(None, (order.path, *_companions(got).values())):
         output.show(f"  {path}")
@@ -160,7 +158,9 @@ def _companions(got: Got | None) -> dict[str, Path | None]:
     }
 
 
-def got_document(order: Order, got: Got | None = None, made: Made | None = None) -> dict[str, Any]:
+def got_document(
+    order: ModelOrder, got: Got | None = None, made: Made | None = None
+) -> dict[str, Any]:
     return {
         "ok": True,
         "repository": order.repository.name,

@@ -70,10 +70,10 @@ def models(
 
 
 def _prospects(library: "Library", build: "Build | None") -> "dict[Path, Prospect]":
-    from llamakiln.launch.prospects import judge_for
+    from llamakiln.launch.prospects import conditions_for
 
-    judge = judge_for(None, build)
-    return {model.path: judge.prospect(model.path, model.projector) for model in library.models}
+    conditions = conditions_for(None, build)
+    return {one.path: conditions.prospect(one.path, one.projector) for one in library.models}
 
 
 def _document(
@@ -82,8 +82,9 @@ def _document(
     document = model.model_dump(exclude={"projection_widths"})
     document["known_to_build"] = known[model.architecture]
     if prospect:
-        context = prospect.context if prospect.fits else None
-        document |= {"fits": prospect.fits, "context": context, "speed": prospect.speed}
+        from llamakiln.views.hub import prospect_document
+
+        document |= prospect_document(prospect)
     return document
 
 

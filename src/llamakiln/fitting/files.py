@@ -23,7 +23,7 @@ _DRAFTS = {
 """From a kind of speculation to the repository's file that llama.cpp then fetches."""
 
 
-class Picked(NamedTuple):
+class FileNames(NamedTuple):
     """Names within a repository."""
 
     model: str | None = None
@@ -43,27 +43,31 @@ def repository_of(settings: Settings) -> str:
     return named.partition(":")[0]
 
 
+def tag_in(settings: Settings) -> str:
+    return (settings[options.REPOSITORY] or "").partition(":")[2]
+
+
 def environment_of(settings: Settings) -> dict[str, str]:
     return {**os.environ, **settings.env}
 
 
-def picked_from(names: Collection[str], settings: Settings) -> Picked:
+def picked_from(names: Collection[str], settings: Settings) -> FileNames:
     """What llama.cpp would load of these."""
-    tag = (settings[options.REPOSITORY] or "").partition(":")[2]
+    tag = tag_in(settings)
     if file := settings[options.REPOSITORY_FILE]:
         model = next((name for name in (file, file.replace("/", "_")) if name in names), None)
     else:
         model = model_for(tag, models_among(names))
     if not model:
-        return Picked()
+        return FileNames()
     projector = draft = None
     if settings.or_default(options.PROJECTOR_AUTO) and options.PROJECTOR not in settings:
         projector = companion_of(model, PROJECTOR, names)
     if options.DRAFT_MODEL not in settings and options.DRAFT_REPOSITORY not in settings:
-        asked = ",".join(settings.texts(options.SPECULATION))
+        asked = settings.speculation
         drafts = (companion_of(model, _DRAFTS[k], names, tag) for k in _DRAFTS if k in asked)
         draft = next(filter(None, drafts), None)
-    return Picked(model, projector, draft)
+    return FileNames(model, projector, draft)
 
 
 def downloaded_model(settings: Settings) -> Path | None:
@@ -81,7 +85,7 @@ def _downloaded(settings: Settings) -> list[Path | None]:
 def _header_files(settings: Settings) -> list[Path | None]:
     listing = kept_listing(repository_of(settings), environment_of(settings))
     if not listing:
-        return [None] * len(Picked._fields)
+        return [None] * len(FileNames._fields)
     return [kept_header(listing.files_of(name)) for name in picked_from(listing.by_name, settings)]
 
 

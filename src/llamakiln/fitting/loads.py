@@ -63,9 +63,8 @@ def load_of(
 
 def _speculation(settings: Settings, draft: Shape | None) -> str:
     """The kinds of drafting that were asked for, or else the one that llama.cpp infers."""
-    given = ",".join(settings.texts(options.SPECULATION))
-    if given or not draft:
-        return given
+    if settings.speculation or not draft:
+        return settings.speculation
     if draft.architecture == "dflash":
         return "draft-dflash"
     head = f"blk.{len(draft.layers) - 1}.nextn.eh_proj.weight"
@@ -235,8 +234,7 @@ def _doubts(
         unmodelled.append(f"{options.SPLIT_MODE.flag} {settings.split_mode}")
     if has_draft and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
-    speculation = ",".join(settings.texts(options.SPECULATION))
-    has_own_file = any(kind in speculation for kind in _ROLLING_BACK if kind != _MTP)
+    has_own_file = any(kind in settings.speculation for kind in _ROLLING_BACK if kind != _MTP)
     if has_own_file and options.REPOSITORY in settings and not has_draft:
         unmodelled.append("the repository's own draft")
     names = {None, *(name for device in devices for name in device.names)}

@@ -18,7 +18,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from llamakiln.findings import Fix, KilnError, Refused
+from llamakiln.findings import KilnError, Refused
 from llamakiln.hub.listing import Files, RemoteFile, bytes_of
 from llamakiln.hub.repositories import OUTAGES, Repository
 from llamakiln.models.hub_cache import UNFINISHED, download_folders, folder_name
@@ -36,7 +36,7 @@ _TICK_SECONDS, _RATE_SECONDS = 0.2, 10
 _MAKE_ROOM = "Free some space there, or set HF_HOME to a folder on a larger disk."
 
 
-class Cache:
+class RepositoryCache:
     """One repository's folder there."""
 
     def __init__(self, repository: Repository) -> None:
@@ -135,8 +135,8 @@ def download(
     on_progress: Callable[[Transfer], object],
     cancel: threading.Event | None = None,
 ) -> None:
-    """All of them, each checked against its checksum. `name` is what to ask for to go on."""
-    cache = Cache(repository)
+    """All of them, each checked against its checksum. `name` is what progress calls them."""
+    cache = RepositoryCache(repository)
     progress = _Progress(name, bytes_of(files), cache.bytes_here(files))
     if missing := bytes_of(files) - progress.here:
         check_room(cache.folder, missing, f"Downloading {name}", _MAKE_ROOM)
@@ -145,13 +145,12 @@ def download(
         raise_if_cancelled(cancel)
         on_progress(progress.transfer())
 
-    again = Fix.by("get-model", "Download it again, which keeps the files that are sound.", name)
     for file in files:
         with _locked(cache.lock(file), progress, tick):
             progress.here = cache.bytes_here(files)
             if not _fetch(repository, cache, file, progress, tick):
                 message = f"{file.name} did not match its checksum, and has been thrown away."
-                raise Refused("download-damaged", message, again)
+                raise Refused("download-damaged", message)
     cache.publish(files)
     on_progress(Transfer(name, 1, size(bytes_of(files))))
 
@@ -172,7 +171,7 @@ def _locked(lock: FileLock, progress: _Progress, tick: Callable[[], None]) -> It
 
 def _fetch(
     repository: Repository,
-    cache: Cache,
+    cache: RepositoryCache,
     file: RemoteFile,
     progress: _Progress,
     tick: Callable[[], None],

@@ -151,7 +151,7 @@ class Listing(Value):
         return sorted(quants, key=lambda quant: quant.size)
 
     def quant(self, wanted: str) -> Quant:
-        """By its tag, any of its files, or its folder. With none, the one that llama.cpp takes."""
+        """By its tag, any of its files, or its folder."""
         by_file = {file.name: quant for quant in self.quants for file in quant.files}
         in_folder = [one for one in self.quants if one.files[0].name.startswith(f"{wanted}/")]
         tagged = model_for(wanted, models_among(self.by_name))

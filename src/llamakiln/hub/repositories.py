@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from llamakiln.hub.client import Hub
 
 OUTAGES = ("hub-unreachable", "hub-failed")
+PASSING = (*OUTAGES, "hub-rate-limited")
+"""Failures that waiting may cure."""
 
 _SUGGESTED, _COMPARED = 3, 100
 
@@ -31,7 +33,10 @@ class Repository:
         return self.listing.repository
 
     def name_of(self, quant: Quant) -> str:
-        return f"{self.name}:{quant.name}"
+        """What to ask for to get the same again."""
+        revision = self.listing.revision
+        at = "" if revision == MAIN else f"@{revision.replace('/', '%2F')}"
+        return f"{self.name}{at}:{quant.name}"
 
 
 def connect(environment: Mapping[str, str] = os.environ) -> "Hub":
@@ -60,7 +65,7 @@ def _listing(hub: "Hub", reference: Reference) -> tuple[Listing, Finding | None]
             if nearest := _likely_meant(hub, reference.repository):
                 finding = finding.replace(fix=Fix(text=f"{nearest} {finding.fix}"))
             raise BadInput.of([finding]) from None
-        may_serve = finding.cause in (*OUTAGES, "hub-rate-limited") and reference.revision == MAIN
+        may_serve = finding.cause in PASSING and reference.revision == MAIN
         if not (may_serve and (kept := kept_listing(reference.repository, hub.environment))):
             raise
         message = f"{finding.message} These are its files as they were last listed."

@@ -1,7 +1,13 @@
 """What the hub is asked about a profile's repository, ahead of a fit or a launch."""
 
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, note
-from llamakiln.fitting.files import downloaded_model, environment_of, picked_from, repository_of
+from llamakiln.fitting.files import (
+    downloaded_model,
+    environment_of,
+    picked_from,
+    repository_of,
+    tag_in,
+)
 from llamakiln.hub.headers import kept_header, read_headers
 from llamakiln.hub.listing import MAIN, Files, Listing, Quant, kept_listing
 from llamakiln.hub.repositories import connect, look_up
@@ -28,10 +34,7 @@ def read_ahead(profile: Profile) -> None:
     repository = look_up(name, environment | secret_variables_of(profile))
     needed = _needed(repository.listing, settings)
     if not needed:
-        tag = (
-            settings[options.REPOSITORY_FILE] or str(settings[options.REPOSITORY])[len(name) + 1 :]
-        )
-        raise repository.listing.lacks(tag)
+        raise repository.listing.lacks(settings[options.REPOSITORY_FILE] or tag_in(settings))
     for files, outcome in read_headers(repository, needed):
         if isinstance(outcome, Finding) and files == needed[0]:
             raise BadInput.of([outcome])

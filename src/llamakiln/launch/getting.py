@@ -17,12 +17,12 @@ from llamakiln.findings import (
     errors_in,
     warning,
 )
-from llamakiln.hub.download import Cache, download
-from llamakiln.hub.listing import MAIN, Files, Quant, bytes_of
-from llamakiln.hub.repositories import OUTAGES, Repository
+from llamakiln.hub.download import RepositoryCache, download
+from llamakiln.hub.listing import Files, Quant, bytes_of
+from llamakiln.hub.repositories import OUTAGES, PASSING, Repository
 from llamakiln.launch.editing import model_edits
 from llamakiln.launch.making import propose
-from llamakiln.launch.prospects import Judge, Prospect, starting_profile
+from llamakiln.launch.prospects import Conditions, Prospect, starting_profile
 from llamakiln.launch.quants import Recommendation, judged_rows, recommend
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument
@@ -34,7 +34,7 @@ from llamakiln.toolbox.text import size
 
 
 @dataclass(frozen=True)
-class Order:
+class ModelOrder:
     """A quant to download. Its projector comes along, as it does with llama.cpp's -hf."""
 
     repository: Repository
@@ -43,10 +43,7 @@ class Order:
 
     @property
     def name(self) -> str:
-        """What to ask for to get the same again."""
-        revision = self.repository.listing.revision
-        at = "" if revision == MAIN else f"@{revision.replace('/', '%2F')}"
-        return f"{self.repository.name}{at}:{self.quant.name}"
+        return self.repository.name_of(self.quant)
 
     def again(self, text: str, **details: object) -> Fix:
         draft = {"draft": ""} if self.with_draft else {}
@@ -59,25 +56,25 @@ class Order:
 
     @property
     def path(self) -> Path:
-        return Cache(self.repository).path(self.quant.files[0])
+        return RepositoryCache(self.repository).path(self.quant.files[0])
 
     @property
     def is_here(self) -> bool:
-        return Cache(self.repository).has(self.files)
+        return RepositoryCache(self.repository).has(self.files)
 
     @property
     def bytes_missing(self) -> int:
-        return bytes_of(self.files) - Cache(self.repository).bytes_here(self.files)
+        return bytes_of(self.files) - RepositoryCache(self.repository).bytes_here(self.files)
 
 
 class Got(NamedTuple):
-    order: Order
+    order: ModelOrder
     model: Model
     """With its projector."""
     draft: Model | None
 
 
-class Choice(NamedTuple):
+class ChosenQuant(NamedTuple):
     quant: Quant
     why: str = ""
     """Only for one that was recommended."""
@@ -90,17 +87,17 @@ class Choice(NamedTuple):
         return self.prospect.problem if self.prospect else None
 
 
-def choose(repository: Repository, judge: Judge) -> Choice:
+def choose(repository: Repository, conditions: Conditions) -> ChosenQuant:
     """The quant that was named, or else the recommended one. Either is judged by its header."""
     quants, named = repository.listing.quants, repository.asked_for
     try:
-        rows = list(judged_rows(repository, judge, only=named))
+        rows = list(judged_rows(repository, conditions, only=named))
     except Refused as failure:
         is_plain = named or len(quants) == 1
         if not is_plain or failure.finding.cause not in (*OUTAGES, "hub-ignores-ranges"):
             raise
         message = f"{failure.finding.message} Whether it fits is not known."
-        return Choice(named or quants[0], doubts=(warning(failure.finding.cause, message),))
+        return ChosenQuant(named or quants[0], doubts=(warning(failure.finding.cause, message),))
     quant, why, _ = Recommendation(named, "") if named else recommend(rows)
     if not quant:
         message = f"No quant of {repository.name} can be recommended. {why}"
@@ -108,12 +105,14 @@ def choose(repository: Repository, judge: Judge) -> Choice:
         raise Refused("quant-unsuited", message, fix)
     prospect = next(row.prospect for row in rows if row.quant == quant) or Prospect()
     too_large = prospect.fit.estimate.too_large if prospect.fit else None
-    doubts = filter(None, (prospect.problem, too_large, judge.doubt_about(prospect)))
-    return Choice(quant, why, prospect, tuple(doubt.as_warning() for doubt in doubts))
+    doubts = filter(None, (prospect.problem, too_large, conditions.doubt_about(prospect)))
+    return ChosenQuant(quant, why, prospect, tuple(doubt.as_warning() for doubt in doubts))
 
 
 def get(
-    order: Order, on_progress: Callable[[Transfer], object], cancel: threading.Event | None = None
+    order: ModelOrder,
+    on_progress: Callable[[Transfer], object],
+    cancel: threading.Event | None = None,
 ) -> None:
     try:
         download(order.repository, order.name, order.files, on_progress, cancel)
@@ -121,21 +120,24 @@ def get(
         raise _to_go_on(order, failure) from None
 
 
-def _to_go_on(order: Order, failure: KilnError) -> KilnError:
-    kept = f"{size(Cache(order.repository).bytes_here(order.files))} of {order.name} is kept."
+def _to_go_on(order: ModelOrder, failure: KilnError) -> KilnError:
+    kept = f"{size(bytes_of(order.files) - order.bytes_missing)} of {order.name} is kept."
     again = order.again("Go on from there.")
     if isinstance(failure, Cancelled):
         return Cancelled(message=f"Cancelled. {kept}", fix=again)
     finding = failure.finding
-    if finding.cause in (*OUTAGES, "hub-rate-limited"):
+    if finding.cause == "download-damaged":
+        afresh = order.again("Download it again, which keeps the files that are sound.")
+        return Refused.of([finding.replace(fix=afresh)])
+    if finding.cause in PASSING:
         message = f"{finding.message} {kept}"
         return Refused.of([finding.replace(message=message, fix=again.after(finding.fix))])
     return failure
 
 
-def as_it_is(order: Order) -> Got:
+def as_it_is(order: ModelOrder) -> Got:
     """Of one that is here. llama.cpp pairs by name alone, so a projector may be another model's."""
-    cache, quant = Cache(order.repository), order.quant
+    cache, quant = RepositoryCache(order.repository), order.quant
     model, draft = read_model(order.path), None
     if quant.projector:
         with contextlib.suppress(BadInput):
@@ -154,7 +156,7 @@ def with_model(profile: Profile, got: Got) -> Profile:
         return profile
     profile = profile.changed(draft_model=str(got.draft.path), draft_hf=None)
     kind = f"draft-{got.order.quant.draft_kind}"
-    is_said = kind in ",".join(profile.settings.texts(options.SPECULATION))
+    is_said = kind in profile.settings.speculation
     return profile if is_said else profile.adding(Argument.of(options.SPECULATION, kind))
 
 

@@ -52,7 +52,7 @@ class Prospect:
 
 
 @dataclass(frozen=True)
-class Judge:
+class Conditions:
     """Holds the machine still, so that a table's rows can be compared."""
 
     machine: Machine
@@ -95,9 +95,11 @@ def starting_profile(model: Model) -> Profile:
     return profile.changed(context=min(filter(None, (profile.context, model.trained_context))))
 
 
-def judge_for(described: Machine | None, build: Build | None, context: str | None = None) -> Judge:
+def conditions_for(
+    described: Machine | None, build: Build | None, context: str | None = None
+) -> Conditions:
     """A new model will take the place of those that are running."""
     if context is not None and PROPOSED.changed(context=context).context is None:
         raise BadInput("option-invalid", "That is not a context.", "Give a number, such as 32k.")
     machine, running = machine_alone(described)
-    return Judge(machine, build, context, running)
+    return Conditions(machine, build, context, running)

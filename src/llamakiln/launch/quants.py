@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamakiln.findings import Finding
-from llamakiln.hub.download import Cache
+from llamakiln.hub.download import RepositoryCache
 from llamakiln.hub.headers import read_headers
 from llamakiln.hub.listing import Files, Quant
 from llamakiln.hub.repositories import Repository
-from llamakiln.launch.prospects import Judge, Prospect
+from llamakiln.launch.prospects import Conditions, Prospect
 from llamakiln.models.fit import AGENT_CONTEXT
 from llamakiln.models.model import Model
 
@@ -48,7 +48,7 @@ class Recommendation(NamedTuple):
 
 def rows_of(repository: Repository) -> list[Row]:
     """What is known at once."""
-    cache = Cache(repository)
+    cache = RepositoryCache(repository)
     return [
         Row(quant, cache.bytes_here(quant.files), cache.has(quant.files + quant.projector))
         for quant in repository.listing.quants
@@ -57,7 +57,7 @@ def rows_of(repository: Repository) -> list[Row]:
 
 def judged_rows(
     repository: Repository,
-    judge: Judge,
+    conditions: Conditions,
     cancel: threading.Event | None = None,
     only: Quant | None = None,
 ) -> Iterator[Row]:
@@ -71,15 +71,18 @@ def judged_rows(
         for row in arrived:
             waiting.remove(row)
             model, projector = headers[row.quant.files], headers[row.quant.projector]
-            yield replace(row, prospect=_prospect(row.quant, model, projector, judge))
+            yield replace(row, prospect=_prospect(row.quant, model, projector, conditions))
 
 
 def _prospect(
-    quant: Quant, model: Path | Finding | None, projector: Path | Finding | None, judge: Judge
+    quant: Quant,
+    model: Path | Finding | None,
+    projector: Path | Finding | None,
+    conditions: Conditions,
 ) -> Prospect:
     if not isinstance(model, Path):
         return Prospect(problem=model)
-    prospect = judge.prospect(model, projector if isinstance(projector, Path) else None)
+    prospect = conditions.prospect(model, projector if isinstance(projector, Path) else None)
     if not prospect.problem:
         return prospect
     message = prospect.problem.message.replace(str(model), quant.files[0].name)

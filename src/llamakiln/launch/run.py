@@ -195,9 +195,8 @@ def _ready(
 ) -> Server:
     loading = told = f"Loading {server.profile} on build {server.build}"
     on_progress(loading)
-    repository = prepared.profile.value("hf")
+    repository, environment = prepared.profile.value("hf"), os.environ | prepared.launch.env
     while repository and server.state == "loading" and not (cancel and cancel.is_set()):
-        environment = os.environ | prepared.launch.env
         arrived = bytes_arriving(repository.partition(":")[0], environment, server.run.started)
         news = loading if arrived is None else f"Downloading {repository}: {size(arrived)} so far"
         if news != told:

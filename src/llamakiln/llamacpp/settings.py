@@ -200,6 +200,11 @@ class Settings:
         return self[options.SPLIT_MODE] or "layer"
 
     @property
+    def speculation(self) -> str:
+        """Every kind that is asked for, with commas between."""
+        return ",".join(self.texts(options.SPECULATION))
+
+    @property
     def sleeps(self) -> bool:
         return self[options.SLEEP_SECONDS] not in (None, -1)
 

@@ -218,10 +218,9 @@ class Search:
         out too full is offered that much less next time, so every answer has passed the estimate.
         """
         table, best = self._table(lineup), None
+        least_held = table.must_stay(kind.on_host[-1], spills=kind.spills)
         for _ in range(_ATTEMPTS + len(rooms)):
-            if table.must_stay(kind.on_host[-1], spills=kind.spills) > sum(
-                max(r, 0) for r in rooms
-            ):
+            if least_held > sum(max(room, 0) for room in rooms):
                 break
             cards = [Card(specs_at(d), room) for d, room in zip(lineup.used, rooms, strict=True)]
             draft = self._drafted(table, cards, kind)

@@ -3,7 +3,7 @@
 from llamakiln.findings.finding import MARKS
 from llamakiln.hub.listing import Quant, bytes_of
 from llamakiln.hub.search import Found, Room
-from llamakiln.launch.prospects import Judge, Prospect
+from llamakiln.launch.prospects import Conditions, Prospect
 from llamakiln.launch.quants import Recommendation, Row
 from llamakiln.toolbox.text import listed, size
 from llamakiln.views.memory import tokens
@@ -44,6 +44,11 @@ def prospect_cells(prospect: Prospect | None) -> tuple[str, str]:
         return "no fit" if prospect.fit else "?", ""
     speed = prospect.speed
     return tokens(prospect.context), f"~{roughly(speed.generation_tps)}" if speed else ""
+
+
+def prospect_document(prospect: Prospect) -> dict[str, object]:
+    context = prospect.context if prospect.fits else None
+    return {"fits": prospect.fits, "context": context, "speed": prospect.speed}
 
 
 def architecture_cell(architecture: str, known: bool | None) -> str:
@@ -109,7 +114,11 @@ def draft_words(quant: Quant) -> str:
     return f"its {quant.draft_kind} draft ({size(bytes_of(quant.draft))})"
 
 
-def basis_line(judge: Judge) -> str:
-    context = "at the context given" if judge.context else "in the balanced fit"
+def basis_line(conditions: Conditions) -> str:
+    context = "at the context given" if conditions.context else "in the balanced fit"
     line = f"Speeds are forecast for an empty cache, {context}"
-    return f"{line}, with {listed(judge.set_aside)} stopped." if judge.set_aside else f"{line}."
+    return (
+        f"{line}, with {listed(conditions.set_aside)} stopped."
+        if conditions.set_aside
+        else f"{line}."
+    )

@@ -9,7 +9,7 @@ from textual.content import Content
 from textual.widgets import Static
 
 from llamakiln.findings import Cancelled, KilnError
-from llamakiln.launch.getting import Got, Order, as_it_is, get
+from llamakiln.launch.getting import Got, ModelOrder, as_it_is, get
 from llamakiln.models.hub_cache import unfinished_repositories
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.tui.background import Job
@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.2
 
 @dataclass
 class _Download:
-    order: Order
+    order: ModelOrder
     job: Job
     transfer: Transfer
 
@@ -34,10 +34,10 @@ class Downloads(Static, Asking):
     def __init__(self) -> None:
         super().__init__()
         self.running: dict[str, _Download] = {}
-        self._interrupted: dict[str, tuple[Order, Callable[[Got], object]]] = {}
+        self._interrupted: dict[str, tuple[ModelOrder, Callable[[Got], object]]] = {}
         self.display = False
 
-    def start(self, order: Order, then: Callable[[Got], object]) -> None:
+    def start(self, order: ModelOrder, then: Callable[[Got], object]) -> None:
         name = order.name
 
         def run(cancel: threading.Event) -> Got:

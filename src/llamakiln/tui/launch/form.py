@@ -11,7 +11,7 @@ from textual.message import Message
 
 from llamakiln.findings import BadInput
 from llamakiln.launch.editing import edits_from, model_edits
-from llamakiln.launch.getting import Order
+from llamakiln.launch.getting import ModelOrder
 from llamakiln.launch.preview import Outlook
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.values import spelled
@@ -79,7 +79,7 @@ class ProfileForm(RowList, Asking):
         """A model has to be downloaded before the row can take it."""
 
         key: str
-        order: Order
+        order: ModelOrder
 
     def __init__(self, id: str, machine: Machine) -> None:
         super().__init__(id=id, compact=True)
@@ -157,7 +157,7 @@ class ProfileForm(RowList, Asking):
         )
 
     def take_file(self, key: str, choice: Picked) -> None:
-        if isinstance(choice, Order):
+        if isinstance(choice, ModelOrder):
             self.post_message(self.Ordered(key, choice))
         else:
             self._change(file_edits(key, choice))

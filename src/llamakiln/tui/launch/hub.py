@@ -13,8 +13,8 @@ from llamakiln.findings import KilnError
 from llamakiln.hub.listing import MAIN, Quant, names_a_repository
 from llamakiln.hub.repositories import OUTAGES, Repository, look_up
 from llamakiln.hub.search import Found, search
-from llamakiln.launch.getting import Order
-from llamakiln.launch.prospects import Judge, judge_for
+from llamakiln.launch.getting import ModelOrder
+from llamakiln.launch.prospects import Conditions, conditions_for
 from llamakiln.launch.quants import Recommendation, Row, judged_rows, recommend, rows_of
 from llamakiln.machine.model import Machine
 from llamakiln.models.repository import is_repository
@@ -32,14 +32,14 @@ _QUANT_WIDTHS = (1, 28, -10, -9, -9, -11, 16, 0)
 """At the most."""
 
 
-def hub_dialog(typed: str, machine: Machine, build: Build | None) -> Dialog[Order | str]:
+def hub_dialog(typed: str, machine: Machine, build: Build | None) -> Dialog[ModelOrder | str]:
     """A repository's quants, or else a search for these words."""
     if "/" in typed:
         return QuantPicker(typed, machine, build)
     return HubSearch(typed, machine, build)
 
 
-class HubSearch(Narrowing[Order | str], Asking):
+class HubSearch(Narrowing[ModelOrder | str], Asking):
     """Gives what the quants' dialog gives."""
 
     DEFAULT_CLASSES = "large"
@@ -120,7 +120,7 @@ class _Quants(CursorInView):
     BINDINGS = [Binding("enter", "select", "Download")]
 
 
-class QuantPicker(Dialog[Order | str]):
+class QuantPicker(Dialog[ModelOrder | str]):
     """Gives a quant to download, or owner/name:QUANT for a server to download."""
 
     DEFAULT_CLASSES = "large"
@@ -139,7 +139,7 @@ class QuantPicker(Dialog[Order | str]):
         super().__init__("Quants")
         self._typed, self._machine, self._build = typed, machine, build
         self._repository: Repository | None = None
-        self._judge: Judge | None = None
+        self._conditions: Conditions | None = None
         self._rows: dict[Quant, Row] = {}
         self._choice: Recommendation | None = None
         self._failure: KilnError | None = None
@@ -159,17 +159,17 @@ class QuantPicker(Dialog[Order | str]):
     def action_retry(self) -> None:
         def compare() -> None:
             repository = look_up(self._typed)
-            judge = judge_for(self._machine, self._build)
-            self.call_later(self._listed, repository, judge, rows_of(repository))
-            for row in judged_rows(repository, judge, self._cancel):
+            conditions = conditions_for(self._machine, self._build)
+            self.call_later(self._listed, repository, conditions, rows_of(repository))
+            for row in judged_rows(repository, conditions, self._cancel):
                 self.call_later(self._arrived, row)
 
         self._failure = None
         self._redraw()
         self.work(compare, lambda _: self.call_later(self._compared), self._failed)
 
-    def _listed(self, repository: Repository, judge: Judge, rows: list[Row]) -> None:
-        self._repository, self._judge = repository, judge
+    def _listed(self, repository: Repository, conditions: Conditions, rows: list[Row]) -> None:
+        self._repository, self._conditions = repository, conditions
         self._rows = {row.quant: row for row in rows}
         self.query_one(".dialog").border_title = literal(repository.name)
         self._list.set_options(Content() for _ in rows)
@@ -234,14 +234,14 @@ class QuantPicker(Dialog[Order | str]):
             draft and f"Press d to {'leave out' if order.with_draft else 'add'} {draft}.",
             describe.prospect_sentence(prospect) if prospect else "",
         ]
-        doubt = self._judge.doubt_about(prospect) if self._judge and prospect else None
+        doubt = self._conditions.doubt_about(prospect) if self._conditions and prospect else None
         about = [literal(" ".join(filter(None, parts)))]
         return [*about, marked("error", doubt.message)] if doubt else about
 
     def _about_all(self) -> list[Content]:
         if self._failure:
             return [finding_text(self._failure.finding)]
-        if not (self._repository and self._judge):
+        if not (self._repository and self._conditions):
             return [literal("Asking the hub…", MUTED)]
         if not self._choice:
             return [literal("Reading each one's header…", MUTED)]
@@ -249,13 +249,13 @@ class QuantPicker(Dialog[Order | str]):
         about = [marked(kind, describe.recommendation_line(self._choice))]
         if outage := self._repository.outage:
             about.append(marked("warning", outage.message))
-        return [*about, literal(describe.basis_line(self._judge), MUTED)]
+        return [*about, literal(describe.basis_line(self._conditions), MUTED)]
 
-    def _order(self) -> Order | None:
+    def _order(self) -> ModelOrder | None:
         if not self._repository or self._list.highlighted is None:
             return None
         quant = list(self._rows)[self._list.highlighted]
-        return Order(self._repository, quant, self._with_draft and bool(quant.draft))
+        return ModelOrder(self._repository, quant, self._with_draft and bool(quant.draft))
 
     def _name_for_a_server(self) -> str | None:
         if not (order := self._order()):  # with the hub out of reach, what was typed may serve

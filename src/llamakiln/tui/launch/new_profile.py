@@ -9,7 +9,7 @@ from textual.content import Content
 
 from llamakiln.findings import Finding, KilnError
 from llamakiln.launch.editing import PROPOSED, model_edits
-from llamakiln.launch.getting import Got, Order, proposal_for
+from llamakiln.launch.getting import Got, ModelOrder, proposal_for
 from llamakiln.launch.making import propose, save_imported
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import Profile
@@ -52,7 +52,7 @@ def from_a_model(tab: KilnTab, downloads: Downloads, made: Made, on_hub: str | N
             tab.open(hub_dialog(on_hub, tab.machine, build), picked)
 
     def picked(choice: Picked) -> None:
-        if isinstance(choice, Order):
+        if isinstance(choice, ModelOrder):
             downloads.start(choice, partial(_offer_profile, tab, made))
         else:
             choose_starter(choice)
@@ -67,27 +67,25 @@ def from_a_model(tab: KilnTab, downloads: Downloads, made: Made, on_hub: str | N
         wanted = model.rpartition("/")[2] if isinstance(model, str) else model.stem
         tab.work(
             lambda: propose(starter.profile.changed(**model_edits(model)), tab.machine),
-            lambda proposal: ask_name(tab, wanted, partial(save, starter, *proposal)),
-        )
-
-    def save(starter: Starter, profile: Profile, gave_up: list[Finding], name: str) -> None:
-        tab.work(
-            lambda: create_profile(name, profile, starter.text),
-            lambda saved: made(name, saved, gave_up),
+            lambda proposal: ask_name(
+                tab, wanted, partial(_save, tab, made, *proposal, starter.text)
+            ),
         )
 
     tab.work(lambda: readable_build(CURRENT), pick)
 
 
+def _save(
+    tab: KilnTab, made: Made, profile: Profile, findings: list[Finding], like: str, name: str
+) -> None:
+    """`like` is a starter's text, whose comments the file keeps."""
+    tab.work(lambda: create_profile(name, profile, like), lambda saved: made(name, saved, findings))
+
+
 def _offer_profile(tab: KilnTab, made: Made, got: Got) -> None:
     def offer(proposal: tuple[Profile, list[Finding]]) -> None:
-        profile, findings = proposal
-
-        def save(name: str) -> None:
-            tab.work(lambda: create_profile(name, profile), lambda one: made(name, one, findings))
-
         hint = f"{got.order.name} is here. This profile is fitted to the machine."
-        ask_name(tab, got.model.stem, save, hint)
+        ask_name(tab, got.model.stem, partial(_save, tab, made, *proposal, ""), hint)
 
     tab.work(lambda: proposal_for(got, tab.machine), offer)
 

@@ -13,8 +13,8 @@ from textual.widgets import Static
 
 from llamakiln.findings import Finding
 from llamakiln.hub.listing import is_link, names_a_repository
-from llamakiln.launch.getting import Order
-from llamakiln.launch.prospects import Judge, Prospect, judge_for
+from llamakiln.launch.getting import ModelOrder
+from llamakiln.launch.prospects import Conditions, Prospect, conditions_for
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.models.library import Library, add_folder, find_models, with_projector
 from llamakiln.models.model import Model, read_model
@@ -46,7 +46,7 @@ _JUDGED_AROUND = 50
 _LONGEST_NAME = 42
 
 
-Picked = Model | Order | str
+Picked = Model | ModelOrder | str
 """A model on this machine, a quant to download, or a repository for the server to download."""
 
 
@@ -73,7 +73,7 @@ class ModelPicker(Narrowing[Picked], Asking):
         self._machine, self._build, self._projectors = machine, build, projectors
         self._library = Library((), (), {}, ())
         self._known: dict[str, bool | None] = {}
-        self._judge: Judge | None = None
+        self._conditions: Conditions | None = None
         self._prospects: dict[Path, Prospect] = {}
         self._is_judging = False
         self._listed: list[Model | Finding] = []
@@ -92,7 +92,7 @@ class ModelPicker(Narrowing[Picked], Asking):
     def _search(self) -> Library:
         library = find_models()
         self._known = known_to(self._build, library.models)
-        self._judge = None if self._projectors else judge_for(self._machine, self._build)
+        self._conditions = None if self._projectors else conditions_for(self._machine, self._build)
         return library
 
     def _found(self, library: Library) -> None:
@@ -163,17 +163,17 @@ class ModelPicker(Narrowing[Picked], Asking):
         return self._in_columns((model.stem, *facts, *figures, kind))
 
     def _judge_the_nearest(self) -> None:
-        judge, cursor = self._judge, self.options.highlighted or 0
+        conditions, cursor = self._conditions, self.options.highlighted or 0
         distances = {
             abs(place - cursor): entry
             for place, entry in enumerate(self._listed)
             if isinstance(entry, Model) and entry.path not in self._prospects
         }
-        if self._is_judging or not judge or min(distances, default=math.inf) > _JUDGED_AROUND:
+        if self._is_judging or not conditions or min(distances, default=math.inf) > _JUDGED_AROUND:
             return
         model, self._is_judging = distances[min(distances)], True
         self.work(
-            partial(judge.prospect, model.path, model.projector), partial(self._judged, model)
+            partial(conditions.prospect, model.path, model.projector), partial(self._judged, model)
         )
 
     def _judged(self, model: Model, prospect: Prospect) -> None:
@@ -198,11 +198,11 @@ class ModelPicker(Narrowing[Picked], Asking):
         about = [literal(with_tilde(model.path), MUTED)]
         if model.projector:
             about.append(literal(f"With the projector {model.projector.name}", MUTED))
-        if self._judge and (prospect := self._prospects.get(model.path)):
-            doubt = self._judge.doubt_about(prospect)
+        if self._conditions and (prospect := self._prospects.get(model.path)):
+            doubt = self._conditions.doubt_about(prospect)
             about += [marked("error", doubt.message)] if doubt else []
             about.append(literal(describe.prospect_sentence(prospect)))
-            about.append(literal(describe.basis_line(self._judge), MUTED))
+            about.append(literal(describe.basis_line(self._conditions), MUTED))
         self._detail.update(lines(about))
 
     def _highlighted(self) -> Model | Finding | None:

@@ -417,8 +417,10 @@ class LaunchTab(KilnTab):
             if not profile or profile.value(key) != before.value(key):
                 self.tell(f"{got.order.name} has arrived.")
                 return
-            as_model = profile.edits_to(with_model(profile, got))
-            self.profiles.add(name, as_model if key == "model" else file_edits(key, got.model))
+            if key == "model":
+                self.profiles.add(name, profile.edits_to(with_model(profile, got)))
+            else:
+                self.profiles.add(name, file_edits(key, got.model))
             self.redraw()
             self.tell(f"{name} now has {got.order.name}. f fits it, and s saves.")
 
