@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from llamakiln.experiments import records
-from llamakiln.experiments.pausing import restore_abandoned
 from llamakiln.experiments.upgrade import UpgradeOrders
+from llamakiln.server.pausing import restore_abandoned
 from support.builds import stored
 from support.failing import saved_profile
 from support.upstream import answer, said

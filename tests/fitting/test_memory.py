@@ -6,8 +6,9 @@ import pytest
 from llamakiln.findings import BadInput
 from llamakiln.fitting import evidence
 from llamakiln.fitting.choosing import Fitting
+from llamakiln.fitting.holders import released
 from llamakiln.fitting.memory import estimate_profile, last_measured, presets_for, record_measured
-from llamakiln.fitting.workload import released, workload_of
+from llamakiln.fitting.workload import workload_of
 from llamakiln.models.setup import APRIL_2026, AUGUST_2025
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.abilities import rules_of

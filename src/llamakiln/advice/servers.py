@@ -13,11 +13,13 @@ from llamakiln.builder.planner import plan
 from llamakiln.builder.tree import UNDEMANDING, Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
+from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
 from llamakiln.fitting.files import files_of
+from llamakiln.fitting.holders import machine_for
 from llamakiln.fitting.memory import estimate_profile
-from llamakiln.fitting.workload import gpus_seen, machine_for, with_workers
+from llamakiln.fitting.workload import gpus_seen, with_workers
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
@@ -31,7 +33,9 @@ from llamakiln.server.endings import failure_of
 from llamakiln.server.history import get_server, last_good_build
 from llamakiln.server.launch import free_port_from
 from llamakiln.server.preparing import prepare_launch
-from llamakiln.server.supervisor.records import Server
+from llamakiln.server.router import is_edited
+from llamakiln.server.servers import is_swap
+from llamakiln.server.supervisor.records import FAILED_RESTART_LOG, Server
 from llamakiln.store import builds
 from llamakiln.store.abilities import knows_architecture
 from llamakiln.store.builds import get_build, readable_build
@@ -374,7 +378,7 @@ def why_it_failed(server: Server) -> KilnError | None:
 def latest_failure(name: str, machine: Machine | None = None) -> KilnError | None:
     """With advice, why the profile's server crashed, or else the errors that it has survived."""
     server = get_server(name)
-    failure = (failure_of(server) or _survived(server)) if server else None
+    failure = server and (failure_of(server) or _failed_restart(server) or _survived(server))
     return advise_server(name, machine, failure) if failure else None
 
 
@@ -411,6 +415,13 @@ def advise_server(
     return _advised(case, failure)
 
 
+def _failed_restart(server: Server) -> KilnError | None:
+    """The server that runs is the earlier one, brought back."""
+    log = server.folder / FAILED_RESTART_LOG
+    findings = diagnose.explain_file(log) if log.exists() and is_edited(server) else ()
+    return Refused.of(findings, log) if errors_in(findings) else None
+
+
 def _survived(server: Server) -> KilnError | None:
     findings = diagnose.explain_file(server.log) if server.log.exists() else ()
     return Refused.of(findings, server.log) if errors_in(findings) else None
@@ -435,7 +446,10 @@ def _has_moved_on(case: Case, server: Server) -> bool:
 def _advised(case: Case, failure: KilnError) -> Refused:
     root, *rest = failure.findings
     fixes: list[Fix] = []
-    for adviser in _ADVISERS.get(root.cause, ()):
+    advisers = _ADVISERS.get(root.cause, ())
+    if is_swap(root.fix):  # smaller settings would stay with it long after the others have gone
+        fixes, advisers = [root.fix], () if root.cause in LACK_OF_MEMORY else advisers
+    for adviser in advisers:
         # Advice is a bonus: a model that has since gone must not hide the failure itself.
         with contextlib.suppress(KilnError, OSError):
             for advice in adviser(case):

@@ -35,7 +35,16 @@ COMMANDS: dict[Action, str] = {
     "remove-profile": "llamakiln profile remove NAME",
     "make-key": "llamakiln profile key NAME",
     "fit": "llamakiln fit MODEL",
+    "export-profile": "llamakiln profile export NAME",
+    "list-groups": "llamakiln group list",
+    "show-group": "llamakiln group show NAME",
+    "edit-group": "llamakiln group set NAME",
+    "remove-group": "llamakiln group remove NAME",
+    "make-group-key": "llamakiln group key NAME",
+    "autostart": "llamakiln autostart enable NAME",
+    "no-autostart": "llamakiln autostart disable NAME",
     "run": "llamakiln run PROFILE",
+    "restart": "llamakiln restart NAME",
     "stop": "llamakiln stop PROFILE",
     "list-servers": "llamakiln ps",
     "monitor": "llamakiln monitor PROFILE",
@@ -62,7 +71,7 @@ def command_for(fix: Fix) -> str:
             shlex.quote(fix.subject),
         ]
     for name, value in fix.details:
-        if fix.action == "edit-profile":
+        if fix.action in ("edit-profile", "edit-group"):
             words.append(shlex.quote(f"{name}={value}"))
         else:
             words.append("-D" if name == "define" else f"--{name.replace('_', '-')}")

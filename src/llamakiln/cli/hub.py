@@ -23,11 +23,11 @@ def search(
 ) -> None:
     """Search for GGUF repositories. With no words: what is popular now, and small enough."""
     from llamakiln.cli import hub_view, output
-    from llamakiln.fitting.workload import machine_for
+    from llamakiln.fitting.holders import machine_alone
     from llamakiln.hub.search import search
     from llamakiln.machine.model import read_machine
 
-    here = machine_for(None, read_machine(machine) if machine else None)
+    here = machine_alone(read_machine(machine) if machine else None)[0]
     found = search(" ".join(words or ()), here, limit)
     if as_json:
         output.print_json(found)

@@ -1,11 +1,12 @@
 """`models` and `fit`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from llamakiln.cli.options import (
+    Beside,
     Json,
     MachineFile,
     build_option,
@@ -143,7 +144,7 @@ def fit(
     target: Annotated[
         str,
         profile_argument(
-            "A GGUF file, a Hugging Face OWNER/NAME:QUANT, or a profile's name.", "MODEL"
+            "A GGUF file, a Hugging Face OWNER/NAME:QUANT, a profile or a group.", "MODEL"
         ),
     ],
     args: Annotated[
@@ -182,6 +183,7 @@ def fit(
         option("SETTING", "With --refit, keep this: context, cache_type, gpus… Repeatable."),
     ] = None,
     save: Annotated[bool, switch("Keep the result in the profile.", "--save")] = False,
+    beside: Beside = False,
     machine: MachineFile = None,
     as_json: Json = False,
 ) -> None:
@@ -192,13 +194,10 @@ def fit(
     from llamakiln.launch import editing
     from llamakiln.launch.fit import depth_from, fit_now, profile_or_model
     from llamakiln.machine.model import read_machine
+    from llamakiln.profiles.groups import is_group
     from llamakiln.profiles.profile import Profile
     from llamakiln.profiles.saved import edit_profile
 
-    name, saved = profile_or_model(target)
-    if save and not name:
-        fix = f"First run: llamakiln profile new NAME --model {target}"
-        raise BadInput("usage", "--save needs a profile's name, not a model.", fix)
     typed = {
         "context": context,
         "parallel": parallel,
@@ -216,6 +215,26 @@ def fit(
     }
     given: dict[str, object] = {key: value for key, value in typed.items() if value is not None}
     described = read_machine(machine) if machine else None
+    if is_group(target) and not Path(target).is_file():
+        if given.keys() - {"build"} or gpus or args:
+            message = f"{target} is a group, and such values belong to one of its members."
+            raise BadInput("usage", message, "Set them with: llamakiln profile set NAME KEY=VALUE")
+        return _fit_group(
+            target,
+            save,
+            as_json,
+            described=described,
+            prefer=prefer,
+            depth=depth_from(depth),
+            keep=kept_from(keep or ()),
+            afresh=afresh,
+            beside=beside,
+            build_name=build,
+        )
+    name, saved = profile_or_model(target)
+    if save and not name:
+        fix = f"First run: llamakiln profile new NAME --model {target}"
+        raise BadInput("usage", "--save needs a profile's name, not a model.", fix)
     if gpus == "any":
         given |= {"gpus": (), "pin_gpus": False}
     elif gpus:
@@ -225,7 +244,7 @@ def fit(
     kept = kept_in(profile, asked_for, afresh=afresh, prefers=prefer is not None)
     kept |= kept_from(keep or ())
     with output.err.status("Weighing the placements…"):
-        result = fit_now(name, profile, kept, described, prefer, depth_from(depth))
+        result = fit_now(name, profile, kept, described, prefer, depth_from(depth), beside=beside)
     at_depth = depth is not None
     if as_json:
         output.print_json(memory_view.fit_document(result, target, at_depth=at_depth))
@@ -236,3 +255,26 @@ def fit(
     if save:
         edit_profile(target, saved.edits_to(result.profile))
         output.say(f"Saved to profile {target}.")
+    return None
+
+
+def _fit_group(name: str, save: bool, as_json: bool, **asked: Any) -> None:
+    from llamakiln.cli import group_view, output
+    from llamakiln.launch.groups import fit_group, save_group_fit
+    from llamakiln.profiles.groups import load_group
+
+    loaded = load_group(name)
+    with output.err.status("Weighing the placements…"):
+        result = fit_group(name, loaded, **asked)
+    if as_json:
+        at_depth = asked["depth"] is not None
+        output.print_json(group_view.group_fit_document(result, at_depth=at_depth))
+    else:
+        group_view.show_fit(result)
+    if not result.together.fits:
+        raise typer.Exit(1)
+    if save:
+        save_group_fit(loaded, result)
+        output.say("Saved to its members' profiles.")
+    elif any(one.profile != loaded.profiles[member] for member, one in result.members.items()):
+        output.say("Their profiles say otherwise. To keep this, add --save.", "dim")

@@ -78,13 +78,13 @@ def runs(
     from dataclasses import asdict
 
     from llamakiln.cli import output
-    from llamakiln.profiles.saved import load_profile
+    from llamakiln.profiles.groups import load_servable
     from llamakiln.server import history
     from llamakiln.views.monitor import RUN_HEADERS, run_row
 
     found = history.runs(profile, limit)
     if profile and not found:
-        load_profile(profile)  # tells a misspelt name from a profile that has never run
+        load_servable(profile)  # tells a misspelt name from a profile that has never run
     if as_json:
         rates = ({"generation_tps": r.generation_tps, "prompt_tps": r.prompt_tps} for r in found)
         output.print_json([asdict(run) | extra for run, extra in zip(found, rates, strict=True)])

@@ -17,11 +17,20 @@ def complete_build(incomplete: str) -> list[str]:
     return sorted(name for name in names if name.startswith(incomplete))
 
 
-def complete_profile(incomplete: str) -> list[str]:
+def _saved_names(folder: str, incomplete: str) -> list[str]:
     from llamakiln import paths
 
-    names = (path.stem for path in (paths.config_dir() / "profiles").glob("[!.]*.toml"))
+    names = (path.stem for path in (paths.config_dir() / folder).glob("[!.]*.toml"))
     return sorted(name for name in names if name.startswith(incomplete))
+
+
+def complete_group(incomplete: str) -> list[str]:
+    return _saved_names("groups", incomplete)
+
+
+def complete_profile(incomplete: str) -> list[str]:
+    """Most commands that take a profile take a group too."""
+    return _saved_names("profiles", incomplete) + complete_group(incomplete)
 
 
 def _spelled_as_stored(complete: Callable[[str], list[str]]) -> Callable[[str | None], str | None]:
@@ -78,6 +87,17 @@ BuildName = Annotated[
     str, typer.Argument(metavar="BUILD", help="A build's name, or current.", **_A_BUILD)
 ]
 ProfileName = Annotated[str, profile_argument("A profile's name.", "PROFILE")]
+ServableName = Annotated[str, profile_argument("A profile's name, or a group's.", "NAME")]
+GroupName = Annotated[
+    str,
+    typer.Argument(
+        metavar="GROUP",
+        help="A group's name.",
+        autocompletion=complete_group,
+        callback=_spelled_as_stored(complete_group),
+    ),
+]
+Beside = Annotated[bool, switch("Leave running servers their memory and their ports.", "--beside")]
 
 
 _Text, _Texts = str | None, list[str] | None

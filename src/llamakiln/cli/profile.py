@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llamakiln.cli.options import Json, ProfileName, Yes, build_option, examples, option, switch
+from llamakiln.cli.options import (
+    Beside,
+    Json,
+    ProfileName,
+    ServableName,
+    Yes,
+    build_option,
+    examples,
+    option,
+    switch,
+)
 
 if TYPE_CHECKING:
-    from llamakiln.transfer.importing import Imported
+    from llamakiln.transfer.importing import Imported, ImportedGroup
 
 profile = typer.Typer(
     help="Make, change, import and export launch profiles.",
@@ -56,6 +66,7 @@ def new(
     fit: Annotated[
         bool, switch("Add its projector and a free port, and fit it, as the app does.", "--fit")
     ] = False,
+    beside: Beside = False,
     as_json: Json = False,
 ) -> None:
     """Make a profile."""
@@ -70,16 +81,16 @@ def new(
     typed |= {"tensor_split": tensor_split, "host": host, "port": port}
     typed |= {f"env.{key}": value for key, value in editing.assignments_in(env or ()).items()}
     like = profiles.get_starter(starter) if starter else None
-    blank = editing.PROPOSED if fit else Profile()
+    blank = editing.PROPOSED if fit or beside else Profile()
     start = like.profile if like else blank
     edits = editing.edits_from({key: value for key, value in typed.items() if value})
     made = editing.with_arguments(start, args or ()).changed(**edits)
     gave_up: list[Finding] = []
-    if fit:
+    if fit or beside:
         from llamakiln.launch.making import propose
 
         profiles.check_new_name(name)
-        made, gave_up = propose(made, given={*edits, *start.edits_to(made)})
+        made, gave_up = propose(made, given={*edits, *start.edits_to(made)}, beside=beside)
     saved = profiles.create_profile(name, made, like.text if like else "")
     show_saved("Made", name, saved, as_json, gave_up)
 
@@ -173,15 +184,34 @@ def duplicate(name: ProfileName, new_name: _NewName, as_json: Json = False) -> N
     show_saved("Made", new_name, duplicate_profile(name, new_name), as_json)
 
 
+@profile.command(epilog=examples("llamakiln profile rename chat coder"))
+def rename(name: ProfileName, new_name: _NewName, as_json: Json = False) -> None:
+    """Rename a profile, with its key, its runs, its place in groups and its start at boot."""
+    from llamakiln.cli.profile_view import show_saved
+    from llamakiln.housekeeping import profiles
+    from llamakiln.profiles.saved import existing_path, load_profile
+
+    existing_path(name)
+    findings = profiles.rename(name, new_name)
+    show_saved(f"Renamed {name} to", new_name, load_profile(new_name), as_json, findings)
+
+
 @profile.command(epilog=examples("llamakiln profile remove chat --yes"))
 def remove(name: ProfileName, yes: Yes = False, as_json: Json = False) -> None:
     """Delete a profile and its key. The model stays. A running one must be stopped first."""
-    from llamakiln.cli import output
-    from llamakiln.launch import making
+    from llamakiln.profiles.saved import existing_path
 
-    making.check_removable(name)
-    output.confirm(f"Remove the profile {name}?", yes=yes)
-    making.remove_profile(name)
+    existing_path(name)
+    remove_saved("profile", name, yes=yes, as_json=as_json)
+
+
+def remove_saved(kind: str, name: str, *, yes: bool, as_json: bool) -> None:
+    from llamakiln.cli import output
+    from llamakiln.housekeeping import profiles
+
+    profiles.check_removable(name)
+    output.confirm(f"Remove the {kind} {name}?", yes=yes)
+    profiles.remove(name)
     if as_json:
         return output.print_json({"ok": True, "name": name})
     return output.show(output.marked("ok", f"Removed {name}."))
@@ -200,40 +230,42 @@ def key(
     as_json: Json = False,
 ) -> None:
     """Give a profile a new API key, in a file that only you can read."""
-    import getpass
-
     from llamakiln.cli import output
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.profiles import saved as profiles
-    from llamakiln.profiles.secrets import new_key
-    from llamakiln.toolbox.files import decode
 
     if profiles.load_profile(name).value("api_key_file"):
         output.confirm(f"Give up the key that {name} has now?", yes=yes)
     if remove:
         return show_saved("Saved", name, profiles.set_keys(name, None), as_json)
-    if not stdin:
-        typed = new_key()
-    elif sys.stdin.isatty():
-        typed = getpass.getpass("API key: ")
-    else:
-        typed = decode(sys.stdin.buffer.read())
-    saved = profiles.set_keys(name, typed.split())
+    saved = profiles.set_keys(name, keys_to_set(stdin=stdin))
     show_saved("Saved", name, saved, as_json)
     return output.say(f"The key is in {saved.api_key_file}, and holds from the next start.")
+
+
+def keys_to_set(*, stdin: bool) -> list[str]:
+    import getpass
+
+    from llamakiln.profiles.secrets import new_key
+    from llamakiln.toolbox.files import decode
+
+    if not stdin:
+        return [new_key()]
+    typed = getpass.getpass("API key: ") if sys.stdin.isatty() else decode(sys.stdin.buffer.read())
+    return typed.split()
 
 
 @profile.command(
     epilog=examples("llamakiln profile check chat", "llamakiln profile check chat --build b8679")
 )
 def check(
-    name: ProfileName,
+    name: ServableName,
     build: Annotated[_Text, build_option("On another build.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run the checks before launch, and start nothing."""
     from llamakiln.cli import output
-    from llamakiln.launch.run import check_launch, is_doubtful
+    from llamakiln.launch.checking import check_launch, is_doubtful
     from llamakiln.store.builds import get_build
 
     prepared = check_launch(name, build=get_build(build) if build else None, ask_hub=True)
@@ -279,7 +311,10 @@ def import_(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Make a profile from the way you start a server now. Nothing in it is run."""
+    """Make a profile from the way you start a server now. Nothing in it is run.
+
+    A router preset or a llama-swap file with several models becomes a group of profiles.
+    """
     from llamakiln.cli.profile_view import show_saved
     from llamakiln.findings import BadInput
     from llamakiln.launch.making import save_imported
@@ -291,6 +326,7 @@ def import_(
         raise BadInput("import-unsupported", "Give either a file, or --running or --pid.", fix)
     if name is not None:
         check_new_name(name)
+    imported: importing.Imported | importing.ImportedGroup
     if file is None:
         imported = importing.import_process(pid)
     else:
@@ -300,10 +336,22 @@ def import_(
             file, entry=entry, arguments=arguments or (), from_container=from_container
         )
     name = name or free_name(entry or (file.stem if file else "running"))
+    if isinstance(imported, importing.ImportedGroup):
+        return _save_group(name, imported, adopt, as_json)
     adopting = _wants_adoption(imported, adopt, as_json)
     saved, findings = save_imported(name, imported, adopt_binary=adopting)
     extra = {"form": imported.form, "program": imported.program}
-    show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
+    return show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
+
+
+def _save_group(name: str, imported: "ImportedGroup", adopt: bool | None, as_json: bool) -> None:
+    from llamakiln.cli.group_view import show_saved
+    from llamakiln.launch.making import save_imported_group
+
+    adopting = _wants_adoption(next(iter(imported.models.values())), adopt, as_json)
+    findings = save_imported_group(name, imported, adopt_binary=adopting)
+    verb = f"Imported the {imported.form} as the group"
+    show_saved(verb, name, as_json, findings, {"form": imported.form})
 
 
 def _wants_adoption(imported: "Imported", adopt: bool | None, as_json: bool) -> bool:
@@ -324,7 +372,7 @@ def _wants_adoption(imported: "Imported", adopt: bool | None, as_json: bool) -> 
     )
 )
 def export(
-    name: ProfileName,
+    name: ServableName,
     form: Annotated[
         str | None,
         option(
@@ -339,13 +387,19 @@ def export(
     build: Annotated[str | None, build_option("For another build.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a profile out for use without llamakiln."""
+    """Write a profile out for use without llamakiln. A group is a preset or a llama-swap file."""
     from llamakiln.cli import output
+    from llamakiln.profiles.groups import is_group
     from llamakiln.toolbox.files import write_new
     from llamakiln.transfer.exporting import export_saved, form_for
+    from llamakiln.transfer.groups import export_group
 
-    form = form or form_for(file)
-    result = export_saved(name, form, {"build": build} if build else {})
+    if is_group(name):
+        form = form or form_for(file, "preset")
+        result = export_group(name, form, build)
+    else:
+        form = form or form_for(file)
+        result = export_saved(name, form, {"build": build} if build else {})
     if file:
         write_new(file, result.text, executable=form == "script", replace=force)
         output.say(output.marked("ok", f"Wrote {file}."))

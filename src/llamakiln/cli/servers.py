@@ -1,40 +1,44 @@
-"""run, ps, stop and logs."""
+"""run, restart, connect, ps, stop and logs."""
 
 import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
 
 import typer
 
 from llamakiln.cli.options import (
     Json,
-    ProfileName,
+    ServableName,
     build_option,
     examples,
+    option,
     profile_argument,
     switch,
 )
 
 if TYPE_CHECKING:
-    from llamakiln.launch.run import CheckedLaunch
+    from llamakiln.launch.checking import CheckedLaunch
+    from llamakiln.launch.connecting import Connection
     from llamakiln.server.supervisor.logs import Tail
     from llamakiln.server.supervisor.records import Server
 
 commands = typer.Typer()
 
 _FOLLOW_SECONDS = 0.2
+_Force = Annotated[bool, switch("Start it even if the checks say that it will fail.", "--force")]
 
 
 @commands.command(
     epilog=examples(
         "llamakiln run glimmer",
         "llamakiln run glimmer --detach --restart",
+        "llamakiln run big --replace --detach",
         "llamakiln run glimmer --build b8679 --dry-run",
     )
 )
 def run(
-    profile: ProfileName,
+    profile: ServableName,
     detach: Annotated[
         bool, switch("Return once it is ready, and leave it running.", "--detach", "-d")
     ] = False,
@@ -43,44 +47,126 @@ def run(
     ] = False,
     build: Annotated[str | None, build_option("Use this build, for once.")] = None,
     restart: Annotated[bool, switch("Restart it after a crash, for once.", "--restart")] = False,
-    force: Annotated[
-        bool, switch("Start it even if the checks say that it will fail.", "--force")
+    replace: Annotated[
+        bool, switch("Stop the servers in its way. They come back if it fails.", "--replace")
+    ] = False,
+    force: _Force = False,
+    unattended: Annotated[
+        bool,
+        switch("For a service: wait for a late driver or disk, and print no log.", "--unattended"),
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Start a profile's server, and follow its log until Ctrl+C stops it."""
+    """Start a profile's or a group's server, and follow its log until Ctrl+C stops it."""
     from llamakiln.cli import output
-    from llamakiln.cli.memory_view import show_comparison
-    from llamakiln.launch import run as launching
-    from llamakiln.profiles.saved import load_profile
+    from llamakiln.launch.checking import check_launch, wait_for_the_boot
     from llamakiln.store.builds import get_build
 
-    chosen = get_build(build) if build else None
-    changed = load_profile(profile).replace(restart=True) if restart else None
     if dry_run:
-        return _show_launch(launching.check_launch(profile, changed, build=chosen), force, as_json)
+        checked = check_launch(profile, build=get_build(build) if build else None, swap=replace)
+        return _show_launch(checked, force, as_json)
+    if unattended:
+        wait_for_the_boot(profile, output.say)
+    server = _start(profile, build, as_json, force=force, swap=replace, restart=restart)
+    if detach:
+        return _say_what_next(profile)
+    return _attend(server, as_json, with_log=not unattended)
+
+
+@commands.command("restart", epilog=examples("llamakiln restart glimmer"))
+def restart_(
+    profile: ServableName,
+    build: Annotated[str | None, build_option("Use this build, for once.")] = None,
+    force: _Force = False,
+    as_json: Json = False,
+) -> None:
+    """Start a server afresh, as it is set up now. If that fails, the old one comes back."""
+    from llamakiln.launch.run import name_to_restart
+
+    name = name_to_restart(profile)
+    _start(name, build, as_json, force=force, again=True)
+    _say_what_next(name)
+
+
+def _start(name: str, build: str | None, as_json: bool, **how: Any) -> "Server":
+    from llamakiln.cli import output
+    from llamakiln.cli.memory_view import show_comparison
+    from llamakiln.launch.connecting import connection_to
+    from llamakiln.launch.run import launch
+    from llamakiln.store.builds import get_build
+    from llamakiln.toolbox.text import listed
+
     # A lost connection is no order to stop.
     signal.signal(signal.SIGHUP, lambda *_: sys.exit(0))
-    started = launching.launch(
-        profile,
-        changed,
-        build=chosen,
-        force=force,
+    started = launch(
+        name,
+        build=get_build(build) if build else None,
         on_finding=lambda finding: output.show_findings([finding], output.err),
         on_progress=lambda line: output.say(line, "dim"),
+        **how,
     )
-    server = started.server
+    server, connection = started.server, connection_to(started.server)
     if as_json:
-        output.print_json({"ok": True, **_summary(server), "findings": started.findings})
-    else:
-        output.show(output.marked("ok", f"{profile} is ready at {server.url}"))
-        if started.measurement:
-            show_comparison(started.measurement)
-    if detach:
-        return output.say(
-            f"Watch it: llamakiln monitor {profile}    End it: llamakiln stop {profile}"
-        )
-    return _attend(server, as_json)
+        more = {"replaced": started.replaced, "connect": connection, "findings": started.findings}
+        output.print_json({"ok": True, **_summary(server), **more})
+        return server
+    instead = f", in place of {listed(started.replaced)}" if started.replaced else ""
+    output.show(output.marked("ok", f"{name} is ready at {server.url}{instead}"))
+    _show_addresses(connection)
+    output.show(f"  For curl, and a client's variables: llamakiln connect {name}", "dim")
+    if started.measurement:
+        show_comparison(started.measurement)
+    return server
+
+
+def _say_what_next(name: str) -> None:
+    from llamakiln.cli import output
+
+    output.say(f"Watch it: llamakiln monitor {name}    End it: llamakiln stop {name}")
+
+
+def _show_addresses(connection: "Connection") -> None:
+    from llamakiln.cli import output
+    from llamakiln.views.connection import addresses
+
+    rows = addresses(connection)
+    width = max(len(title) for title, _ in rows)
+    for title, value in rows:  # not a table, which would break a long value in two
+        output.show(f"  {title:<{width}}  {value}")
+
+
+@commands.command(
+    epilog=examples("llamakiln connect", 'eval "$(llamakiln connect coder --only anthropic)"')
+)
+def connect(
+    profile: Annotated[
+        str | None, profile_argument("A profile or a group. Default: the latest server.", "[NAME]")
+    ] = None,
+    only: Annotated[
+        Literal["curl", "openai", "anthropic"] | None,
+        option("curl|openai|anthropic", "Print just those lines."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show how to use a running server: its addresses, a curl line and clients' variables."""
+    from llamakiln.cli import output
+    from llamakiln.findings import Refused
+    from llamakiln.launch.connecting import connection_to, server_to_use
+    from llamakiln.views.connection import snippets
+
+    connection = connection_to(server_to_use(profile), profile)
+    if as_json:
+        return output.print_json(connection)
+    if only:
+        if not (lines := getattr(connection, only)):
+            raise Refused("client-unsupported", f"Such a client cannot use {connection.model}.")
+        return output.show(lines)
+    output.show(connection.name, "bold")
+    _show_addresses(connection)
+    for title, lines in snippets(connection):
+        output.show(f"\n# {title}", "dim")
+        output.show(lines)
+    return None
 
 
 def _show_launch(prepared: "CheckedLaunch", force: bool, as_json: bool) -> None:
@@ -89,23 +175,29 @@ def _show_launch(prepared: "CheckedLaunch", force: bool, as_json: bool) -> None:
     launch = prepared.launch
     if as_json:
         shown = launch.model_dump(include={"program", "argv", "env", "cwd", "build"})
+        shown |= {"preset": launch.preset or None, "in_the_way": prepared.in_the_way.names}
         output.print_json({"ok": prepared.ok, **shown, "findings": prepared.findings})
     else:
         output.show(launch.command)
+        if launch.preset:
+            output.say(f"\nIts preset:\n{launch.preset}", "dim")
         output.show_findings(prepared.findings, output.err)
     if not (prepared.ok or force):
         raise typer.Exit(prepared.refusal().exit_status)
 
 
-def _attend(server: "Server", as_json: bool) -> None:
+def _attend(server: "Server", as_json: bool, *, with_log: bool) -> None:
     from llamakiln.advice.servers import why_it_failed
     from llamakiln.cli import output
     from llamakiln.server import servers
     from llamakiln.server.supervisor.logs import Tail
 
     try:
-        output.say("Its log follows. Ctrl+C stops it.", "dim")
-        _follow(server, Tail(server.log, backlog=0), sys.stderr)
+        if with_log:
+            output.say("Its log follows. Ctrl+C stops it.", "dim")
+            _follow(server, Tail(server.log, backlog=0), sys.stderr)
+        while server.supervisor.alive:
+            time.sleep(_FOLLOW_SECONDS)
     except KeyboardInterrupt:
         output.say(f"Stopping {server.profile}…")
         servers.stop(server)
@@ -131,6 +223,9 @@ def _follow(server: "Server", tail: "Tail", stream: TextIO) -> None:
 
 
 def _summary(server: "Server") -> dict[str, Any]:
+    from llamakiln.server.router import is_edited
+
+    members = server.members.items() if server.alive else ()
     return {
         "profile": server.profile,
         "pid": server.pid,
@@ -145,6 +240,8 @@ def _summary(server: "Server") -> dict[str, Any]:
         "xids": None if server.run.xids is None else [xid.code for xid in server.run.xids],
         "error": server.crashes[0].error if server.crashes else None,
         "log": server.log,
+        "edited": is_edited(server),
+        "members": [{"profile": name, "state": one.state} for name, one in members],
     }
 
 
@@ -157,7 +254,8 @@ def ps(
 ) -> None:
     """List the running servers."""
     from llamakiln.cli import output
-    from llamakiln.server.endings import summary_of_crashes
+    from llamakiln.server.endings import member_crashes, summary_of_crashes
+    from llamakiln.server.router import edited_since
     from llamakiln.server.servers import list_servers
     from llamakiln.toolbox.text import duration
 
@@ -172,10 +270,15 @@ def ps(
     keys = ("profile", "state", "pid", "url", "build", "up")
     if rows:
         headers = ("Profile", "State", "PID", "URL", "Build", "Up")
-        output.show_table(headers, ([row.get(key) or "-" for key in keys] for row in rows))
+        lines = []
+        for row in rows:
+            lines.append([row.get(key) or "-" for key in keys])
+            lines += ([f"  {one['profile']}", one["state"]] for one in row.get("members", ()))
+        output.show_table(headers, lines)
     else:
         output.show("No server is running. Start one with: llamakiln run PROFILE")
     for server in known:
+        output.show_findings([*member_crashes(server), *edited_since(server)])
         if server.crashes and server.state != "stopped":
             fix = f"See why with: llamakiln logs {server.profile} --explain"
             output.show_findings([summary_of_crashes(server).replace(severity="warning", fix=fix)])
@@ -194,7 +297,7 @@ def _other_servers() -> list[dict[str, Any]]:
 
 @commands.command(epilog=examples("llamakiln stop glimmer", "llamakiln stop --all"))
 def stop(
-    profile: Annotated[str | None, profile_argument("A profile's name.")] = None,
+    profile: Annotated[str | None, profile_argument("A profile or a group.", "[NAME]")] = None,
     everything: Annotated[
         bool, switch("Stop every server that llamakiln started.", "--all", "-a")
     ] = False,
@@ -225,7 +328,7 @@ def stop(
     )
 )
 def logs(
-    profile: ProfileName,
+    profile: ServableName,
     follow: Annotated[
         bool, switch("Keep printing until the server ends.", "--follow", "-f")
     ] = False,

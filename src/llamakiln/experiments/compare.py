@@ -15,7 +15,7 @@ from llamakiln.experiments.results import Difference, Rate, Reading, Summary, in
 from llamakiln.experiments.subjects import chosen_profiles
 from llamakiln.findings import BadInput, Fix, KilnError
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.groups import Servable, profiles_in
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.documents import read_document, write_document
@@ -49,7 +49,7 @@ class Cell(Value):
     def of(
         cls,
         name: str,
-        profile: Profile,
+        profile: Servable,
         build: Build,
         machine: Machine,
         plan: TrialPlan,
@@ -57,11 +57,12 @@ class Cell(Value):
     ) -> Self:
         toolkit, applied = build.manifest.toolkit, build.manifest.patches
         backend = "CUDA" if build.has_cuda else "CPU"
-        launch = profile.replace(port=1).settings
+        members = [one.replace(port=1).settings for one in profiles_in(name, profile).values()]
+        launches = [part for one in members for part in (one.argv, one.env)]
         return cls(
             when=datetime.now(UTC),
             profile=name,
-            settings=short_hash(launch.argv, launch.env, plan.requests, plan.judge),
+            settings=short_hash(*launches, plan.requests, plan.judge),
             build=build.name,
             source=build.manifest.revision.label,
             toolkit=toolkit.label if toolkit else backend,
@@ -115,7 +116,7 @@ class Comparison(Value):
 class Rivals:
     """One profile on several builds."""
 
-    def __init__(self, running: Experiment, name: str, profile: Profile, among: Sequence[Build]):
+    def __init__(self, running: Experiment, name: str, profile: Servable, among: Sequence[Build]):
         self._running, self._name, self._profile, self._builds = running, name, profile, among
         self._readings: list[list[Reading]] = [[] for _ in among]
         self._rounds = 0

@@ -20,7 +20,6 @@ from llamakiln.builder.progress import Event, Output, Phase, Progress
 from llamakiln.builder.runner import run_build
 from llamakiln.experiments import records
 from llamakiln.experiments.evidence import Evidence
-from llamakiln.experiments.pausing import Pause, restore_abandoned
 from llamakiln.experiments.records import Kind, Orders
 from llamakiln.experiments.results import Reading
 from llamakiln.findings import (
@@ -35,7 +34,8 @@ from llamakiln.findings import (
     warning,
 )
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.groups import Servable
+from llamakiln.server.pausing import Pause, restore_abandoned
 from llamakiln.server.servers import list_servers
 from llamakiln.store import builds as store
 from llamakiln.store.manifest import Build
@@ -142,7 +142,7 @@ class Candidate:
     """Its place in the journal."""
     title: str
     name: str
-    profile: Profile
+    profile: Servable
     build: Callable[[], Build]
     """Not called while the journal has the answers."""
     is_variant: bool = False
@@ -170,7 +170,7 @@ class Experiment:
     ) -> None:
         self.orders, self.journal, self.machine = orders, journal, machine
         self.tell, self.cancel = watcher.tell, watcher.cancel
-        self.pace, self.pause = Pace(), Pause(watcher.tell)
+        self.pace, self.pause = Pace(), Pause("trial", watcher.tell)
         self.scratch = scratch_root() / journal.key
         """For temporary builds. Being outside the store, they can never become current."""
         self.unsettled = False

@@ -7,12 +7,14 @@ from llamakiln.builder import history
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.git import Repository
 from llamakiln.experiments.experiment import ExperimentListener
-from llamakiln.findings import BadInput, KilnError, warning
+from llamakiln.findings import BadInput, KilnError, Refused, errors_in, warning
 from llamakiln.fitting.files import downloaded_model
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
+from llamakiln.profiles.groups import LoadedGroup, Servable, is_group, load_servable, profiles_in
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import load_profile, profile_names
+from llamakiln.profiles.saved import group_names, profile_names
+from llamakiln.server.router import router_limits
 from llamakiln.store import builds
 from llamakiln.store.builds import CURRENT
 from llamakiln.store.manifest import Build
@@ -28,25 +30,34 @@ def model_of(profile: Profile) -> Model | None:
         return None
 
 
-def triable(name: str) -> Profile:
-    profile = load_profile(name)
-    model_of(profile)
-    return profile
+def models_of(name: str, servable: Servable) -> list[Model]:
+    return list(filter(None, map(model_of, profiles_in(name, servable).values())))
+
+
+def triable(name: str) -> Servable:
+    """A group that only llama-swap can serve must not bar every upgrade."""
+    servable = load_servable(name)
+    models_of(name, servable)
+    if isinstance(servable, LoadedGroup):
+        limits = router_limits(name, servable, builds.readable_build(servable.build))
+        if errors_in(limits):
+            raise Refused.of(limits)
+    return servable
 
 
 def chosen_profiles(
     named: Sequence[str], tell: ExperimentListener, *, any_build: bool = False
-) -> dict[str, Profile]:
-    """Those named, or else every one that can be launched and follows the current build."""
+) -> dict[str, Servable]:
+    """Those named, or else every profile and group that can run and follows the current build."""
     if named:
         return {name: triable(name) for name in named}
     found = {}
-    for name in profile_names():
+    for name in (*profile_names(), *group_names()):
         try:
             found[name] = triable(name)
         except KilnError as failure:
-            why = failure.finding
-            tell(warning(why.cause, f"The profile {name} is left out. {why.message}"))
+            why, kind = failure.finding, "group" if is_group(name) else "profile"
+            tell(warning(why.cause, f"The {kind} {name} is left out. {why.message}"))
     return {name: one for name, one in found.items() if any_build or one.build == CURRENT}
 
 

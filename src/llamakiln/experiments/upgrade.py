@@ -18,12 +18,13 @@ from llamakiln.experiments.news import News, gather_news, names_a_ref
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
 from llamakiln.findings import Fix, Refused, warning
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import read_model
-from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import load_profile
+from llamakiln.profiles.groups import Servable, load_servable
 from llamakiln.server.launch import Launch
-from llamakiln.server.preparing import prepare_launch
+from llamakiln.server.router import prepare
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
 from llamakiln.values import Value
@@ -140,7 +141,8 @@ def check_for_upgrade(
     """What an upgrade would bring. Nothing is built, and with nothing new none is unfinished."""
     old = _old(orders)
     asked = [read_model(path) for path in orders.models]
-    used = filter(None, map(subjects.model_of, _profiles(orders, Watcher()).values()))
+    tried = _profiles(orders, Watcher()).items()
+    used = [model for name, servable in tried for model in subjects.models_of(name, servable)]
     models = {model.path: model for model in (*asked, *used)}
     watcher.tell(Status("Looking for a newer source"))
     compiled = subjects.backends(orders.choices, machine) | {"cuda"}
@@ -227,7 +229,7 @@ def _old(orders: UpgradeOrders) -> Build | None:
     return builds.build_if_any(builds.CURRENT) if orders.may_be_first else builds.get_build()
 
 
-def _profiles(orders: UpgradeOrders, watcher: Watcher) -> dict[str, Profile]:
+def _profiles(orders: UpgradeOrders, watcher: Watcher) -> dict[str, Servable]:
     others = subjects.chosen_profiles((), watcher.tell) if orders.all_profiles else {}
     return subjects.chosen_profiles(orders.profiles, watcher.tell) | others
 
@@ -270,7 +272,7 @@ def _try_profile(
     running: Experiment,
     orders: UpgradeOrders,
     name: str,
-    profile: Profile,
+    profile: Servable,
     old: Build | None,
     new: Build,
 ) -> ProfileResult:
@@ -297,10 +299,10 @@ def _moved(launch: Launch, passed: Collection[str], old: Build | None, new: Buil
     """A stopped server's launch on the new build, if it was just a profile that has passed."""
     if old is None or launch.build != old.name or launch.profile not in passed:
         return None
-    profile = load_profile(launch.profile)
-    unedited = prepare_launch(launch.profile, profile, old).argv == launch.argv
-    if not unedited or profile.build != builds.CURRENT:
+    servable = load_servable(launch.profile)
+    at_once = Settings.of(launch.argv)[options.MODELS_AT_ONCE] or 1
+    before, after = (prepare(launch.profile, servable, one, at_once) for one in (old, new))
+    is_edited = (before.argv, before.preset) != (launch.argv, launch.preset)
+    if is_edited or servable.build != builds.CURRENT:
         return None
-    return prepare_launch(launch.profile, profile, new).replace(
-        cwd=launch.cwd, restart=launch.restart
-    )
+    return after.replace(cwd=launch.cwd, restart=launch.restart)

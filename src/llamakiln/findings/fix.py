@@ -14,8 +14,10 @@ Action = Literal[
     "list-builds", "use-build", "remove-build", "prune", "adopt", "export-build",
     "inspect", "verify",
     "list-models", "get-model", "list-profiles", "list-starters", "new-profile", "import-running",
-    "edit-profile", "remove-profile", "make-key", "fit",
-    "run", "stop", "list-servers", "monitor", "read-log",
+    "edit-profile", "remove-profile", "make-key", "fit", "export-profile",
+    "list-groups", "show-group", "edit-group", "remove-group", "make-group-key",
+    "autostart", "no-autostart",
+    "run", "restart", "stop", "list-servers", "monitor", "read-log",
     "explain-profile", "explain-kernel-log", "explain-end-of-log", "report",
     "upgrade", "bisect", "compare", "tune",
 ]  # fmt: skip

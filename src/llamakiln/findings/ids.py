@@ -60,4 +60,7 @@ CauseId = Literal[
     "hub-failed", "hub-ignores-ranges", "hub-rate-limited", "hub-token-invalid", "hub-unreachable",
     "quant-missing", "quant-unsuited", "repository-gated", "repository-invalid",
     "repository-missing", "repository-without-gguf",
+    "group-invalid", "group-missing", "profile-in-group", "router-unsupported", "router-shares",
+    "key-borrowed", "member-crashed", "memory-held", "swap-busy", "systemd-missing",
+    "systemd-failed", "lingering-off", "folder-assumed", "client-unsupported",
 ]  # fmt: skip

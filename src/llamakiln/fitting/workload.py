@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -15,12 +14,10 @@ from llamakiln.fitting.files import files_of
 from llamakiln.fitting.loads import load_of
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
-from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import Order, order_assumed, visible_to
 from llamakiln.machine.read_rate import read_rate
 from llamakiln.machine.specs import specs_of
-from llamakiln.machine.telemetry import read_gpus
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.fit import Fitted
 from llamakiln.models.memory import Load, estimate
@@ -28,9 +25,6 @@ from llamakiln.models.own_fit import OwnFit, as_llama_cpp_fits
 from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.models.reports import worker_buffer
 from llamakiln.models.search import Choice
-from llamakiln.server.history import running_server
-from llamakiln.server.servers import list_servers
-from llamakiln.server.supervisor.records import Server
 from llamakiln.store.abilities import rules_of
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.processes import run
@@ -48,53 +42,6 @@ _USUAL_GBS = 76.8
 
 _CONNECT_SECONDS = 3
 _LISTED_WORKER = re.compile(r"^\s*RPC\S*: (.+) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
-
-
-def machine_for(name: str | None, described: Machine | None = None) -> Machine:
-    """The machine in a machine file, or else this one as a launch of this profile would find it.
-
-    What the profile's own server holds counts as free, since the launch would take its place.
-    """
-    if described and described.from_file:
-        return described
-    machine = detect_gpus()  # free memory changes from one minute to the next
-    server = running_server(name) if name else None
-    return _without(server, machine) if server else machine
-
-
-def machine_alone(described: Machine | None = None) -> tuple[Machine, tuple[str, ...]]:
-    """As it would be with all our servers stopped, and their profiles."""
-    machine = machine_for(None, described)
-    running = [] if machine.from_file else list_servers()
-    for server in running:
-        machine = _without(server, machine)
-    return machine, tuple(server.profile for server in running)
-
-
-def _without(server: Server, machine: Machine) -> Machine:
-    held = server.run.peak_gpu_bytes | held_by(server, machine)
-    return released(machine, held, server.run.peak_host_bytes or 0)
-
-
-def held_by(server: Server, machine: Machine) -> dict[str, int]:
-    """Its bytes on each card at this moment, where the driver tells."""
-    readings = read_gpus([server.pid]) if server.pid and machine.gpus else ()
-    return {gpu.uuid: gpu.memory_server for gpu in readings if gpu.uuid and gpu.memory_server}
-
-
-def released(machine: Machine, held: Mapping[str, int], held_on_host: int = 0) -> Machine:
-    """The machine once a running server has given its memory back, as it will for a relaunch."""
-
-    def more(free_mib: int | None, count: int, memory_mib: int | None) -> int | None:
-        return None if free_mib is None else min(free_mib + count // MIB, memory_mib or free_mib)
-
-    system = machine.system
-    system = system.replace(free_mib=more(system.free_mib, held_on_host, system.memory_mib))
-    gpus = [
-        gpu.replace(free_mib=more(gpu.free_mib, held.get(gpu.uuid, 0), gpu.memory_mib))
-        for gpu in machine.gpus
-    ]
-    return machine.replace(system=system, gpus=gpus)
 
 
 def usable_gpus(machine: Machine, build: Build | None) -> tuple[Gpu, ...]:

@@ -4,12 +4,13 @@ import contextlib
 import os
 from collections import defaultdict
 from pathlib import Path
+from typing import get_args
 
 import psutil
 
-from llamakiln.experiments.pausing import paused_launches
 from llamakiln.findings import Fix, KilnError, Refused
 from llamakiln.profiles.saved import list_profiles, profile_path
+from llamakiln.server.pausing import Occasion, paused_for
 from llamakiln.server.servers import list_servers
 from llamakiln.store import builds
 from llamakiln.toolbox.files import folder_size
@@ -33,13 +34,14 @@ class Pruning(Value):
 def running_users() -> dict[str, list[str]]:
     """By build, what needs it now: our servers and other work, and the user's own scripts."""
     users: defaultdict[str, list[str]] = defaultdict(list)
-    ours = set()
+    ours: set[int] = set()
     for server in list_servers():
         users[server.build].append(f"the running server {server.profile}")
-        ours.add(server.pid)
-    with contextlib.suppress(KilnError):
-        for launch in paused_launches():
-            users[launch.build].append(f"the server {launch.profile}, stopped for a trial")
+        ours |= server.process.family() if server.process else set()
+    for occasion in get_args(Occasion):
+        with contextlib.suppress(KilnError):
+            for launch in paused_for(occasion).launches:
+                users[launch.build].append(f"the server {launch.profile}, stopped for a {occasion}")
     for name in builds.build_names():
         if claims := builds.claims_on(name):
             users[name] += claims

@@ -1,7 +1,7 @@
 """Everything that can be known to go wrong with a launch, before it is tried."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import gpus_used, hardware_of, with_workers, worker_fault
 from llamakiln.hub.listing import endpoint_in
 from llamakiln.launch import gpu_checks
-from llamakiln.launch.editing import check_exposure, check_overridden
+from llamakiln.launch.editing import check_exposure, check_group_exposure, check_overridden
 from llamakiln.launch.feature_checks import check_features
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
@@ -21,6 +21,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.model import Model, projector_mismatch, read_model
 from llamakiln.models.repository import is_repository
+from llamakiln.profiles.groups import LoadedGroup
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import key_files_of, read_keys, read_secret_env
 from llamakiln.server import servers
@@ -153,18 +154,49 @@ def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:
 
 
 def preflight(
-    launch: Launch, profile: Profile, build: Build, machine: Machine
+    launch: Launch, profile: Profile, build: Build, machine: Machine, leaving: Collection[str] = ()
 ) -> tuple[Finding, ...]:
-    """Errors first. For a machine file, no card is probed and no worker is contacted."""
+    """Errors first. For a machine file, no card is probed and no worker is contacted.
+
+    `leaving` names servers that will have been stopped by then.
+    """
+    findings = [
+        *_check_serving(launch, profile, build, machine, with_memory=True),
+        *_check_secret_files(launch, profile),
+        *check_exposure(launch.profile, profile),
+        *(() if machine.from_file else servers.obstacles_to(launch, leaving)),
+    ]
+    return worst_first(findings)
+
+
+def check_member(launch: Launch, profile: Profile, build: Build, machine: Machine) -> list[Finding]:
+    """Its address is the group's, and its memory is checked with the others'."""
+    exposure = check_exposure(launch.profile, profile)
+    findings = _check_serving(launch, profile, build, machine, with_memory=False)
+    return findings + [one for one in exposure if one.cause != "open-to-network"]
+
+
+def check_router(
+    launch: Launch, loaded: LoadedGroup, machine: Machine, leaving: Collection[str]
+) -> list[Finding]:
+    return [
+        *launch.findings,
+        *_check_secret_files(launch, loaded.group.router),
+        *check_group_exposure(launch.profile, loaded),
+        *(() if machine.from_file else servers.obstacles_to(launch, leaving)),
+    ]
+
+
+def _check_serving(
+    launch: Launch, profile: Profile, build: Build, machine: Machine, *, with_memory: bool
+) -> list[Finding]:
     settings, flags, probe = profile.settings, flags_of(build), not machine.from_file
     files = check_files(settings, build)
-    files.findings += _check_secret_files(launch, profile)
     on_gpus = bool(gpus_used(settings, machine, build))
     findings = [
         *files.findings,
         *launch.findings,
         *gpu_checks.check_kernels(settings, build, flags, on_gpus=on_gpus),
-        *check_exposure(launch.profile, profile),
         *check_other_settings(profile, flags),
     ]
 
@@ -173,7 +205,7 @@ def preflight(
         found = gpu_checks.check_gpus(launch.profile, settings, build, ordered)
         found += gpu_checks.check_miscompiles(build, used, files.models)
         found += check_overrides(settings, hardware_of(settings, ordered, build)[0].devices)
-        if files.models and not errors_in(files.findings):
+        if with_memory and files.models and not errors_in(files.findings):
             found += _check_memory(launch.profile, profile, build, ordered)
         return found
 
@@ -181,9 +213,8 @@ def preflight(
     if probe and on_gpus and not errors_in(findings):
         findings += gpu_checks.check_cuda_starts(settings, launch)
     if probe:
-        findings += servers.obstacles_to(launch)
         findings += filter(None, map(worker_fault, settings.workers))
-    return worst_first(findings)
+    return findings
 
 
 def _check_memory(name: str, profile: Profile, build: Build, machine: Machine) -> list[Finding]:

@@ -13,8 +13,10 @@ from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
 from llamakiln.models.repository import is_repository
 from llamakiln.profiles.file import normal_key
+from llamakiln.profiles.groups import LoadedGroup, group_key
 from llamakiln.profiles.profile import DEFAULTS, KEYS, TOP_KEYS, Profile, nearest_key
 from llamakiln.server.launch import is_loopback
+from llamakiln.server.router import with_members_secrets
 from llamakiln.store.builds import CURRENT, get_build
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
@@ -58,6 +60,13 @@ def edits_from(typed: Mapping[str, str], described: Machine | None = None) -> di
             edits[key] = value
     if edits.get("model") or edits.get("hf"):
         return {"model": None, "hf": None} | edits
+    return edits
+
+
+def group_edits_from(typed: Mapping[str, str]) -> dict[str, Any]:
+    edits = {group_key(key): value for key, value in typed.items()}
+    if key_file := edits.get("api_key_file"):
+        edits["api_key_file"] = str(user_path(key_file))
     return edits
 
 
@@ -144,6 +153,12 @@ def check_exposure(name: str, profile: Profile) -> list[Finding]:
             )
         )
     return findings
+
+
+def check_group_exposure(name: str, loaded: LoadedGroup) -> list[Finding]:
+    fix = Fix.by("make-group-key", "Listen on 127.0.0.1 alone, or make a key.", name)
+    router = with_members_secrets(name, loaded)[0]
+    return [finding.replace(fix=fix) for finding in check_exposure(name, router)]
 
 
 def check_overridden(profile: Profile) -> list[Finding]:

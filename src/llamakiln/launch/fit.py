@@ -3,18 +3,13 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from llamakiln.findings import BadInput, KilnError, Refused, error
+from llamakiln.findings import BadInput, Finding, KilnError, Refused, error
 from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
 from llamakiln.fitting.files import downloaded_model, files_of
+from llamakiln.fitting.holders import machine_alone, machine_to_fit, other_programs
 from llamakiln.fitting.memory import last_measured
 from llamakiln.fitting.overrides import check_overrides
-from llamakiln.fitting.workload import (
-    gpus_seen,
-    hardware_of,
-    machine_for,
-    usable_gpus,
-    with_workers,
-)
+from llamakiln.fitting.workload import gpus_seen, hardware_of, usable_gpus, with_workers
 from llamakiln.hub.listing import names_a_repository
 from llamakiln.launch.ahead import profile_for, read_ahead
 from llamakiln.launch.speed_checks import check_speed
@@ -29,6 +24,7 @@ from llamakiln.models.repository import is_repository
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import load_profile, profile_names
 from llamakiln.server.preparing import arguments_for
+from llamakiln.server.servers import port_for
 from llamakiln.store.builds import build_if_any
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
@@ -72,7 +68,7 @@ def profile_or_model(typed: str) -> tuple[str | None, Profile]:
     return None, Profile().changed(model=str(model), mmproj=str(projector) if here else None)
 
 
-def _read_ahead_to_fit(profile: Profile) -> None:
+def read_ahead_to_fit(profile: Profile) -> None:
     try:
         read_ahead(profile)
     except KilnError as failure:
@@ -101,6 +97,12 @@ def fit_choices(name: str, profile: Profile, described: Machine | None = None) -
         fit = fit_now(name, freed, keep, described, "balanced", with_choices=False)
         if fit.estimate != balanced.estimate:
             choices.append(FitChoice(f"balanced, {how}", fit))
+    if running := [one for one in machine_alone(described)[1] if one != name]:
+        fit = fit_now(name, profile, _THE_CACHE, described, "balanced", beside=True)
+        port = port_for(profile.settings, beside=True, own=name)
+        fit = fit.replace(profile=fit.profile.changed(port=port))
+        if fit.profile != balanced.profile:
+            choices.append(FitChoice(f"balanced, beside {listed(running)}", fit))
     fitting = [choice for choice in choices if choice.fit.estimate.fits]
     if not fitting:
         raise Refused.of(balanced.estimate.findings)
@@ -125,11 +127,16 @@ def fit_now(
     depth: int | None = None,
     *,
     with_choices: bool = True,
+    beside: bool = False,
 ) -> Fit:
-    """Choose what is not in `keep`. Without a name, the profile stands for a bare model."""
-    _read_ahead_to_fit(profile)
+    """Choose what is not in `keep`. Without a name, the profile stands for a bare model.
+
+    With `beside`, our running servers keep their memory.
+    """
+    read_ahead_to_fit(profile)
     build = build_if_any(profile.build)
-    machine = with_workers(machine_for(name, described), profile.settings, build)
+    machine, remarks = machine_to_fit(name, described, beside=beside)
+    machine = with_workers(machine, profile.settings, build)
     asked = profile if name else _for_a_bare_model(profile, machine, build)
 
     def fitting_on(ordered: Machine) -> Fitting:
@@ -142,15 +149,23 @@ def fit_now(
         fit = fit.replace(choices=[fitting.fit(one) for one in PREFERENCES])
     if not fit.estimate.fits and gpus_seen(fit.profile.settings, machine, build).guessed:
         fit = _in_another_order(fit, machine, lambda ordered: fitting_on(ordered).fit(prefer))
+    if name and {"gpu_layers", "tensor_split", "cpu_moe_layers", "ubatch"} & set(keep):
+        remarks += check_speed(name, fit.profile, machine, build)
+    if fit.gave_up or not fit.estimate.fits:
+        remarks += other_programs(machine, [use.uuid for use in fit.estimate.devices])
+    return with_command(fit, machine, build, remarks)
+
+
+def with_command(
+    fit: Fit, machine: Machine, build: Build | None, remarks: Sequence[Finding] = ()
+) -> Fit:
     settings = fit.profile.settings
     arguments, faults = arguments_for(settings, build) if build else (for_the_newest(settings), [])
     faults += check_overrides(settings, hardware_of(settings, machine, build)[0].devices)
     # They do not change whether it fits, but the command would not run as it is shown.
     cautions = [one.as_warning() for one in faults if one.severity != "note"]
-    if name and {"gpu_layers", "tensor_split", "cpu_moe_layers", "ubatch"} & set(keep):
-        cautions += check_speed(name, fit.profile, machine, build)
     return fit.replace(
-        estimate=fit.estimate.replace(remarks=(*cautions, *fit.estimate.remarks)),
+        estimate=fit.estimate.replace(remarks=(*cautions, *remarks, *fit.estimate.remarks)),
         measurement=last_measured(fit.profile, machine, build),
         argv=as_written(arguments),
     )

@@ -161,4 +161,4 @@ def with_model(profile: Profile, got: Got) -> Profile:
 
 
 def proposal_for(got: Got, described: Machine | None = None) -> tuple[Profile, list[Finding]]:
-    return propose(with_model(starting_profile(got.model), got), described, alone=True)
+    return propose(with_model(starting_profile(got.model), got), described)

@@ -98,7 +98,7 @@ def _left_on_cpu(name: str, settings: Settings, build: Build) -> list[Finding]:
 
 def check_cuda_starts(settings: Settings, launch: Launch) -> list[Finding]:
     """Ask the build itself, in the server's own environment. NVML may see cards that it cannot."""
-    variables = process_environment(launch).items()
+    variables = process_environment(launch.replace(secret_env_file=None)).items()
     env = {name: value for name, value in variables if not name.startswith(options.VARIABLE_PREFIX)}
     answer = run([launch.program, options.LIST_DEVICES.flag], timeout=_DEVICE_SECONDS, env=env)
     if "Available devices" not in answer.stdout or re.search(r"(?m)^\s+CUDA\d", answer.stdout):

@@ -1,25 +1,30 @@
-"""Making and removing profiles."""
+"""Making profiles."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llamakiln.findings import BadInput, Finding, Fix, Refused, note
+from llamakiln.findings import BadInput, Finding, Fix, note
 from llamakiln.fitting.choosing import Fitting, Kept, given_settings
 from llamakiln.fitting.files import files_of
-from llamakiln.fitting.workload import machine_alone, machine_for
+from llamakiln.fitting.holders import machine_to_fit, other_programs
+from llamakiln.fitting.together import said_of
 from llamakiln.launch.ahead import try_reading_ahead
+from llamakiln.llamacpp.presets import behind_a_router
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import with_projector
 from llamakiln.models.model import read_model
+from llamakiln.profiles.groups import create_group, set_group_keys
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import check_new_name, create_profile, delete_profile, existing_path
-from llamakiln.server.history import running_server
-from llamakiln.server.launch import free_port_from
+from llamakiln.profiles.saved import check_new_name, create_profile, free_name, list_profiles
+from llamakiln.server.router import aliases_in
+from llamakiln.server.servers import port_for
 from llamakiln.store.adopt import adopt, adoption_message
 from llamakiln.store.builds import build_if_any
+from llamakiln.toolbox.files import checked_name
 
 if TYPE_CHECKING:
-    from llamakiln.transfer.importing import Imported
+    from llamakiln.transfer.importing import Imported, ImportedGroup
 
 
 def propose(
@@ -27,18 +32,15 @@ def propose(
     described: Machine | None = None,
     given: Collection[str] = (),
     *,
-    alone: bool = False,
+    beside: bool = False,
 ) -> tuple[Profile, list[Finding]]:
     """A new profile, fitted to the machine, and what that had to give up. `given` keys stay.
 
-    `alone` fits it to the memory that it will have once our running servers are stopped.
+    Our running servers' memory and ports are its to take, unless it is to run `beside` them.
     """
-    machine = machine_alone(described)[0] if alone else machine_for(None, described)
+    machine, remarks = machine_to_fit(None, described, beside=beside)
     if not machine.from_file and "port" not in given:
-        settings = profile.settings
-        profile = profile.changed(
-            port=free_port_from(settings.host, settings.port) or settings.port
-        )
+        profile = profile.changed(port=port_for(profile.settings, beside=beside))
     unread = try_reading_ahead(profile)
     try:
         path = files_of(profile.settings).model
@@ -57,7 +59,9 @@ def propose(
         keep |= {"gpu_layers", "gpus"}
     fit = Fitting(profile, machine, build_if_any(profile.build), keep).fit("balanced")
     too_large = [fit.estimate.too_large.as_warning()] if fit.estimate.too_large else []
-    return fit.profile, [*too_large, *fit.concessions]
+    if too_large or fit.gave_up:
+        remarks += other_programs(machine, [use.uuid for use in fit.estimate.devices])
+    return fit.profile, [*too_large, *fit.concessions, *remarks]
 
 
 def save_imported(
@@ -80,13 +84,36 @@ def save_imported(
     return create_profile(name, profile), findings
 
 
-def check_removable(name: str) -> None:
-    existing_path(name)
-    if running_server(name):
-        message = f"{name} is running, and its server needs the profile and its key."
-        raise Refused("profile-running", message, Fix.by("stop", "Stop it first.", name))
+def save_imported_group(
+    name: str, imported: "ImportedGroup", *, adopt_binary: bool
+) -> list[Finding]:
+    """Each model becomes a profile, unless one of that name says the same already."""
+    check_new_name(checked_name(name, "group"))
+    findings, members, saved = list(imported.findings), [], list_profiles()[0]
+    builds: dict[Path, str] = {}
+    for model, one in imported.models.items():
+        findings += (said_of(model, finding) for finding in one.findings)
+        if model in saved and _essence(saved[model]) == _essence(one.profile):
+            members.append(model)
+            continue
+        member, profile = free_name(f"{model}-model" if model == name else model), one.profile
+        if member != model:  # its clients go on asking for it by the name that they know
+            profile = profile.changed(alias=",".join([model, *aliases_in(profile.settings)]))
+            findings.append(note("import-assumed", f"{model} became the profile {member}."))
+        if one.program in builds:
+            one, profile = one.replace(program=None), profile.changed(build=builds[one.program])
+        adopting = adopt_binary and bool(one.program)
+        one = one.replace(profile=profile, findings=())
+        profile, remarks = save_imported(member, one, adopt_binary=adopting)
+        builds |= {one.program: profile.build} if one.program else {}
+        findings += remarks
+        members.append(member)
+    create_group(name, imported.group.changed(members=members))
+    if imported.api_keys:
+        set_group_keys(name, imported.api_keys)
+    return findings
 
 
-def remove_profile(name: str) -> None:
-    check_removable(name)
-    delete_profile(name)
+def _essence(profile: Profile) -> object:
+    arguments = behind_a_router(profile.settings.arguments, profile.settings.cwd)
+    return {(one.option or one.flag, one.text) for one in arguments}, profile.settings.env

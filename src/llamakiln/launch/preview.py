@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.files import files_of
+from llamakiln.fitting.holders import machine_for
 from llamakiln.fitting.memory import (
     Preset,
     as_launched,
@@ -13,8 +14,8 @@ from llamakiln.fitting.memory import (
     presets_for,
 )
 from llamakiln.fitting.speed import Forecast, forecast_of
-from llamakiln.fitting.workload import machine_for, with_workers
-from llamakiln.launch.run import check_launch
+from llamakiln.fitting.workload import with_workers
+from llamakiln.launch.checking import check_launch
 from llamakiln.launch.speed_checks import check_speed
 from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.machine.model import Machine

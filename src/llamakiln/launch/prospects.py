@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, warning
 from llamakiln.fitting.choosing import Fit, Fitting
-from llamakiln.fitting.workload import machine_alone
+from llamakiln.fitting.holders import machine_alone
 from llamakiln.launch.editing import PROPOSED
 from llamakiln.machine.model import Machine
 from llamakiln.models.forecast import Speed

@@ -20,6 +20,7 @@ VARIABLE_PREFIX = "LLAMA_ARG_"
 KEY_VARIABLE = "LLAMA_API_KEY"
 TOKEN_VARIABLE = "HF_TOKEN"
 UNIFIED_MEMORY_VARIABLE = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
+CACHE_VARIABLE = "LLAMA_CACHE"
 PROJECTOR_DEVICE_VARIABLE = "MTMD_BACKEND_DEVICE"
 
 
@@ -156,6 +157,7 @@ MODEL_URL = Option("-mu --model-url", text, "MODEL_URL")
 DOCKER_REPOSITORY = Option("-dr --docker-repo", text, "DOCKER_REPO")
 MODELS_FOLDER = Option("--models-dir", text, "MODELS_DIR", is_path=True)
 MODELS_PRESET = Option("--models-preset", text, "MODELS_PRESET", is_path=True)
+MODELS_AT_ONCE = Option("--models-max", _count, "MODELS_MAX")
 
 # Where tensors go.
 TENSOR_OVERRIDE = Option(
@@ -225,6 +227,7 @@ WEB_UI = Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on")
 WEB_UI_CONFIG = Option("--webui-config --ui-config", text)
 WEB_UI_CONFIG_FILE = Option("--webui-config-file --ui-config-file", text)
 SSL_KEY_FILE = Option("--ssl-key-file", text, "SSL_KEY_FILE", is_path=True)
+SSL_CERT_FILE = Option("--ssl-cert-file", text, is_path=True)
 METRICS = Option("--metrics", switch, "ENDPOINT_METRICS")
 SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots")
 SLEEP_SECONDS = Option("--sleep-idle-seconds", _count_or_auto, "SLEEP_IDLE_SECONDS")
@@ -271,7 +274,6 @@ _OTHERS: tuple[Option[Any], ...] = (
     Option("--chat-template-file", text, is_path=True),
     Option("--grammar-file", text, is_path=True),
     Option("--json-schema-file", text, is_path=True),
-    Option("--ssl-cert-file", text, is_path=True),
     Option("--cors-credentials", switch, off="--no-cors-credentials"),  # no secret, for its name
     Option("--slot-save-path", text, is_path=True),
     Option("-r --reverse-prompt", text, is_free_text=True, is_private=True),

@@ -135,6 +135,21 @@ def memory_held(card: Any, pids: Collection[int]) -> int | None:
     return 0 if _lists_everyone(card, users) else None
 
 
+def memory_by_process() -> dict[str, dict[int, int]]:
+    """By card's UUID and process id, the bytes that the driver tells of."""
+    try:
+        with nvml_session():
+            cards = (card for card in card_handles() if card is not None)
+            return {ask("nvmlDeviceGetUUID", card): _by_process(card) for card in cards}
+    except pynvml.NVMLError:
+        return {}
+
+
+def _by_process(card: Any) -> dict[int, int]:
+    users = [*(ask_first(_DRAWING, card) or ()), *(ask_first(_COMPUTING, card) or ())]
+    return {user.pid: user.usedGpuMemory or 0 for user in users}
+
+
 def _lists_everyone(card: Any, computing: list[Any]) -> bool:
     """Whether a process that is not among these can be said to hold nothing."""
     if "microsoft" in platform.release().lower():
@@ -142,7 +157,6 @@ def _lists_everyone(card: Any, computing: list[Any]) -> bool:
     # In a container NVML gives the host's numbers, or leaves processes out.
     if not all(psutil.pid_exists(user.pid) for user in computing):
         return False
-    users = [*computing, *(ask_first(_DRAWING, card) or ())]
-    listed = sum({user.pid: user.usedGpuMemory or 0 for user in users}.values())
+    listed = sum(_by_process(card).values())
     memory = ask_memory(card)
     return memory is None or memory.used - listed <= _DRIVERS_OWN

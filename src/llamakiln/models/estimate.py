@@ -1,5 +1,6 @@
 """What a server will take, or did take, on each device and on the host."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import Field, computed_field
@@ -69,20 +70,10 @@ class Estimate(Value):
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        over = [use for use in self.devices if use.shortfall]
-        spills = self.may_spill and sum(use.shortfall for use in over) <= self._host_room
-        short = [
-            _spilling(use) if spills and use.uuid else _short_device(use, exact=self.exact)
-            for use in over
-        ]
-        short += [_short_host(self.host)] if self.host.shortfall else []
+        short = shortages(self.devices, self.host, exact=self.exact, may_spill=self.may_spill)
         if self.too_large:
             short = [self.too_large, *(finding.replace(fix="") for finding in short)]
         return (*short, *self.remarks)
-
-    @property
-    def _host_room(self) -> int:
-        return (self.host.free or 0) - self.host.total
 
     @property
     def slots(self) -> str:
@@ -90,6 +81,15 @@ class Estimate(Value):
         if self.parallel == 1:
             return f"1 slot of {self.slot_context:,}"
         return f"{self.parallel} slots {'sharing' if self.unified else 'of'} {self.slot_context:,}"
+
+
+def shortages(devices: Sequence[Use], host: Use, *, exact: bool, may_spill: bool) -> list[Finding]:
+    over = [use for use in devices if use.shortfall]
+    spills = may_spill and sum(use.shortfall for use in over) <= (host.free or 0) - host.total
+    short = [
+        _spilling(use) if spills and use.uuid else _short_device(use, exact=exact) for use in over
+    ]
+    return [*short, _short_host(host)] if host.shortfall else short
 
 
 def _breakdown(use: Use) -> str:

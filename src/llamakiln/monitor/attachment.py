@@ -118,13 +118,20 @@ class Attachment:
         if answer := self._rounds.collect(_PATIENCE_SECONDS):
             self._take(answer)
         for event in self._log.events() if self._log else ():
-            if not (self.round and self.round.models):  # a router's log mixes its models' tasks
+            if event.kind == "started":
+                self._poller.latest_at_work = event.port
+            if event.port == self._watched_port():  # a router's log mixes its models' tasks
                 self._meter.saw_event(now(), event)
         if silence := self._silence():
             return Sample(time=now(), state="down", findings=(silence,))
         if self.round is None:
             return Sample(time=now(), state="busy" if self._poller.has_answered else "loading")
         return self._describe(self.round)
+
+    def _watched_port(self) -> int | None:
+        answer = self.round
+        models = [one for one in answer.models if one.name == answer.model] if answer else []
+        return models[0].port if models else None
 
     def _take(self, answer: Round) -> None:
         before, self.round = self.round, answer

@@ -13,10 +13,9 @@ from llamakiln.findings import BadInput, Fix
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import DEFAULT_PORT, Settings
 from llamakiln.models.forecast import Curve
-from llamakiln.profiles.saved import profile_names
+from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.server import servers
-from llamakiln.server.history import get_server
-from llamakiln.server.launch import accepted_key, is_loopback, url_of
+from llamakiln.server.launch import Member, accepted_key, is_loopback, url_of
 from llamakiln.server.supervisor.health import UNIX_SCHEME
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import Server
@@ -44,6 +43,8 @@ class Endpoint:
     gpus: tuple[str, ...] = ()
     expects_gpu: bool = False
     expected: Curve | None = None
+    members: tuple[Member, ...] = ()
+    """Of one of our groups."""
     by_address: bool = False
     """Asked for as an address, so whatever listens there next is wanted too."""
 
@@ -67,6 +68,7 @@ def own_endpoint(server: Server) -> Endpoint:
         gpus=launch.gpus,
         expects_gpu=launch.expects_gpu,
         expected=launch.expected,
+        members=launch.members,
     )
 
 
@@ -194,9 +196,9 @@ def _named_endpoint(typed: str | None) -> Endpoint:
     if typed is None:
         return _only_endpoint()
     if is_name(typed):
-        if server := get_server(typed):
-            return own_endpoint(server)
-        if typed in profile_names():
+        if server := servers.server_for(typed):
+            return replace(own_endpoint(server), model=typed if typed in server.members else None)
+        if typed in (*profile_names(), *group_names()):
             return Endpoint(name=typed, url="", profile=typed)
         if not typed.isdecimal():
             fix = suggestion(typed, profile_names()) or "For an address, write http://HOST:PORT"

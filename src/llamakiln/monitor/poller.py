@@ -72,6 +72,10 @@ class RouterModel:
     status: str
     args: tuple[str, ...] = ()
 
+    @property
+    def port(self) -> int | None:
+        return Settings.of(self.args)[options.PORT]
+
 
 def _at(value: Any, *keys: str) -> Any:
     for key in keys:
@@ -188,6 +192,8 @@ class Poller:
         self.client = Client(endpoint.url, endpoint.api_key, verify=endpoint.process is None)
         self._sleeps = endpoint.sleeps
         self._router = False
+        self.latest_at_work: int | None = None
+        """By the log: the port of the router's model that last took a request."""
         self._forget()
 
     def _forget(self) -> None:
@@ -226,7 +232,10 @@ class Poller:
     def _through_router(self, stirring: bool) -> Round:
         watched, self.client.model = self.client.model, None
         models = self._ask("/models", parse_router_models)
-        model = _choose(models, self._endpoint.model, watched)
+        is_idle = not any(slot.busy for slot in self._last.slots or ())
+        at_work = (one.name for one in models if one.port == self.latest_at_work)
+        preferred = next(at_work, watched) if is_idle and self.latest_at_work else watched
+        model = _choose(models, self._endpoint.model, preferred)
         if model is None or model.name != watched:
             self._forget()
         if model is None or model.status not in ("loaded", "loading", "sleeping"):

@@ -9,6 +9,7 @@ from typing import Self
 
 from llamakiln.findings import Finding, KilnError, Refused, errors_in, note, worst_first
 from llamakiln.machine.telemetry import GpuReading
+from llamakiln.models.forecast import Curve
 from llamakiln.monitor.attachment import Attachment, card_warnings, cpu_fallback
 from llamakiln.monitor.endpoints import Endpoint, identified, own_endpoint
 from llamakiln.monitor.local import GpuReader, LogFollower
@@ -17,8 +18,9 @@ from llamakiln.monitor.poller import RouterModel, now
 from llamakiln.monitor.rates import REQUESTS_SHOWN, Meter
 from llamakiln.monitor.sample import Request, Sample, tokens_per_joule
 from llamakiln.server.client import Answer, Client
-from llamakiln.server.endings import describe_ending, failure_of, summary_of_crashes
+from llamakiln.server.endings import describe_ending, failure_of, member_crashes, summary_of_crashes
 from llamakiln.server.history import get_server, server_folder
+from llamakiln.server.router import edited_since
 from llamakiln.server.supervisor.records import RECORD, Server
 from llamakiln.toolbox.background import BackgroundCall
 
@@ -26,6 +28,7 @@ INTERVAL_SECONDS = 0.5
 
 TEST_PROMPT = "Explain in one paragraph how a kiln turns clay into pottery."
 _MOST_TOKENS = 256
+_EDITS_SECONDS = 5
 
 
 class Watch:
@@ -39,7 +42,10 @@ class Watch:
         self._meter, self._cards = Meter(), GpuReader()
         self._log: LogFollower | None = None
         self._attachment: Attachment | None = None
-        self._pace: Pace | None = None
+        self._paces: dict[str | None, Pace] = {}
+        """By member of a group, or under None for a profile."""
+        self._edited: list[Finding] = []
+        self._next_look_for_edits = 0.0
         self._record_stamp: object = None
         self._explanation: BackgroundCall[KilnError | None] = BackgroundCall()
         self._looked_up = True
@@ -86,14 +92,19 @@ class Watch:
                 self._log.close()
             self._log = LogFollower(endpoint.log, self._show_log) if endpoint.log else None
             for event in self._log.events() if self._log else ():
-                self._meter.saw_event(now(), event, earlier=True)
+                if event.port is None:
+                    self._meter.saw_event(now(), event, earlier=True)
         self.endpoint = endpoint
         # Once ours has ended, whatever answers on its port is somebody else's.
         ended = endpoint.profile and endpoint.process is None
         self._attachment = None if ended else Attachment(endpoint, self._meter, self._log)
-        self._pace = None
-        if self._attachment and endpoint.expected:
-            self._pace = Pace(endpoint.name, endpoint.expected, self._attachment.pids)
+        curves: dict[str | None, Curve | None] = {None: endpoint.expected}
+        curves |= {member.name: member.expected for member in endpoint.members}
+        self._paces = {
+            member: Pace(member or endpoint.name, curve, self._attachment.pids)
+            for member, curve in curves.items()
+            if curve and self._attachment
+        }
 
     def _follow_record(self, profile: str) -> None:
         stamp = None
@@ -105,6 +116,7 @@ class Watch:
             return
         self._record_stamp, server = stamp, get_server(profile)
         self.server, self.failure, self._explanation = server, None, BackgroundCall()
+        self._next_look_for_edits = 0
         if server is None:
             return
         if server.state in ("failed", "restarting"):
@@ -157,20 +169,25 @@ class Watch:
         restarts = (
             (summary_of_crashes(server).replace(severity="warning"),) if server.crashes else ()
         )
-        return replace(sample, findings=(*sample.findings, *restarts))
+        if now() > self._next_look_for_edits:
+            self._edited, self._next_look_for_edits = edited_since(server), now() + _EDITS_SECONDS
+        findings = (*sample.findings, *restarts, *member_crashes(server), *self._edited)
+        return replace(sample, findings=findings)
 
     def _completed(self, sample: Sample) -> Sample:
         attachment = self._attachment
         pids = attachment.pids if attachment else set
         cards = self._cards.latest(pids) if self.endpoint.is_local else ()
-        used = self._cards_used(cards)
+        member = next((one for one in self.endpoint.members if one.name == sample.model), None)
+        used = self._cards_used(cards, (member or self.endpoint).gpus)
         found = card_warnings(used or cards, working=sample.state == "busy")
         has_model = sample.state in ("idle", "busy") and (sample.model or not self.models)
-        if attachment and has_model and self.endpoint.expects_gpu:
+        if attachment and has_model and (member or self.endpoint).expects_gpu:
             # Readings lag by a second, and may be from before it loaded or woke.
             settled = cards if now() - attachment.up_since > 3 else ()
-            found += cpu_fallback(attachment.fallback_line, settled)
-        pace = self._pace if has_model else None
+            line = None if member else attachment.fallback_line  # it may be another member's
+            found += cpu_fallback(line, settled)
+        pace = self._paces.get(member.name if member else None) if has_model else None
         if pace:
             found += pace.concerns(replace(sample, findings=tuple(found)), used)
         return replace(
@@ -183,9 +200,9 @@ class Watch:
             findings=worst_first([*sample.findings, *found]),
         )
 
-    def _cards_used(self, cards: tuple[GpuReading, ...]) -> list[GpuReading]:
+    def _cards_used(self, cards: tuple[GpuReading, ...], own: tuple[str, ...]) -> list[GpuReading]:
         maybe = [card for card in cards if card.memory_server != 0]
-        named = [card for card in maybe if card.uuid in self.endpoint.gpus or card.lost]
+        named = [card for card in maybe if card.uuid in own or card.lost]
         return named if any(card.uuid for card in named) else maybe
 
     def _recent_requests(self) -> tuple[Request, ...]:
@@ -213,6 +230,9 @@ def send_prompt(
             raise Refused.of(latest.findings)
         raise Refused("server-stopped", f"{endpoint.name} is not running.", "Start it first.")
     model = (latest.model or endpoint.model) if watch.models else None
+    chatting = [one.name for one in endpoint.members if not one.embeds]
+    if chatting and model not in chatting and not endpoint.model:
+        model = chatting[0]
     if watch.models and model is None:
         raise Refused(
             "router-idle", "No model is loaded in this router.", "Choose one of its models."

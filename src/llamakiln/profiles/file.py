@@ -3,12 +3,13 @@
 import re
 import shlex
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from llamakiln.findings import BadInput
+from llamakiln.findings import BadInput, CauseId
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in, as_written
 from llamakiln.llamacpp.values import is_flag_with_value, spread
@@ -20,16 +21,16 @@ _ALWAYS_WRITTEN = ("format", "build", "port")
 _LONGEST_LINE = 72
 
 
-def normal_key(written: str) -> str:
+def normal_key(written: str, keys: Iterable[str] = KEYS) -> str:
     """GPU-Layers and gpuLayers are gpu_layers."""
     squeezed = re.sub(r"[-_\s]", "", written.lower())
-    known = (key for key in KEYS if key.replace("_", "") == squeezed)
+    known = (key for key in keys if key.replace("_", "") == squeezed)
     return next(known, written.strip().lower().replace("-", "_"))
 
 
 def parse_profile(text: str, path: Path, *, needs_model: bool = True) -> Profile:
     """`path` only names the file in errors."""
-    text, table = _table(text, path)
+    text, table = table_in(text, path)
     written = {normal_key(key): key for key in table}
     values = {normal_key(key): value for key, value in table.items() if value != ""}
     check_format(values.get("format"), Profile().format, path, "profile")
@@ -43,16 +44,19 @@ def parse_profile(text: str, path: Path, *, needs_model: bool = True) -> Profile
             profile = profile.replace(args=(*profile.args, options.API_KEY.flag, str(api_key)))
     except ValidationError as failure:
         key = written.get(str(failure.errors()[0]["loc"][0]), "")
-        raise _invalid(text, path, key, first_problem(failure), "Correct that value.") from None
+        raise invalid_at(text, path, key, first_problem(failure), "Correct that value.") from None
     except ValueError as failure:
-        raise _invalid(text, path, "args", f"args: {failure}", "Close the quote.") from None
+        raise invalid_at(text, path, "args", f"args: {failure}", "Close the quote.") from None
     if needs_model and not profile.settings.names_a_model:
         fix = 'Add model = "~/models/file.gguf", or hf = "owner/repository".'
-        raise _invalid(text, path, "", "it names no model", fix)
+        raise invalid_at(text, path, "", "it names no model", fix)
     return profile
 
 
-def _table(text: str, path: Path) -> tuple[str, dict[str, Any]]:
+def table_in(
+    text: str, path: Path, cause: CauseId = "profile-invalid"
+) -> tuple[str, dict[str, Any]]:
+    """The text with any typographic quotes made plain, and what it holds."""
     problems = []
     for attempt in (text, text.translate(_TYPOGRAPHY)):
         try:
@@ -62,7 +66,7 @@ def _table(text: str, path: Path) -> tuple[str, dict[str, Any]]:
     place = re.search(r" \(at line (\d+), column \d+\)", problems[0])
     where = f"{path}, line {place[1]}" if place else str(path)
     raise BadInput(
-        "profile-invalid",
+        cause,
         f"{where}: this is not valid TOML.",
         """Put text in quotes, as in context = "32k". Use 'single quotes' around backslashes.""",
         problems[0],
@@ -74,30 +78,32 @@ def _check_keys(text: str, path: Path, table: dict[str, Any]) -> None:
     for written, value in table.items():
         key = normal_key(written)
         if key not in (*KEYS, "api_key"):
-            raise _invalid(text, path, written, f"there is no key {written!r}", nearest_key(key))
+            raise invalid_at(text, path, written, f"there is no key {written!r}", nearest_key(key))
         if key in seen:
-            raise _invalid(text, path, written, f"{key} is set twice", "Remove one of them.")
+            raise invalid_at(text, path, written, f"{key} is set twice", "Remove one of them.")
         seen.add(key)
         if key == "env" and isinstance(value, dict):
             for name in value.keys() & set(KEYS):
                 problem = f"{name} is below [env], so it would become a variable"
-                raise _invalid(text, path, name, problem, "Move it above the [env] line.")
+                raise invalid_at(text, path, name, problem, "Move it above the [env] line.")
 
 
-def _invalid(text: str, path: Path, key: str, problem: str, fix: str) -> BadInput:
+def invalid_at(
+    text: str, path: Path, key: str, problem: str, fix: str, cause: CauseId = "profile-invalid"
+) -> BadInput:
     """The line itself is not quoted, because it may hold a key."""
     start = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[]=.]""")
     numbers = (number for number, line in enumerate(text.split("\n"), 1) if start.match(line))
     number = next(numbers, None) if key else None
     where = f"{path}, line {number}" if number else str(path)
-    return BadInput("profile-invalid", f"{where}: {problem}.", fix)
+    return BadInput(cause, f"{where}: {problem}.", fix)
 
 
 def render_profile(profile: Profile, earlier: str = "", path: Path = Path("profile")) -> str:
     """The text of a profile. Of an `earlier` text, only the values that differ are touched."""
     import tomlkit  # slow to load, and most commands only read
 
-    earlier, _ = _table(earlier, path)
+    earlier, _ = table_in(earlier, path)
     before = parse_profile(earlier, path, needs_model=False)
     if earlier and not earlier.endswith("\n"):
         earlier += "\n"

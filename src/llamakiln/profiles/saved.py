@@ -33,7 +33,7 @@ from llamakiln.toolbox.files import (
 from llamakiln.toolbox.text import MIB, suggestion
 from llamakiln.values import Value
 
-_LARGEST = 1 * MIB
+LARGEST = 1 * MIB
 
 
 class Starter(Value):
@@ -55,7 +55,20 @@ def profile_names() -> list[str]:
     return sorted(path.stem for path in profiles_dir().glob("[!.]*.toml"))
 
 
-def _lock() -> FileLock:
+def groups_dir() -> Path:
+    return paths.config_dir() / "groups"
+
+
+def group_path(name: str) -> Path:
+    return groups_dir() / f"{checked_name(name, 'group')}.toml"
+
+
+def group_names() -> list[str]:
+    """Groups and profiles are started by name, so no two of them share one."""
+    return sorted(path.stem for path in groups_dir().glob("[!.]*.toml"))
+
+
+def saving_lock() -> FileLock:
     profiles_dir().mkdir(parents=True, exist_ok=True)
     return FileLock(profiles_dir() / ".lock")
 
@@ -63,21 +76,26 @@ def _lock() -> FileLock:
 def existing_path(name: str) -> Path:
     path = profile_path(name)
     if not (path.exists() or path.is_symlink()):
-        fix = suggestion(name, profile_names()) or Fix.by("list-profiles", "See which there are.")
+        if name in group_names():
+            fix: Fix | str = Fix.by("show-group", "See its members.", name)
+            raise BadInput("profile-missing", f"{name} is a group, not a profile.", fix)
+        fix = suggestion(name, [*profile_names(), *group_names()]) or Fix.by(
+            "list-profiles", "See which there are."
+        )
         raise BadInput("profile-missing", f"There is no profile named {name}.", fix)
     return path
 
 
 def profile_text(name: str) -> str:
     """To change or copy."""
-    return read_text_to_rewrite(existing_path(name), "profile", _LARGEST)
+    return read_text_to_rewrite(existing_path(name), "profile", LARGEST)
 
 
 def load_profile(name: str) -> Profile:
     """Leaves the text as it is. A secret that was typed into it is set apart, and shows nowhere."""
     path = existing_path(name)
     try:
-        profile = with_files_found(parse_profile(read_text(path, "profile", _LARGEST), path))
+        profile = with_files_found(parse_profile(read_text(path, "profile", LARGEST), path))
     except BadInput:
         guard_secrets(name)  # it cannot be launched or saved, which would do that
         raise
@@ -91,14 +109,14 @@ def guard_secrets(name: str) -> None:
     with contextlib.suppress(KilnError, OSError):
         path = profile_path(name)
         mode = path.stat().st_mode
-        if mode & 0o077 and seems_to_hold_secret(read_text(path, "profile", _LARGEST)):
+        if mode & 0o077 and seems_to_hold_secret(read_text(path, "profile", LARGEST)):
             path.chmod(mode & 0o700)
 
 
 def edit_profile(name: str, edits: Edits, *, unless_changed_from: Profile | None = None) -> Profile:
     """The one way to save: only these edits, into the file as it is now."""
     existing_path(name)
-    with _lock():
+    with saving_lock():
         profile = load_profile(name)
         if unless_changed_from not in (None, profile):
             message = f"{name} has been edited since this fix was worked out."
@@ -123,13 +141,15 @@ def check_new_name(name: str) -> str:
     if profile_path(as_stored(name, profile_names())).exists():
         fix = Fix.by("remove-profile", "Choose another name, or remove that one first.", name)
         raise Refused("name-taken", f"A profile named {name} already exists.", fix)
+    if as_stored(name, group_names()) in group_names():
+        raise Refused("name-taken", f"A group named {name} already exists.", "Choose another name.")
     return name
 
 
 def free_name(wanted: str) -> str:
     """`wanted` made safe, or the first of wanted-2, wanted-3… that is not taken."""
     safe = "".join(sign if is_name(f"a{sign}") else "-" for sign in wanted)[:48].strip(".+@-")
-    taken = profile_names()
+    taken = [*profile_names(), *group_names()]
     return unused_name(as_stored(safe, taken) if is_name(safe) else "profile", taken)
 
 
@@ -146,7 +166,7 @@ def set_keys(name: str, api_keys: Sequence[str] | None) -> Profile:
 def create_profile(name: str, profile: Profile, like: str = "") -> Profile:
     """Refuses a name that is taken. `like` is a text whose comments and layout to start from."""
     checked_name(name, "profile")
-    with _lock():
+    with saving_lock():
         return _write(check_new_name(name), profile, like)
 
 
@@ -154,7 +174,7 @@ def save_text(name: str, text: str, opened: str | None = None) -> Profile:
     """Save a text that the user edited. What the file has gained since it was `opened` stays."""
     path = profile_path(name)
     profile = parse_profile(text, path)
-    with _lock():
+    with saving_lock():
         if opened is not None and (now := profile_text(name)) != opened:
             before = parse_profile(opened, path, needs_model=False)
             ours, theirs = before.edits_to(profile), before.edits_to(parse_profile(now, path))
@@ -168,7 +188,7 @@ def _write(name: str, profile: Profile, earlier: str) -> Profile:
         raise BadInput("profile-invalid", f"Profile {name} names no model.", fix)
     profile = with_secrets_apart(name, profile)
     text = render_profile(profile, earlier, profile_path(name))  # before any key file is touched
-    check_size(profile_path(name), text, _LARGEST)
+    check_size(profile_path(name), text, LARGEST)
     write_secrets(profile.secrets, key_path(name), secret_env_path(name))
     write_atomically(profile_path(name), text, private=seems_to_hold_secret(text))
     return profile.replace(secrets=Secrets())
@@ -187,18 +207,23 @@ def duplicate_profile(name: str, new_name: str, edits: Edits | None = None) -> P
     )
 
 
-def delete_profile(name: str) -> None:
-    """Its private files go too, unless another profile names them."""
-    path = existing_path(name)
-    with _lock():
+def delete_saved(path: Path) -> None:
+    """A profile's file or a group's. Its private files go too, unless another names them."""
+    name = path.stem
+    with saving_lock():
         path.unlink()
         own = [key for key in (key_path(name), secret_env_path(name)) if key.exists()]
-        for other in profile_names() if own else ():
-            with contextlib.suppress(KilnError):
-                text = read_text(profile_path(other), "profile", _LARGEST)
-                own = [key for key in own if f"/{key.name}" not in text]
-        for key in (*own, copied_keys_path(name)):
+        for key in (*(key for key in own if not is_named(key)), copied_keys_path(name)):
             key.unlink(missing_ok=True)
+
+
+def is_named(private_file: Path) -> bool:
+    """By any profile or group, readable or not."""
+    for path in (*profiles_dir().glob("[!.]*.toml"), *groups_dir().glob("[!.]*.toml")):
+        with contextlib.suppress(KilnError):
+            if f"/{private_file.name}" in read_text(path, "profile", LARGEST):
+                return True
+    return False
 
 
 def starters() -> list[Starter]:

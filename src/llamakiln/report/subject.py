@@ -16,12 +16,14 @@ from llamakiln.experiments.results import Summary
 from llamakiln.experiments.upgrade import Upgrade
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused
 from llamakiln.machine.model import Machine
+from llamakiln.profiles.groups import load_servable
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import load_profile, profile_names
+from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.server import servers
 from llamakiln.server.history import get_server
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
+from llamakiln.server.router import prepare
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build
@@ -80,7 +82,7 @@ def gather(machine: Machine, name: str | None = None, log: Path | None = None) -
 
 
 def _whatever_failed_last() -> tuple[str | None, Path | None]:
-    names = profile_names()
+    names = [*profile_names(), *group_names()]
     crashed = [
         one for one in servers.list_servers(ended=True) if one.crashes and one.profile in names
     ]
@@ -94,16 +96,17 @@ def _whatever_failed_last() -> tuple[str | None, Path | None]:
 
 
 def _of_profile(machine: Machine, name: str) -> Subject:
-    profile, server = load_profile(name), get_server(name)
-    build = readable_build(server.build if server else profile.build)
+    servable, server = load_servable(name), get_server(name)
+    build = readable_build(server.build if server else servable.build)
+    profile = servable if isinstance(servable, Profile) else None
     launch = servers.launch_of(server) if server else None
     if build and not launch:
         with contextlib.suppress(KilnError):
-            launch = prepare_launch(name, profile, build)
+            launch = prepare(name, servable, build)
     subject = Subject(machine, name, profile, build, launch, server)
     if failure := latest_failure(name, machine):
         return replace(subject, log=failure.log, findings=failure.findings)
-    if recent := recent_failure(name):
+    if profile and (recent := recent_failure(name)):
         return _of_failed_trial(subject, name, profile, *recent)
     return replace(subject, log=server.log if server and server.log.exists() else None)
 

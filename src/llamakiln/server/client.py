@@ -134,6 +134,11 @@ class Client:
             text="".join(pieces), first_token_seconds=first, seconds=seconds, timings=timings
         )
 
+    def embed(self, text: str, timeout: float) -> Any:
+        body = {"input": text} | ({"model": self.model} if self.model else {})
+        with self._request(self._streams, "POST", "/v1/embeddings", timeout, json=body) as response:
+            return _json(_body(response))
+
     def events(
         self,
         path: str,

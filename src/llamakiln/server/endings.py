@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from llamakiln import diagnose
-from llamakiln.findings import Finding, Fix, KilnError, Refused, error, errors_in, note
+from llamakiln.findings import Finding, Fix, KilnError, Refused, error, errors_in, note, warning
 from llamakiln.machine.xids import describe_xids
 from llamakiln.server.history import last_good_build
 from llamakiln.server.supervisor.logs import Tail
@@ -63,6 +63,13 @@ def summary_of_crashes(server: Server) -> Finding:
     when = f"after {counted(first.requests, 'request')}" if first.ready else "before it was ready"
     xids = [xid for run in server.crashes for xid in run.xids or ()] or first.xids
     facts = f"{how} {when}, on build {first.build}. Xids: {describe_xids(xids)}."
+    if first.failed_member:
+        times = " again and again" if first.ready else " before it was ready"
+        message = (
+            f"{server.profile} was stopped, because its member {first.failed_member} failed{times}"
+            f", on build {first.build}. Xids: {describe_xids(xids)}."
+        )
+        return note("crash-loop" if first.ready else "server-ended", message)
     if len(server.crashes) == 1:
         again = " It will not be restarted: the card needs a reset." if server.gave_up else ""
         return note("server-ended", f"{server.profile} {facts}{again}")
@@ -73,6 +80,18 @@ def summary_of_crashes(server: Server) -> Finding:
         f"{server.profile} crashed {len(server.crashes)} times in {span}{outcome}. "
         f"The first time it {facts}",
     )
+
+
+def member_crashes(server: Server) -> list[Finding]:
+    """Those that a running group has outlived."""
+    found = []
+    for name, member in server.members.items() if server.alive else ():
+        if member.crashes:
+            next_step = " Its next request loads it again." if member.state == "crashed" else ""
+            message = f"{name} has crashed {counted(member.crashes, 'time')}.{next_step}"
+            fix = Fix.by("explain-profile", "See why.", server.profile)
+            found.append(warning("member-crashed", message, fix))
+    return found
 
 
 def _way_back(server: Server) -> list[Finding]:

@@ -19,7 +19,7 @@ from llamakiln.server.supervisor.records import Run, Server
 from llamakiln.store.builds import readable_build
 from llamakiln.store.results import has_failed
 from llamakiln.toolbox.documents import check_format
-from llamakiln.toolbox.files import checked_name
+from llamakiln.toolbox.files import checked_name, remove_tree
 
 R = TypeVar("R", Run, Server)
 
@@ -137,6 +137,27 @@ def runs(profile: str | None = None, limit: int | None = None) -> list[Run]:
             if run := read_record(path, Run):
                 found[run.id] = run
     return sorted(found.values(), key=lambda run: run.started, reverse=True)[:limit]
+
+
+def rename_history(profile: str, new_name: str) -> None:
+    """Of a server that has ended: its record, its logs and its runs."""
+    server, folder, history = get_server(profile), server_folder(new_name), history_folder(new_name)
+    for run in runs(profile):
+        records.file_run(replace(run, profile=new_name), history)
+    remove_tree(history_folder(profile))
+    if server:
+        remove_tree(folder)  # left by a profile that has since been removed
+        server_folder(profile).rename(folder)
+        renamed = replace(
+            server,
+            folder=folder,
+            log=folder / server.log.name,
+            history=history,
+            launch=server.launch | {"profile": new_name},
+            run=replace(server.run, profile=new_name),
+            crashes=tuple(replace(crash, profile=new_name) for crash in server.crashes),
+        )
+        records.save_server(renamed)
 
 
 def last_good_build(profile: str, other_than: str | None = None) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import ipaddress
+import operator
 import os
 import shlex
 import socket
@@ -10,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from urllib.parse import quote
 
+import psutil
 from pydantic import Field
 
 from llamakiln.findings import Finding, Fix, KilnError, error
@@ -19,6 +21,7 @@ from llamakiln.models.forecast import Curve
 from llamakiln.profiles.profile import Secrets
 from llamakiln.profiles.secrets import read_keys, read_secret_env
 from llamakiln.server.supervisor.health import UNIX_SCHEME
+from llamakiln.toolbox.processes import program_of
 from llamakiln.values import Value
 
 KEY_FILE_VARIABLE = options.API_KEY_FILE.variables[0]
@@ -27,8 +30,19 @@ _PORTS_TRIED = 200
 _LAST_PORT = 65535
 
 
+class Member(Value):
+    """One of a group's profiles, as its router was told to serve it."""
+
+    name: str
+    gpus: tuple[str, ...] = ()
+    expects_gpu: bool = False
+    embeds: bool = False
+    expected: Curve | None = None
+
+
 class Launch(Value):
     profile: str
+    """Or a group."""
     build: str
     """The build's own name, never "current"."""
     program: Path
@@ -48,6 +62,14 @@ class Launch(Value):
     restart: bool = False
     expected: Curve | None = Field(default=None, exclude_if=lambda curve: curve is None)
     """Its speed as it was forecast at the launch."""
+    predicted_bytes: dict[str, int] = Field(default={}, exclude_if=operator.not_)
+    """On each card, for where the driver does not tell what a process holds."""
+    fingerprint: str = Field(default="", exclude_if=operator.not_)
+    """Of the settings that it was made from, so that a later edit shows."""
+    members: tuple[Member, ...] = Field(default=(), exclude_if=operator.not_)
+    on_demand: bool = Field(default=False, exclude_if=operator.not_)
+    preset: str = Field(default="", exclude_if=operator.not_)
+    """A group's, which is written where `argv` says only when it starts."""
     findings: tuple[Finding, ...] = Field(default=(), exclude=True)
     """What was translated for this build, and as errors the flags that it would reject."""
     secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
@@ -128,11 +150,20 @@ def port_problem(host: str, port: int) -> Finding | None:
             fix = Fix.by(
                 "list-servers", "Give the profile another port, or stop what listens there.", all=""
             )
-            return error("port-in-use", f"Port {port} is already in use on {host}.", fix)
+            message = f"Port {port} is already in use on {host}{_by_whom(port)}."
+            return error("port-in-use", message, fix)
         message = f"Nothing can listen on {host}, port {port}."
         fix = Fix(text="Give the profile an address of this machine, and a port above 1023.")
         return error("address-invalid", message, fix, evidence=str(failure))
     return None
+
+
+def _by_whom(port: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        for one in psutil.net_connections("tcp"):
+            if one.pid and one.status == "LISTEN" and one.laddr and one.laddr.port == port:
+                return f", by {program_of(one.pid)}"
+    return ""
 
 
 def free_port_from(host: str, first: int, taken: Collection[int] = ()) -> int | None:

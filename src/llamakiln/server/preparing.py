@@ -21,6 +21,7 @@ from llamakiln.profiles.secrets import (
 from llamakiln.server.launch import KEY_FILE_VARIABLE, Launch, is_loopback
 from llamakiln.store.abilities import flags_of
 from llamakiln.store.manifest import Build
+from llamakiln.toolbox.files import short_hash
 
 
 def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
@@ -49,7 +50,7 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
         settings = _with_key_file(settings, copy)
     arguments, findings = arguments_for(settings, build)
     guarded = is_loopback(settings.host) or bool(key_file)
-    arguments += _endpoints(settings, flags_of(build), guarded=guarded)
+    arguments += polled_endpoints(settings, flags_of(build), guarded=guarded)
     env = dict(settings.env)
     inherited = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
     if libraries := build.library_path(inherited):
@@ -68,9 +69,16 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
         gpus=settings.gpus,
         expects_gpu=build.has_cuda and not settings.keeps_to_cpu,
         restart=profile.restart,
+        fingerprint=fingerprint_of(profile),
         findings=tuple(findings),
         secrets=secrets,
     )
+
+
+def fingerprint_of(profile: Profile) -> str:
+    """It leaves out what only a fit reads, and the secrets."""
+    settings, own = profile.settings, (profile.build, profile.restart, profile.secret_env_file)
+    return short_hash(settings.argv, sorted(settings.env.items()), settings.cwd, *own)
 
 
 def _keys_in(files: list[Path]) -> list[str]:
@@ -85,7 +93,8 @@ def _with_key_file(settings: Settings, file: Path) -> Settings:
     return replace(settings, arguments=(*others, Argument.of(options.API_KEY_FILE, file)))
 
 
-def _endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:
+def polled_endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:
+    """What the Monitor needs turned on. `guarded`: no stranger can reach the server."""
     wanted = []
     if flags.of(options.METRICS) and not settings[options.METRICS]:
         wanted.append(Argument.of(options.METRICS))

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,10 +19,10 @@ from llamakiln import paths
 from llamakiln.findings import BadInput, Cancelled, Finding, Fix, KilnError, Refused, error, note
 from llamakiln.findings.errors import from_os_error
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.settings import Settings
+from llamakiln.llamacpp.settings import DEFAULT_HOST, Settings
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.saved import profile_names
+from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.profiles.secrets import write_secrets
 from llamakiln.server.endings import failure_of
 from llamakiln.server.history import (
@@ -35,15 +35,22 @@ from llamakiln.server.history import (
     server_folder,
     servers_dir,
 )
-from llamakiln.server.launch import Launch, accepted_key, port_problem, process_environment, url_of
+from llamakiln.server.launch import (
+    Launch,
+    accepted_key,
+    free_port_from,
+    port_problem,
+    process_environment,
+    url_of,
+)
 from llamakiln.server.supervisor import records
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId, supervisor_holding
 from llamakiln.server.supervisor.records import GRACE_SECONDS, LOG, Orders, RestartPolicy, Server
 from llamakiln.server.supervisor.timings import TimingOrders
 from llamakiln.store.builds import build_names
 from llamakiln.store.results import new_result
-from llamakiln.toolbox.files import remove_tree
-from llamakiln.toolbox.text import suggestion
+from llamakiln.toolbox.files import remove_tree, write_atomically
+from llamakiln.toolbox.text import listed, suggestion
 
 if TYPE_CHECKING:
     from llamakiln.server.client import Client
@@ -51,6 +58,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 _WINDING_UP_SECONDS = 20
 _DYING_SECONDS = 2
+EVERY_ADDRESS = {"0.0.0.0", "::"}
 
 
 def start(
@@ -65,6 +73,7 @@ def start(
     if running_server(launch.profile):
         raise _already_running(launch.profile)
     orders = _orders(launch, server_folder(launch.profile))
+    (orders.folder / records.FAILED_RESTART_LOG).unlink(missing_ok=True)
     policy = (restarts or RestartPolicy()) if launch.restart else None
     history = history_folder(launch.profile)
     if launch.build in build_names():
@@ -97,12 +106,16 @@ def trial_server(launch: Launch, log: Path | None = None) -> Iterator[Server]:
         remove_tree(folder)
 
 
-def obstacles_to(launch: Launch) -> list[Finding]:
-    """The profile is running already, its address is taken, or its folder is closed."""
-    own = next((one for one in list_servers() if one.profile == launch.profile), None)
-    found = [_already_running(launch.profile).finding] if own else []
-    holds_the_port = own and own.launch["port"] == launch.port
-    if not holds_the_port and (taken := _port_obstacle(launch)):
+def obstacles_to(launch: Launch, leaving: Collection[str] = ()) -> list[Finding]:
+    """It is running already, its address is taken, or its folder is closed.
+
+    `leaving` names servers that will have been stopped by then.
+    """
+    is_running = any(one.profile == launch.profile for one in list_servers())
+    found = []
+    if is_running and launch.profile not in leaving:
+        found.append(_already_running(launch.profile).finding)
+    if taken := _port_obstacle(launch, {launch.profile, *leaving}):
         found.append(taken)
     if launch.cwd and os.path.isdir(launch.cwd) and not os.access(launch.cwd, os.X_OK):  # noqa: PTH112
         message = f"The profile's working folder {launch.cwd} cannot be entered."
@@ -110,15 +123,43 @@ def obstacles_to(launch: Launch) -> list[Finding]:
     return found
 
 
-def _port_obstacle(launch: Launch) -> Finding | None:
-    # Asked of the records too, since a server that has only just started holds no port yet.
-    for other in list_servers():
-        if (other.launch["host"], other.launch["port"]) == (launch.host, launch.port):
-            fix = Fix.by(
-                "stop", f"Give this profile another port, or stop {other.profile}.", other.profile
-            )
-            return error("port-in-use", f"Port {launch.port} is in use by {other.profile}.", fix)
-    return port_problem(launch.host, launch.port)
+def at_address(host: str, port: int) -> list[Server]:
+    """Ours that listen there. Only the records tell, since one that has just started holds none."""
+
+    def collides(other_host: str, other_port: int) -> bool:
+        if host.endswith(".sock") or other_host.endswith(".sock"):
+            return host == other_host
+        hosts = {one.replace("localhost", DEFAULT_HOST) for one in (host, other_host)}
+        return port == other_port and (len(hosts) == 1 or bool(hosts & EVERY_ADDRESS))
+
+    return [one for one in list_servers() if collides(one.launch["host"], one.launch["port"])]
+
+
+def port_for(settings: Settings, *, beside: bool, own: str | None = None) -> int:
+    """The nearest port that can be had. One of our servers' can, unless it is to run `beside`."""
+    host, port = settings.host, settings.port
+    holders = [server.profile for server in at_address(host, port)]
+    if holders and (holders == [own] or not beside):
+        return port
+    return free_port_from(host, port, {one.launch["port"] for one in list_servers()}) or port
+
+
+def _port_obstacle(launch: Launch, leaving: Collection[str] = ()) -> Finding | None:
+    ours = at_address(launch.host, launch.port)
+    for other in ours:
+        if other.profile not in leaving:
+            message = f"Port {launch.port} is in use by {other.profile}."
+            return error("port-in-use", message, swap_fix(launch.profile, [other]))
+    return None if ours else port_problem(launch.host, launch.port)
+
+
+def swap_fix(name: str, leaving: Iterable[Server]) -> Fix:
+    names = listed(server.profile for server in leaving)
+    return Fix.by("run", f"Swap: stop {names}, and start {name}.", name, replace="")
+
+
+def is_swap(fix: Fix) -> bool:
+    return fix.action == "run" and "replace" in dict(fix.details)
 
 
 def working_folder(settings: Settings) -> Path:
@@ -127,13 +168,13 @@ def working_folder(settings: Settings) -> Path:
         folder = settings.cwd or Path.cwd()
         os.stat(f"{folder}/.")  # noqa: PTH116  # the dot makes it enter the folder
     except OSError as failure:
-        if relative := _relative_path_in(settings):
+        if relative := relative_path_in(settings):
             raise _unusable_folder(settings, failure, relative) from None
         return Path("/")
     return folder
 
 
-def _relative_path_in(settings: Settings) -> str | None:
+def relative_path_in(settings: Settings) -> str | None:
     written = [settings.host] if settings.host.endswith(".sock") else []
     for argument in settings.in_order:
         if argument.option and argument.option.is_path:
@@ -156,6 +197,8 @@ def _orders(launch: Launch, folder: Path) -> Orders:
     if problem := _port_obstacle(launch):
         raise Refused.of([problem])
     write_secrets(launch.secrets, launch.api_key_file, launch.secret_env_file)
+    if launch.preset:
+        launch = _with_preset_in(folder, launch)
     cwd, environment = (
         working_folder(Settings.of(launch.argv, launch.env, launch.cwd)),
         dict(process_environment(launch)),
@@ -167,6 +210,14 @@ def _orders(launch: Launch, folder: Path) -> Orders:
         folder=folder,
         log=folder / LOG,
     )
+
+
+def _with_preset_in(folder: Path, launch: Launch) -> Launch:
+    """A trial of a group must not touch the preset that its running router has."""
+    path, argv = folder / records.PRESET, list(launch.argv)
+    write_atomically(path, launch.preset, private=True)
+    argv[argv.index(options.MODELS_PRESET.flag) + 1] = str(path)
+    return launch.replace(argv=argv)
 
 
 def _hand_over(orders: Orders) -> Server:
@@ -194,7 +245,8 @@ def _hand_over(orders: Orders) -> Server:
 
 
 def _already_running(profile: str) -> KilnError:
-    fix = Fix.by("stop", "Or end it.", profile).after(Fix.by("monitor", "Watch it.", profile))
+    fix = Fix.by("restart", "Or start it afresh.", profile)
+    fix = fix.after(Fix.by("monitor", "Watch it.", profile))
     return Refused("already-running", f"{profile} is already running.", fix)
 
 
@@ -270,9 +322,12 @@ def stop_named(profile: str | None) -> list[Server]:
     """The profile's server, or with None every one. Returns those that were running."""
     if profile is None:
         return _stop_every_one()
+    if not running_server(profile) and (group := group_serving(profile)):
+        message = f"{profile} runs as a member of the group {group.profile}."
+        raise Refused("server-not-stopped", message, Fix.by("stop", "Stop that.", group.profile))
     if server_folder(profile).exists():
         return _stop_in(server_folder(profile))
-    if profile not in profile_names():
+    if profile not in (*profile_names(), *group_names()):
         raise _never_started(profile)
     return []
 
@@ -325,8 +380,18 @@ def list_servers(*, ended: bool = False) -> list[Server]:
     return [server for server in read_servers() if ended or server.alive]
 
 
+def group_serving(profile: str) -> Server | None:
+    """The running group that it is a member of."""
+    return next((server for server in list_servers() if profile in server.members), None)
+
+
+def server_for(name: str) -> Server | None:
+    """Whichever answers for a profile: its own server, or its group's. Else its last one."""
+    return running_server(name) or group_serving(name) or get_server(name)
+
+
 def require_server(profile: str) -> Server:
-    if server := get_server(profile):
+    if server := server_for(profile):
         return server
     if (record := server_folder(profile) / records.RECORD).exists():
         fix = Fix.by("run", "Launching it again writes a new one.", profile)

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from llamakiln.findings import Finding, Fix, KilnError, warning
 from llamakiln.machine.model import Machine
-from llamakiln.store.builds import Work, store_lock
+from llamakiln.store.builds import Work, list_builds, store_lock
 from llamakiln.store.manifest import Build, Moment
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.toolbox.text import describe_exit
@@ -252,6 +252,23 @@ def mark(build: Build, machine: Machine, status: Marked, note: str = "") -> Mach
     """Record that the build is, or is not, meant for a machine. It forgets what ran there."""
     marked = new_result(machine, status, note)
     return update_result(build, marked, lambda _: marked)
+
+
+def rename_profile_in_results(profile: str, new_name: str) -> None:
+    """Otherwise no pass could ever clear a failure under the old name."""
+
+    def renamed(result: MachineResult) -> MachineResult:
+        failures = [
+            one.replace(profile=new_name) if one.profile == profile else one
+            for one in result.failures
+        ]
+        own = new_name if result.profile == profile else result.profile
+        return result.replace(failures=failures, profile=own)
+
+    for build in list_builds()[0]:
+        with contextlib.suppress(KilnError):
+            for result in results_of(build):
+                update_result(build, result, renamed)
 
 
 def has_failed(build: Build, profile: str) -> bool:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llamakiln.findings import Cancelled
+from llamakiln.toolbox.text import plain
 
 _POLL_SECONDS = 0.1
 
@@ -126,6 +127,15 @@ def hide_from_ps(secret: str) -> None:
         hidden = os.fsencode(secret)
         memory.seek(start)
         memory.write(Path("/proc/self/cmdline").read_bytes().replace(hidden, b"*" * len(hidden)))
+
+
+def program_of(pid: int) -> str:
+    """As in "python3 (process 812)". One in another container has only its number."""
+    try:
+        name = Path(f"/proc/{pid}/comm").read_text(errors="replace").strip()
+    except OSError:
+        return f"process {pid}"
+    return f"{plain(name)} (process {pid})"
 
 
 def raise_if_cancelled(cancel: threading.Event | None) -> None:

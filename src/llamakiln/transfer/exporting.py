@@ -1,30 +1,40 @@
 """A profile for use without llamakiln. No export holds a secret."""
 
 import contextlib
-import os
-import re
 import shlex
 import shutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from llamakiln.findings import BadInput, Finding, KilnError, Refused, note, warning, worst_first
-from llamakiln.llamacpp import options
+from llamakiln.findings import (
+    BadInput,
+    Finding,
+    Fix,
+    KilnError,
+    Refused,
+    note,
+    warning,
+    worst_first,
+)
+from llamakiln.llamacpp import options, presets
 from llamakiln.llamacpp.settings import DEFAULT_HOST, Argument
 from llamakiln.llamacpp.translation import for_the_newest
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.profiles.secrets import is_misread, key_files_of, secret_variables_of
-from llamakiln.server.preparing import arguments_for
+from llamakiln.server.launch import is_loopback
+from llamakiln.server.preparing import arguments_for, polled_endpoints
+from llamakiln.store.abilities import flags_of
 from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed, suggestion
+from llamakiln.transfer.units import unit_text
 from llamakiln.values import Value
 
-_ROUTERS_OWN = (options.HOST, options.PORT, options.API_KEY_FILE)
+_FORGET_STARTS = "[ $$SERVICE_RESULT != success ] || systemctl --user reset-failed %n"
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Start:
     """Folders to put before whatever LD_LIBRARY_PATH already holds."""
     cwd: Path | None
     restart: bool
+    polled: list[Argument]
+    """What a launch adds for the Monitor."""
 
     @property
     def whole_env(self) -> dict[str, str]:
@@ -62,120 +74,72 @@ def script(start: Start) -> tuple[str, list[Finding]]:
 
 
 def unit(start: Start) -> tuple[str, list[Finding]]:
-    folder = str(start.cwd or "")
-    if re.search(r"[\x00-\x1f]|[\\ ]$", folder):
-        raise cannot_hold("A systemd unit", "that working folder")
-    program = (
-        start.program if "/" in start.program else shutil.which(start.program) or start.program
+    program = start.program
+    program = program if "/" in program else shutil.which(program) or program
+    command = [(program,), *(one.written or one.words for one in (*start.arguments, *start.polled))]
+    about, service = [f"Description=llama-server for the llamakiln profile {start.name}"], []
+    if start.restart:
+        about += ["StartLimitIntervalSec=600", "StartLimitBurst=3"]
+        service = [
+            "Restart=on-failure",
+            "RestartSec=5",
+            "# The limit is for crashes, so a stop by hand begins the count again.",
+            f"ExecStopPost=-/bin/sh -c '{_FORGET_STARTS}'",
+        ]
+    comment = (
+        "# Save in ~/.config/systemd/user/, then: systemctl --user enable --now FILE\n"
+        "# It stops when you log out, unless you also run: loginctl enable-linger"
     )
-    parts = [
-        " ".join(_quoted(word.replace("$", "$$")) for word in argument.written or argument.words)
-        for argument in start.arguments
-    ]
-    # systemd allows no quote or backslash in the program's own path, but env has no such limit.
-    awkward = re.search(r"""["'\\$\x00-\x1f]""", program)
-    head = f"/usr/bin/env {_quoted(program.replace('$', '$$'))}" if awkward else _quoted(program)
-    service = [f"WorkingDirectory={folder.replace('%', '%%')}"] if folder else []
-    service += [f"Environment={_quoted(f'{k}={v}')}" for k, v in start.whole_env.items()]
-    service.append(" \\\n    ".join([f"ExecStart={head}", *parts]))
-    service += ["Restart=on-failure", "RestartSec=5"] if start.restart else []
-    lines = [
-        "# Save in ~/.config/systemd/user/, then: systemctl --user enable --now FILE",
-        "[Unit]",
-        f"Description=llama-server for the llamakiln profile {start.name}",
-        *(["StartLimitIntervalSec=600", "StartLimitBurst=3"] if start.restart else []),
-        "",
-        "[Service]",
-        *service,
-        "",
-        "[Install]",
-        "WantedBy=default.target",
-    ]
-    return "\n".join(lines) + "\n", []
+    text = unit_text(comment, about, command, start.whole_env, start.cwd, service)
+    message = "This unit keeps today's settings, and stops at logout unless lingering is on."
+    fix = Fix.by("autostart", "For one that follows edits, have it installed.", start.name)
+    return text, [note("export-usage", message, fix)]
 
 
-def _quoted(word: str) -> str:
-    """One word by systemd's rules, in which % starts a specifier and backslashes are C's."""
-    word = word.replace("%", "%%")
-    if re.fullmatch(r"[\w@%+=:,./-]+", word, re.ASCII):
-        return word
-    escaped = re.sub(r'(["\\])', r"\\\1", word)
-    return '"' + re.sub(r"[\x00-\x1f\x7f]", lambda sign: f"\\x{ord(sign[0]):02x}", escaped) + '"'
-
-
-def _entry_arguments(start: Start) -> tuple[list[Argument], list[Finding]]:
-    """A router chooses the address and guards it, and starts every server in its own folder."""
-    of_the_model = (one for one in start.arguments if one.option not in _ROUTERS_OWN)
-    kept = [_anchored(argument, start) for argument in of_the_model]
-    keyed = any(argument.option is options.API_KEY_FILE for argument in start.arguments)
+def key_left_out() -> Finding:
     message = "The API key is left out: it is the router that clients talk to."
-    return kept, [warning("secret-left-out", message, "Give the router a key.")] if keyed else []
+    return warning("secret-left-out", message, "Give the router a key.")
 
 
-def _anchored(argument: Argument, start: Start) -> Argument:
-    if not start.cwd or not argument.value:
-        return argument
-    path = os.path.normpath(start.cwd / argument.value)
-    known = argument.option and argument.option.key and argument.option.is_path
-    is_path = known or (re.search(r"[./]", argument.value) and os.path.exists(path))  # noqa: PTH110
-    return Argument(argument.flag, (path, *argument.values[1:])) if is_path else argument
+def _lost_behind_a_router(start: Start) -> list[Finding]:
+    keyed = any(argument.option is options.API_KEY_FILE for argument in start.arguments)
+    return [key_left_out()] if keyed else []
 
 
-def _scalar(text: str) -> str:
+def yaml_text(text: str) -> str:
     return yaml.safe_dump(text, default_style='"', width=float("inf"), allow_unicode=True).strip()
 
 
 def swap_entry(start: Start) -> tuple[str, list[Finding]]:
-    arguments, findings = _entry_arguments(start)
+    return f"models:\n{swap_model(start)}", _lost_behind_a_router(start)
+
+
+def swap_model(start: Start) -> str:
+    arguments = presets.behind_a_router(start.arguments, start.cwd)
     lines = [shlex.quote(start.program), *(shlex.join(argument.words) for argument in arguments)]
     settings = [f"{name}={value}" for name, value in start.whole_env.items()]
     if any("${" in text or not text.isprintable() for text in (*lines, *settings)):
         raise cannot_hold("A llama-swap entry", "a value with ${ or a control character in it")
-    text = f"models:\n  {_scalar(start.name)}:\n    cmd: |\n"
+    text = f"  {yaml_text(start.name)}:\n    cmd: |\n"
     address = f"{options.HOST.flag} {DEFAULT_HOST} {options.PORT.flag} ${{PORT}}"
     text += "".join(f"      {line}\n" for line in (*lines, address))
     if settings:
-        text += "    env:\n" + "".join(f"      - {_scalar(setting)}\n" for setting in settings)
-    return text, findings
+        text += "    env:\n" + "".join(f"      - {yaml_text(setting)}\n" for setting in settings)
+    return text
 
 
 def preset(start: Start) -> tuple[str, list[Finding]]:
-    arguments, findings = _entry_arguments(start)
-    settings = {
-        name: value for name, value in start.env.items() if name.startswith(options.VARIABLE_PREFIX)
-    }
-    for argument in arguments:
-        option, key = argument.option, _preset_key(argument)
-        value = argument.value if argument.values else "true"
-        if option is options.FLASH_ATTENTION:
-            value = argument.text
-        if len(argument.values) > 1 or not key:
-            raise cannot_hold(
-                "A router preset", f"{argument.flag or argument.value} with its values"
-            )
-        joins = (
-            key in settings and option and option.adds_up and option is not options.CPU_MOE_LAYERS
-        )
-        settings[key] = f"{settings[key]},{value}" if joins else value
-    for key, value in settings.items():
-        if re.search(r"[;#\r\n]|^\s|\s$|^$", value):
-            raise cannot_hold("A router preset", f"the value of {key}: its format has no quoting")
-    if others := [name for name in start.env if name not in settings]:
+    arguments = presets.behind_a_router(start.arguments, start.cwd)
+    try:
+        text = presets.section(start.name, arguments, start.env)
+    except presets.Unsayable as what:
+        raise cannot_hold("A router preset", str(what)) from None
+    findings = _lost_behind_a_router(start)
+    if others := [name for name in start.env if name not in presets.own_variables(start.env)]:
         message = f"A preset cannot set {listed(others)}."
         findings.append(warning("export-dropped", message, "Set that for the router itself."))
-    findings.append(
-        note("export-usage", f"Serve it with: llama-server {options.MODELS_PRESET.flag} FILE")
-    )
-    # No `version` above the section: some routers would list a model named "default" for it.
-    lines = [f"[{start.name}]", *(f"{k} = {v}" for k, v in settings.items())]
-    return "\n".join(lines) + "\n", findings
-
-
-def _preset_key(argument: Argument) -> str:
-    option = argument.option
-    if option is options.TENSOR_OVERRIDE:
-        return option.flag.lstrip("-")
-    return (option.long_flag if option and option.key else argument.flag).lstrip("-")
+    usage = f"Serve it with: llama-server {options.MODELS_PRESET.flag} FILE"
+    return text, [*findings, note("export-usage", usage)]
 
 
 _WRITERS: dict[str, Callable[[Start], tuple[str, list[Finding]]]] = {
@@ -210,25 +174,31 @@ def export_profile(name: str, profile: Profile, form: str, build: Build | None) 
     if form not in _WRITERS:
         fix = suggestion(form, FORMS) or f"Use {listed(FORMS, 'or')}."
         raise BadInput("export-unsupported", f"There is no export named {form}.", fix)
-    start, findings = _start(name, profile, build)
-    start = replace(start, arguments=[argument.without_secret for argument in start.arguments])
+    start, findings = start_of(name, profile, build)
     text, remarks = _WRITERS[form](start)
-    return Export(text=text, findings=worst_first([*findings, *remarks, *_secrets(profile)]))
+    return Export(
+        text=text, findings=worst_first([*findings, *remarks, *secrets_left_out(profile)])
+    )
 
 
-def form_for(file: Path | None) -> str:
+def form_for(file: Path | None, usual: str = "script") -> str:
     """The kind of export that a file's name suggests."""
-    return _FORM_BY_SUFFIX.get(file.suffix if file else "", "script")
+    return _FORM_BY_SUFFIX.get(file.suffix if file else "", usual)
 
 
-def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:
+def start_of(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:
     settings = profile.settings
     cwd, env = settings.cwd, dict(settings.env)
     if build is None:
         remark = note("build-missing", "There is no build, so it starts the llama-server on PATH.")
-        start = Start(name, "llama-server", for_the_newest(settings), env, "", cwd, profile.restart)
+        arguments = [argument.without_secret for argument in for_the_newest(settings)]
+        polled = [] if settings[options.METRICS] else [Argument.of(options.METRICS)]
+        start = Start(name, "llama-server", arguments, env, "", cwd, profile.restart, polled)
         return start, [remark]
     arguments, findings = arguments_for(settings, build)
+    arguments = [argument.without_secret for argument in arguments]
+    guarded = is_loopback(settings.host) or options.API_KEY_FILE in settings
+    polled = polled_endpoints(settings, flags_of(build), guarded=guarded)
     program, libraries = build.server, build.library_path()
     stable = current_link() / "bin" / "llama-server"
     if profile.build == CURRENT and current_name() == build.name and stable.exists():
@@ -241,14 +211,15 @@ def _start(name: str, profile: Profile, build: Build | None) -> tuple[Start, lis
         own = filter(None, [*libraries.split(":"), *env["LD_LIBRARY_PATH"].split(":")])
         env, libraries = env | {"LD_LIBRARY_PATH": ":".join(dict.fromkeys(own))}, ""
     findings = [finding.as_warning() for finding in findings]
-    return Start(name, str(program), arguments, env, libraries, cwd, profile.restart), findings
+    start = Start(name, str(program), arguments, env, libraries, cwd, profile.restart, polled)
+    return start, findings
 
 
 def _moved(libraries: str, old: Path, new: Path) -> str:
     return ":".join(str(new) if folder == str(old) else folder for folder in libraries.split(":"))
 
 
-def _secrets(profile: Profile) -> Iterator[Finding]:
+def secrets_left_out(profile: Profile) -> Iterator[Finding]:
     names = [options.KEY_VARIABLE] if profile.without_secrets()[2].api_keys else []
     with contextlib.suppress(KilnError):
         names += secret_variables_of(profile)

@@ -8,18 +8,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
+from pydantic import Field
 
 from llamakiln.findings import BadInput, Finding, Fix, note, warning, worst_first
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.llamacpp.values import spelled
+from llamakiln.profiles.groups import Group
 from llamakiln.profiles.profile import TOP_KEYS, Profile
 from llamakiln.store.builds import builds_dir
 from llamakiln.toolbox.files import decode, read_text, user_path
 from llamakiln.toolbox.text import listed, plain, size, suggestion
 from llamakiln.transfer import systemd, windows
 from llamakiln.transfer.command import LARGEST_INPUT, Command, server_arguments, unsupported
-from llamakiln.transfer.routers import commands_in_preset, commands_in_yaml
+from llamakiln.transfer.routers import (
+    RouterFile,
+    commands_in_preset,
+    commands_in_yaml,
+    whole_preset,
+    whole_swap_file,
+)
 from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.pasted import unfenced
 from llamakiln.transfer.shell.script import commands_in_script
@@ -63,6 +71,16 @@ class Imported(Value):
     form: str
     program: Path | None = None
     """The binary that it ran, if that is on this machine and could be adopted."""
+    findings: tuple[Finding, ...] = ()
+
+
+class ImportedGroup(Value):
+    group: Group
+    """Its members are named only when it is saved."""
+    models: dict[str, Imported]
+    """By the name that clients ask for."""
+    form: str
+    api_keys: tuple[str, ...] = Field(default=(), repr=False)
     findings: tuple[Finding, ...] = ()
 
 
@@ -173,7 +191,7 @@ def import_file(
     entry: str | None = None,
     arguments: Sequence[str] = (),
     from_container: bool = False,
-) -> Imported:
+) -> Imported | ImportedGroup:
     """The path - is standard input."""
     if path == Path("-"):
         text = decode(sys.stdin.buffer.read(4 * LARGEST_INPUT + 4))
@@ -192,30 +210,63 @@ def import_text(
     entry: str | None = None,
     arguments: Sequence[str] = (),
     from_container: bool = False,
-) -> Imported:
-    """`entry` picks one of several commands. `arguments` are a script's own $1, $2 and so on."""
+) -> Imported | ImportedGroup:
+    """`entry` picks one of several commands. `arguments` are a script's own $1, $2 and so on.
+
+    Without an entry, a preset or a llama-swap file with several models is a group.
+    """
     if len(text) > LARGEST_INPUT or "\0" in text:
         message = f"This is not a launch command: it is binary, or over {size(LARGEST_INPUT)}."
         raise unsupported(message, "Import the script or the command that starts the server.")
     text = unfenced(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")))
     form = _form_of(text, source)
     try:
+        if entry is None and (whole := _router_file(form, text)) and len(whole.commands) > 1:
+            return _group_from(whole, form, source, from_container=from_container)
         command = _chosen(_commands(form, text, source, arguments), entry, form)
-        if command.container and not from_container:
-            kind = form if form == _QUADLET else "Docker container (docker run or Compose)"
-            raise unsupported(
-                f"This is a {kind}, so its paths and its port are not this machine's.",
-                Fix.by(
-                    "retry", "Have its mounts and published port translated.", from_container=""
-                ),
-            )
-        if command.container:
-            command = containers.on_this_machine(command, command.container)
-        return imported_from(command, form, source)
+        return imported_from(_on_this_machine(command, form, allowed=from_container), form, source)
     except RecursionError:
         raise unsupported(f"This {form} is nested too deeply to follow.") from None
     except (ValueError, TypeError) as failure:
         raise unsupported(f"This {form} cannot be read: {plain(str(failure))[:80]}.") from None
+
+
+def _on_this_machine(command: Command, form: str, *, allowed: bool) -> Command:
+    if command.container and not allowed:
+        kind = form if form == _QUADLET else "Docker container (docker run or Compose)"
+        message = f"This is a {kind}, so its paths and its port are not this machine's."
+        fix = Fix.by("retry", "Have its mounts and published port translated.", from_container="")
+        raise unsupported(message, fix)
+    return containers.on_this_machine(command, command.container) if command.container else command
+
+
+def _router_file(form: str, text: str) -> RouterFile | None:
+    if form == _PRESET:
+        return whole_preset(text)
+    return whole_swap_file(text, os.environ) if form == _YAML else None
+
+
+def _group_from(
+    whole: RouterFile, form: str, source: Path | None, *, from_container: bool
+) -> ImportedGroup:
+    """A model that cannot be imported, such as another program's, is left out with a warning."""
+    models, refusals = {}, {}
+    for command in whole.commands:
+        try:
+            here = _on_this_machine(command, form, allowed=from_container)
+            models[command.label] = imported_from(here, form, source)
+        except BadInput as failure:
+            refusals[command.label] = failure
+    if not models:
+        raise next(iter(refusals.values()))
+    left_out = [
+        warning("import-dropped", f"{name} is left out. {why.finding.message}", why.finding.fix)
+        for name, why in refusals.items()
+    ]
+    group = Group.of(members="any", host=whole.host, port=whole.port, on_demand=whole.on_demand)
+    return ImportedGroup(
+        group=group, models=models, form=form, api_keys=whole.api_keys, findings=left_out
+    )
 
 
 def _form_of(text: str, source: Path | None) -> str:

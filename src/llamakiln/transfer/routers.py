@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import yaml
 
 from llamakiln.findings import BadInput, Finding, note, warning
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.presets import LOAD_AT_START
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.llamacpp.values import on_off_or_auto, switch
 from llamakiln.toolbox.text import listed
@@ -19,7 +20,10 @@ from llamakiln.transfer.shell import containers
 from llamakiln.transfer.shell.scope import check_length
 from llamakiln.transfer.shell.script import commands_in_words
 
-_ROUTER_ONLY = ("load-on-startup", "stop-timeout", "dedup-cache-models")
+SERVE_IT = "Serve it with: "
+"""Begins the comment in which a group's export gives what its format has no place for."""
+
+_ROUTER_ONLY = (LOAD_AT_START, "stop-timeout", "dedup-cache-models")
 
 # Those that an import uses, or that only tell llama-swap how to reach and to list the server.
 _SWAP_ENTRY_KEYS = ("cmd", "env", "macros", "proxy", "checkEndpoint", "name", "description")
@@ -35,7 +39,38 @@ _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _INTERPOLATION = re.compile(r"\$(?:(\$)|(\w+)|\{(\w+)(?:(:?[-?])([^}]*))?\})")
 
 
+@dataclass(frozen=True)
+class RouterFile:
+    """All the models of one file, and what it says of their router."""
+
+    commands: list[Command]
+    on_demand: bool
+    host: str | None = None
+    port: str | None = None
+    api_keys: list[str] = field(default_factory=list)
+
+
 def commands_in_preset(text: str) -> list[Command]:
+    return [_command(name, settings) for name, settings in _sections(text).items()]
+
+
+def whole_preset(text: str) -> RouterFile:
+    sections, usage = _sections(text), _usage(text)
+    env = dict(word.split("=", 1) for word in usage if re.match(r"[A-Za-z_]\w*=", word))
+    starts = [switch(settings.pop(LOAD_AT_START, "off")) for settings in sections.values()]
+    commands = [_command(name, settings) for name, settings in sections.items()]
+    commands = [replace(command, env=env | command.env) for command in commands]
+    router = Settings.of(usage, {})
+    host, port = (next(iter(router.texts(one)), None) for one in (options.HOST, options.PORT))
+    return RouterFile(commands, not all(starts), host, port)
+
+
+def _usage(text: str) -> list[str]:
+    comment = re.search(rf"(?m)^[;#] {SERVE_IT}(.*)", text)
+    return shlex.split(comment[1]) if comment else []
+
+
+def _sections(text: str) -> dict[str, dict[str, str]]:
     sections: dict[str, dict[str, str]] = {}
     section = "default"
     for number, line in enumerate(text.split("\n"), 1):
@@ -51,7 +86,7 @@ def commands_in_preset(text: str) -> list[Command]:
     shared = sections.pop("*", {})
     if not sections:
         raise unsupported("This router preset has no section for a model.", "Add one.")
-    return [_command(name, shared | own) for name, own in sections.items()]
+    return {name: shared | own for name, own in sections.items()}
 
 
 def _command(name: str, settings: dict[str, str]) -> Command:
@@ -89,13 +124,43 @@ def _words(key: str, value: str) -> list[str]:
     return [] if option or key.startswith("no-") else [f"--no-{key}"]
 
 
-def commands_in_yaml(text: str, path: Path | None, inherited: Mapping[str, str]) -> list[Command]:
+def _document(text: str) -> dict[str, Any]:
     try:
-        document = _table(yaml.safe_load(text))
+        return _table(yaml.safe_load(text))
     except yaml.YAMLError as failure:
         mark = getattr(failure, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         raise unsupported(f"This is not valid YAML{where}.", "Correct it.") from None
+
+
+def whole_swap_file(text: str, inherited: Mapping[str, str]) -> RouterFile | None:
+    """None for any other YAML."""
+    document = _document(text)
+    models = _table(document.get("models"))
+    if "services" in document or len(models) < 2:
+        return None
+    groups = [_table(group) for group in _table(document.get("groups")).values()]
+    together = [group for group in groups if group.get("swap") is False]
+    resident = any({*map(_text, _list(one.get("members")))} >= set(models) for one in together)
+    variables = {f"env.{name}": value for name, value in inherited.items()}
+    keys = [_with_macros(_text(key), variables) for key in _list(document.get("apiKeys"))]
+    carried = ["apiKeys", "hooks"] if resident else ["apiKeys"]
+    if resident or not together:  # otherwise some stay while others swap, which no group does
+        carried.append("groups")
+    rest = {key: value for key, value in document.items() if key not in carried}
+    rest["models"] = {name: {**_table(entry), "aliases": None} for name, entry in models.items()}
+    commands = []
+    for command in filter(None, _swap_entries(rest, inherited)):
+        aliases = ",".join(map(_text, _list(_table(models[command.label]).get("aliases"))))
+        argv = (*command.argv, options.ALIAS.flag, aliases) if aliases else command.argv
+        findings = tuple(one for one in command.findings if "${PORT}" not in one.message)
+        commands.append(replace(command, argv=argv, findings=findings))
+    host, _, port = "".join(_usage(text)[-1:]).rpartition(":")
+    return RouterFile(commands, not resident, host.strip("[]"), port, keys)
+
+
+def commands_in_yaml(text: str, path: Path | None, inherited: Mapping[str, str]) -> list[Command]:
+    document = _document(text)
     if "services" in document:
         beside = str(path or Path("compose.yaml").absolute())
         outer = {

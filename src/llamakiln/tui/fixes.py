@@ -44,7 +44,16 @@ PLACES: dict[Action, Place] = {
     "make-key": Place("launch", "k"),
     "fit": Place("launch", "f"),
     "tune": Place("launch", "T"),
+    "export-profile": Place("launch", "e"),
+    "list-groups": Place("launch"),
+    "show-group": Place("launch"),
+    "edit-group": Place("launch"),
+    "remove-group": Place("launch", "delete"),
+    "make-group-key": Place("launch", "k"),
+    "autostart": Place("launch", "b"),
+    "no-autostart": Place("launch", "b"),
     "run": Place("launch", "l"),
+    "restart": Place("launch", "r"),
     "stop": Place("launch", "x"),
     "list-servers": Place("monitor", "s"),
     "monitor": Place("monitor"),
@@ -54,7 +63,11 @@ PLACES: dict[Action, Place] = {
     "explain-end-of-log": Place("", "f2"),
     "report": Place("", "f3"),
 }
-_BY_DETAIL = {"let_sleep": Place("monitor", "z"), "build": Place("monitor", "b")}
+_BY_DETAIL = {
+    "let_sleep": Place("monitor", "z"),
+    "build": Place("monitor", "b"),
+    "replace": Place("launch", "r"),
+}
 
 
 def place_of(fix: Fix) -> Place | None:

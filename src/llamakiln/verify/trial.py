@@ -13,18 +13,27 @@ from typing import Literal
 
 from llamakiln import diagnose, paths
 from llamakiln.diagnose.explain import CPU_FALLBACK, LACK_OF_MEMORY
-from llamakiln.findings import BadInput, Cancelled, Finding, KilnError, error, errors_in, warning
-from llamakiln.fitting.memory import estimate_profile
+from llamakiln.findings import (
+    BadInput,
+    Cancelled,
+    Finding,
+    KilnError,
+    Refused,
+    error,
+    errors_in,
+    warning,
+)
+from llamakiln.fitting.together import estimate_together
 from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.groups import LoadedGroup, Servable
 from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client, RequestFailed
 from llamakiln.server.endings import failure_of
 from llamakiln.server.launch import Launch, accepted_key, spare_port
-from llamakiln.server.preparing import prepare_launch
+from llamakiln.server.router import prepare
 from llamakiln.server.supervisor.records import Server
 from llamakiln.store.builds import Work, claimed
 from llamakiln.store.manifest import Build
@@ -62,7 +71,7 @@ _NOT_THE_BUILDS_FAULT = (
     *("port-in-use", "model-file-missing", "disk-full", "server-not-started", "server-stopped"),
 )
 _CANNOT_TELL = 125  # as in git bisect run
-_DYING_SECONDS = 15
+_DYING_SECONDS, _ROUTER_LAG_SECONDS = 15, 5
 _JUDGE_HUNG = "The judge did not end."
 _LONGEST_ANSWER = 1024
 _OURS_TO_SET = ("messages", "stream", "stream_options", "prompt", "cancel", "timeout", "on_text")
@@ -182,7 +191,7 @@ class _Ended(Exception):
 
 def run_trial(
     name: str,
-    profile: Profile,
+    profile: Servable,
     build: Build,
     machine: Machine | None = None,
     plan: TrialPlan | None = None,
@@ -197,11 +206,11 @@ def run_trial(
     What it shows is kept beside the build, unless the caller knows more and keeps it itself.
     """
     machine, plan = machine or detect_gpus(), plan or TrialPlan()
-    launch = prepare_launch(name, _private(profile), build)
+    launch = prepare(name, _private(profile), build)
     trial = Trial(profile=name, build=build.name, verdict="passed")
     if rejected := errors_in(launch.findings):
         return trial.replace(verdict="failed", findings=rejected)
-    if shortage := _shortage(profile, machine, build):
+    if shortage := _shortage(name, profile, machine, build):
         return trial.replace(verdict="not-tested", findings=shortage)
     log = new_log(paths.state_dir() / "trials", LOGS_KEPT)
     on_progress("Loading the model")
@@ -226,21 +235,24 @@ def run_trial(
     return trial
 
 
-def _private(profile: Profile) -> Profile:
-    """The profile on a spare port that only this machine can reach."""
-    return profile.changed(host=DEFAULT_HOST, port=spare_port(), restart=False)
+def _private(servable: Servable) -> Servable:
+    """On a spare port that only this machine can reach."""
+    private = {"host": DEFAULT_HOST, "port": spare_port(), "restart": False}
+    if isinstance(servable, LoadedGroup):
+        return servable.replace(group=servable.group.changed(**private))
+    return servable.changed(**private)
 
 
-def _shortage(profile: Profile, machine: Machine, build: Build) -> list[Finding]:
-    try:
-        findings = whatever_the_order(
-            machine, lambda ordered: estimate_profile(profile, ordered, build).findings
-        )
-    except KilnError as failure:
-        if failure.finding.cause == "model-file-missing":
-            raise BadInput.of(failure.findings) from None
-        return []  # a model that we cannot size may still load: the server decides
-    return [finding for finding in errors_in(findings) if finding.cause in LACK_OF_MEMORY]
+def _shortage(name: str, servable: Servable, machine: Machine, build: Build) -> list[Finding]:
+    """A model that we cannot size may still load: the server decides."""
+
+    def on(ordered: Machine) -> list[Finding]:
+        together = estimate_together(name, servable, ordered, build, probe=True)
+        if gone := [one for one in together.unknown.values() if one.cause == "model-file-missing"]:
+            raise BadInput.of(gone)
+        return together.shortages
+
+    return errors_in(whatever_the_order(machine, on))
 
 
 @dataclass
@@ -270,16 +282,38 @@ class _Attempt:
     def exercise(self) -> None:
         plan = self.plan
         with servers.client_for(self.server) as client:
-            requests = plan.requests or (() if plan.judge else own_requests(_slot_context(client)))
-            for number, request in enumerate(requests * plan.rounds, 1):
-                self.on_progress(f"Request {number} of {len(requests) * plan.rounds}")
-                self._ask(client, request, number)
+            for member in self.launch.members:
+                client.model = member.name
+                (self._embed if member.embeds else self._chat)(client)
+            client.model = None
+            if not self.launch.members:
+                self._chat(client)
             for _ in range(plan.rounds if plan.judge else 0):
                 self._judge()
             try:
                 client.get("/health", timeout=plan.silence_seconds)
             except KilnError as failure:
                 raise self._lost(failure, "After its last request") from None
+
+    def _chat(self, client: Client) -> None:
+        plan, whom = self.plan, f" to {client.model}" if client.model else ""
+        if self.launch.on_demand:  # only a request loads it
+            with contextlib.suppress(Refused):
+                client.chat("Hello", max_tokens=1, cancel=self.cancel, timeout=plan.load_seconds)
+        requests = plan.requests or (() if plan.judge else own_requests(_slot_context(client)))
+        for number, request in enumerate(requests * plan.rounds, 1):
+            self.on_progress(f"Request {number} of {len(requests) * plan.rounds}{whom}")
+            self._ask(client, request, number)
+
+    def _embed(self, client: Client) -> None:
+        try:
+            client.embed("A kiln turns clay into pottery.", self.plan.load_seconds)
+        except RequestFailed as failure:
+            if failure.status >= 500:  # one that gives a vector for each token refuses with 400
+                self._check_member(client.model)
+                raise _Ended("failed", failure.findings) from None
+        except KilnError as failure:
+            raise self._lost(failure, f"On a request to {client.model}") from None
 
     def _ask(self, client: Client, request: Request, number: int) -> None:
         ours = not self.plan.requests
@@ -295,16 +329,24 @@ class _Attempt:
         except Cancelled:
             raise
         except RequestFailed as failure:
+            self._check_member(client.model)
             # An embedding server or a router turns a chat away, and is none the worse for it.
             unsuited = ours and (failure.status < 500 or failure.status == 501)
             raise _Ended("not-tested" if unsuited else "failed", failure.findings) from None
         except KilnError as failure:
+            self._check_member(client.model)
             raise self._lost(failure, f"On request {number}") from None
         self.answers.append(answer)
         if flaw := garbage_in(answer.text, english_prose=ours):
             message = f"The answer to request {number} {flaw}."
             fix = "Try this profile on another build. If that is sound, suspect this one's kernels."
             raise _Ended("garbage", [error("output-garbage", message, fix, answer.text[:200])])
+
+    def _check_member(self, name: str | None) -> None:
+        """A router outlives its members, and only answers for a dead one with an error."""
+        if name and servers.wait_ended(self.server, _ROUTER_LAG_SECONDS).members[name].crashes:
+            why = errors_in(diagnose.explain_file(self.server.log))
+            raise _Ended("crash", [*why, error("member-crashed", f"Its member {name} crashed.")])
 
     def _lost(self, failure: KilnError, when: str) -> _Ended:
         if failure.finding.cause == "server-timeout":

@@ -17,7 +17,7 @@ from llamakiln.experiments.experiment import Candidate, Experiment
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Rate, Reading, Summary, in_turn
 from llamakiln.findings import Finding, Fix, Refused, error, warning
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.groups import Servable
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
 
@@ -180,7 +180,7 @@ class Judge:
         self,
         running: Experiment,
         orders: BisectOrders,
-        profile: Profile,
+        profile: Servable,
         ends: Ends,
         commit_builds: CommitBuilds,
         label: Callable[[str], str],

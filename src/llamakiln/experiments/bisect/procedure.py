@@ -17,7 +17,7 @@ from llamakiln.experiments.subjects import backends, builds_behind, triable
 from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, upgrade
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.groups import Servable
 from llamakiln.toolbox.text import counted
 
 _MARKS = {"good": "ok", "bad": "error", "skip": "warning"}
@@ -50,7 +50,12 @@ def bisect(orders: BisectOrders, machine: Machine, watcher: Watcher) -> Bisectio
 
 class _Hunt:
     def __init__(
-        self, running: Experiment, orders: BisectOrders, profile: Profile, ends: Ends, range_: Range
+        self,
+        running: Experiment,
+        orders: BisectOrders,
+        profile: Servable,
+        ends: Ends,
+        range_: Range,
     ) -> None:
         self.running, self.orders, self.ends, self.range = running, orders, ends, range_
         self.commit = cache(lambda commit: history.commit_at(ends.repository, commit))

@@ -165,7 +165,7 @@ class Supervisor:
             crashes = policy.streak(self._server.crashes, run)
             delay = policy.delay(crashes)
             if delay is None:
-                gave_up = bool(self._orders.restarts and crashes[0].ready)
+                gave_up = bool(self._orders.restarts and crashes[0].ready and not run.failed_member)
                 self._update(
                     state="failed", run=run, process=None, crashes=crashes, gave_up=gave_up
                 )
@@ -196,9 +196,14 @@ class Supervisor:
             self._note(f"cannot start {self._orders.launch['program']}: {failure}")
             run = replace(self._server.run, status=_CANNOT_RUN, error=_why_not_started(failure))
             return self._conclude(run, cards, False)
-        self._update(process=child.process)
+        self._update(process=child.process, members=child.members.records)
         announce()
         self._attend(child, cards)
+        if lost := child.members.lost:
+            self._note(f"stopping, for want of {lost.name}")
+            child.end(self._orders.grace)
+            run = replace(child.run, status=lost.status, failed_member=lost.name)
+            return self._conclude(run, cards, False)
         stopped = child.status is None
         if stopped:
             child.weigh()
@@ -209,7 +214,7 @@ class Supervisor:
     def _attend(self, child: Child, cards: GpuWatch) -> None:
         """Keep the log and the record up to date until the server ends or must stop."""
         next_probe = next_weighing = next_saving = next_mending = 0.0
-        while child.status is None and not self._must_stop():
+        while child.status is None and not (self._must_stop() or child.members.lost):
             child.copy_output(_TICK_SECONDS if child.run.ready else _TICK_SECONDS / 4)
             now = time.monotonic()
             if now >= next_weighing:
@@ -217,7 +222,10 @@ class Supervisor:
             if now >= next_mending:
                 self._mend_record()
                 next_mending = now + _EVERY_SECONDS
-            if child.run.ready is None and now >= next_probe:
+            child.members.look()
+            if child.members.records != self._server.members:
+                self._update(members=child.members.records)
+            if child.run.ready is None and now >= next_probe and child.members.are_ready:
                 if is_ready(self._orders.url) and child.status is None:
                     child.run = replace(child.run, ready=time.time())
                     cards.pids = child.weigh()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llamakiln.server.supervisor.identity import RUN_VARIABLE, ProcessId, kill_all, processes_of_run
 from llamakiln.server.supervisor.logs import POLL_LINE, Lines, LogReader, RotatingLog
+from llamakiln.server.supervisor.members import Members
 from llamakiln.server.supervisor.records import Orders, Run
 from llamakiln.server.supervisor.timings import Timekeeper
 
@@ -48,6 +49,7 @@ class Child:
         assert self._server.stdout
         self._output = [self._server.stdout.fileno()]
         self.process = ProcessId.of(self._server.pid)
+        self.members = Members(orders, self.process)
 
     @property
     def status(self) -> int | None:
@@ -64,6 +66,7 @@ class Child:
         self._log.write(data)
         for line in self._lines.feed(data):
             self._count(line)
+            self.members.hear(line)
         return bool(self._output)
 
     def _count(self, line: str) -> None:

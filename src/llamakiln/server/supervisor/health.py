@@ -1,5 +1,6 @@
 """Asking a server whether it is ready, without the weight of an HTTP library."""
 
+import contextlib
 import socket
 from urllib.parse import unquote, urlsplit
 
@@ -17,6 +18,15 @@ def is_ready(url: str) -> bool:
             return connection.recv(64).split()[1:2] == [b"200"]
     except (OSError, ValueError):
         return False
+
+
+def post(url: str, path: str, body: str, api_key: str | None) -> None:
+    """Whatever comes of it."""
+    head = [f"POST {urlsplit(url).path}{path} HTTP/1.1", "Host: localhost", "Connection: close"]
+    head += [f"Content-Length: {len(body.encode())}", f"Authorization: Bearer {api_key}"]
+    with contextlib.suppress(OSError, ValueError), _connect(url) as connection:
+        connection.sendall("\r\n".join([*head, "", body]).encode())
+        connection.recv(64)
 
 
 def _connect(url: str) -> socket.socket:

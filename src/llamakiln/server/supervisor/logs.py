@@ -123,6 +123,8 @@ class LogEvent:
     seconds: float = 0
     accepted: int = 0
     rate: float = 0
+    port: int | None = None
+    """Behind a router, that of the model which logged it."""
 
 
 _SLOT = re.compile(r"\bslot +\S+: id +(\d{1,6}) \| task (-?\d{1,12}) \| ?")
@@ -143,31 +145,33 @@ _WORDINGS: dict[Kind, str] = {
 }
 _PATTERNS = {kind: re.compile(rf" *{wording}") for kind, wording in _WORDINGS.items()}
 # A router puts a child's port before its lines; some builds put a time and a level.
-_PREFIX = re.compile(r"(?:\[ *\d+\] )?(?:[\d.]+ [A-Z] )?")
+_PREFIX = re.compile(r"(?:\[ *(\d{1,5})\] )?(?:[\d.]+ [A-Z] )?")
 
 
 class LogReader:
     """Older servers name the slot on one line and give its timings on the next ones."""
 
     def __init__(self) -> None:
-        self._about: tuple[int, int] | None = None
+        self._about: dict[int | None, tuple[int, int]] = {}
 
     def event(self, line: str) -> LogEvent | None:
-        lead = _SLOT.search(line, 0, 160)
-        if lead:
-            self._about = int(lead[1]), int(lead[2])
-        lead = lead or _PREFIX.match(line)
-        if self._about is None or lead is None:
+        prefix, slot = _PREFIX.match(line), _SLOT.search(line, 0, 160)
+        assert prefix
+        port, lead = int(prefix[1]) if prefix[1] else None, slot or prefix
+        if slot:
+            self._about[port] = int(slot[1]), int(slot[2])
+        if port not in self._about:
             return None
         for kind, pattern in _PATTERNS.items():
             if match := pattern.match(line, lead.end()):
                 found = match.groupdict("0")
                 return LogEvent(
                     kind,
-                    *self._about,
+                    *self._about[port],
                     tokens=int(found.get("tokens", 0)),
                     seconds=float(found.get("ms", 0)) / 1000,
                     rate=float(found.get("rate", 0)),
                     accepted=int(found.get("accepted", 0)),
+                    port=port,
                 )
         return None

@@ -15,6 +15,8 @@ FORMAT = 1
 RECORD = "server.json"
 LOG = "server.log"
 FIRST_CRASH_LOG = "first-crash.log"
+FAILED_RESTART_LOG = "failed-restart.log"
+PRESET = "preset.ini"
 LOCK = "lock"
 LAST_WORD = "last-word"
 RUNS_KEPT = 500
@@ -66,6 +68,8 @@ class Run:
     generation_seconds: float = 0
     peak_gpu_bytes: dict[str, int] = field(default_factory=dict)
     peak_host_bytes: int | None = None
+    failed_member: str | None = None
+    """The member of a group that brought it down. `status` is then that member's."""
 
     @property
     def failed(self) -> bool:
@@ -78,6 +82,15 @@ class Run:
     @property
     def prompt_tps(self) -> float | None:
         return self.prompt_tokens / self.prompt_seconds if self.prompt_seconds else None
+
+
+@dataclass(frozen=True)
+class MemberRecord:
+    state: Literal["unloaded", "loading", "ready", "crashed"] = "unloaded"
+    port: int | None = None
+    """Its own, behind the router, which puts it before each of its lines in the log."""
+    crashes: int = 0
+    """In its latest streak."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +113,8 @@ class Server:
     """Restarts were wanted, and have been stopped."""
     history: Path | None = None
     """Where finished runs are filed. None for a trial."""
+    members: dict[str, MemberRecord] = field(default_factory=dict)
+    """A group's, by name."""
 
     @property
     def profile(self) -> str:
@@ -182,7 +197,8 @@ class RestartPolicy:
         """The seconds to wait before the next start, or None to give up."""
         never_started = streak[0].ready is None
         card_is_down = any(xid.code in _CARD_IS_DOWN for xid in streak[-1].xids or ())
-        if never_started or card_is_down or len(streak) > len(self.delays):
+        has_looped = streak[-1].failed_member and streak[-1].ready
+        if never_started or card_is_down or has_looped or len(streak) > len(self.delays):
             return None
         return self.delays[len(streak) - 1]
 

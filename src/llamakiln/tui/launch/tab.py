@@ -15,13 +15,15 @@ from textual.widgets import OptionList, Static
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.files import downloaded_model
-from llamakiln.fitting.workload import machine_for
+from llamakiln.fitting.holders import machine_for
+from llamakiln.housekeeping.profiles import check_removable
+from llamakiln.housekeeping.profiles import remove as remove_profile
+from llamakiln.launch.checking import is_doubtful
 from llamakiln.launch.editing import edits_from
 from llamakiln.launch.fit import FitChoice, fit_choices
 from llamakiln.launch.getting import Got, with_model
-from llamakiln.launch.making import check_removable, remove_profile
 from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
-from llamakiln.launch.run import Started, is_doubtful, launch
+from llamakiln.launch.run import Started, launch
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.profile import Edits, Profile
@@ -590,7 +592,7 @@ class LaunchTab(KilnTab):
             if edits:
                 self.call_later(self.saved, name, edit_profile(name, edits))
             tell = partial(self.call_later, show)
-            return launch(name, force=force, replace_running=again, on_progress=tell, cancel=cancel)
+            return launch(name, force=force, again=again, on_progress=tell, cancel=cancel)
 
         def failed(failure: KilnError) -> None:
             self._end_launch()
