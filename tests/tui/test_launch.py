@@ -13,7 +13,7 @@ from llamakiln.store.builds import build_names
 from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.transfer.importing import running_servers
 from llamakiln.tui.launch.form import defaults
-from llamakiln.tui.launch.panes import MemoryBars, SpeedLine
+from llamakiln.tui.launch.memory import MemoryBars, SpeedLine
 from llamakiln.tui.launch.rows import rows_for, stepped
 from support import miniature
 from support.lab import model_file, ready_server

@@ -26,7 +26,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile
 from llamakiln.store.adopt import adopt
 from llamakiln.tui.app import KilnApp
-from llamakiln.tui.launch.panes import MemoryBars, SpeedLine
+from llamakiln.tui.launch.memory import MemoryBars, SpeedLine
 
 _MACHINE = Path(__file__).parents[3] / "tests" / "data" / "machines" / "two-cards.json"
 _PRESSES, _GOAL_MS = 60, 50

@@ -22,8 +22,7 @@ def enable(name: ServableName, as_json: Json = False) -> None:
     made = units.enable(name)
     if as_json:
         return output.print_json({"ok": True, **dict(made)})
-    when = "at boot" if made.lingering else "when you log in"
-    output.show(output.marked("ok", f"{name} will start {when}: {made.path}"))
+    output.show(output.marked("ok", f"{made.summary} Its unit is {made.path}"))
     return output.show_findings(made.findings, output.err)
 
 

@@ -57,11 +57,10 @@ def new(
     )
     findings: Sequence[Finding] = ()
     if fit:
-        loaded = load_group(name)
         with output.err.status("Weighing the placements…"):
-            fitted = fit_group(name, loaded)
+            fitted = fit_group(name, load_group(name))
         if fitted.together.fits:
-            save_group_fit(loaded, fitted)
+            save_group_fit(fitted)
         if not as_json:
             group_view.show_fit(fitted)
         else:

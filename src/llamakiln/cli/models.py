@@ -274,7 +274,7 @@ def _fit_group(name: str, save: bool, as_json: bool, **asked: Any) -> None:
     if not result.together.fits:
         raise typer.Exit(1)
     if save:
-        save_group_fit(loaded, result)
+        save_group_fit(result)
         output.say("Saved to its members' profiles.")
     elif any(one.profile != loaded.profiles[member] for member, one in result.members.items()):
         output.say("Their profiles say otherwise. To keep this, add --save.", "dim")

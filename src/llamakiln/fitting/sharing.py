@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamakiln.findings import Finding
 from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
@@ -35,6 +35,8 @@ _SHORTEST_CHOSEN = 2 * SMALLEST_CONTEXT
 class GroupFit(Value):
     members: dict[str, Fit]
     together: Together
+    edits: dict[str, dict[str, Any]] = {}
+    """What it would change, by member."""
     findings: tuple[Finding, ...] = ()
 
 

@@ -1,4 +1,4 @@
-"""Renaming and removing profiles and groups, with all that goes by their names."""
+"""The file of a profile or a group: its text, and renaming or removing all of that name."""
 
 import contextlib
 from pathlib import Path
@@ -17,6 +17,17 @@ from llamakiln.toolbox.text import listed
 
 def path_of(name: str) -> Path:
     return groups.existing_group_path(name) if is_group(name) else saved.existing_path(name)
+
+
+def text_of(name: str) -> str:
+    return groups.group_text(name) if is_group(name) else saved.profile_text(name)
+
+
+def save_text(name: str, text: str, opened: str) -> None:
+    if is_group(name):
+        groups.save_group_text(name, text, opened)
+    else:
+        saved.save_text(name, text, opened)
 
 
 def _check_stopped(name: str, why: str) -> None:

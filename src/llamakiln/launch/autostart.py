@@ -46,6 +46,10 @@ class Autostart(Value):
     """Without it, it starts at login and stops at logout."""
     findings: tuple[Finding, ...] = ()
 
+    @property
+    def summary(self) -> str:
+        return f"{self.name} will start {'at boot' if self.lingering else 'when you log in'}."
+
 
 def unit_name(name: str) -> str:
     """Escaped as systemd does. An @ would make it a template."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from llamakiln.findings import Finding, Fix, KilnError
+from llamakiln.findings import Finding, Fix, KilnError, Refused
 from llamakiln.fitting.choosing import Kept, given_settings
 from llamakiln.fitting.holders import machine_alone, machine_to_fit, other_programs
 from llamakiln.fitting.sharing import GroupFit, Sharing, kept_in_a_group
@@ -49,14 +49,18 @@ def fit_group(
     if not loaded.group.on_demand and len(members) > 1:
         fix = Fix.by("edit-group", "Or load them on demand.", name, on_demand="true").after(fix)
     shortages = (one.replace(fix=fix) for one in fit.together.shortages)
-    return fit.replace(members=members, findings=(*shortages, *remarks))
+    edits = {
+        member: own
+        for member, before in loaded.profiles.items()
+        if (own := before.edits_to(members[member].profile))
+    }
+    return fit.replace(members=members, edits=edits, findings=(*shortages, *remarks))
 
 
-def save_group_fit(loaded: LoadedGroup, fit: GroupFit) -> None:
+def save_group_fit(fit: GroupFit) -> None:
     """Into the members' own profiles."""
-    for member, before in loaded.profiles.items():
-        if edits := before.edits_to(fit.members[member].profile):
-            edit_profile(member, edits)
+    for member, edits in fit.edits.items():
+        edit_profile(member, edits)
 
 
 def first_look_at_group(name: str) -> list[Finding]:
@@ -70,3 +74,18 @@ def first_look_at_group(name: str) -> list[Finding]:
     together = estimate_together(name, loaded, machine_alone()[0], build)
     findings += [] if together.fits else together.findings(name)[: len(together.shortages)]
     return [finding.as_warning() for finding in findings]
+
+
+def group_fit_choices(name: str, described: Machine | None) -> dict[str, GroupFit]:
+    """By title, those that fit and differ. The first keeps each member's context."""
+    loaded, choices = load_group(name), dict[str, GroupFit]()
+    fits = {
+        "with the contexts that they have": fit_group(name, loaded, described),
+        "with their contexts chosen too": fit_group(name, loaded, described, "balanced"),
+    }
+    for title, fit in fits.items():
+        if fit.together.fits and all(fit.together != one.together for one in choices.values()):
+            choices[title] = fit
+    if not choices:
+        raise Refused.of(fit.findings)
+    return choices

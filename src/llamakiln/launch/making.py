@@ -100,8 +100,8 @@ def save_imported_group(
         if member != model:  # its clients go on asking for it by the name that they know
             profile = profile.changed(alias=",".join([model, *aliases_in(profile.settings)]))
             findings.append(note("import-assumed", f"{model} became the profile {member}."))
-        if one.program in builds:
-            one, profile = one.replace(program=None), profile.changed(build=builds[one.program])
+        if one.program and (build := builds.get(one.program)):
+            one, profile = one.replace(program=None), profile.changed(build=build)
         adopting = adopt_binary and bool(one.program)
         one = one.replace(profile=profile, findings=())
         profile, remarks = save_imported(member, one, adopt_binary=adopting)

@@ -1,11 +1,13 @@
-"""All that can be said of a profile before it is launched."""
+"""All that can be said of a profile or a group before it is launched."""
 
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.fitting.files import files_of
-from llamakiln.fitting.holders import machine_for
+from llamakiln.fitting.holders import machine_for, without
 from llamakiln.fitting.memory import (
     Preset,
     as_launched,
@@ -14,14 +16,19 @@ from llamakiln.fitting.memory import (
     presets_for,
 )
 from llamakiln.fitting.speed import Forecast, forecast_of
+from llamakiln.fitting.together import Together, estimate_together
 from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.checking import check_launch
 from llamakiln.launch.speed_checks import check_speed
+from llamakiln.launch.swap import InTheWay
 from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate
 from llamakiln.models.model import Model, read_model
+from llamakiln.profiles.groups import load_group
 from llamakiln.profiles.profile import Profile
+from llamakiln.server.router import edited_since
+from llamakiln.server.servers import list_servers, server_for
 from llamakiln.store.builds import readable_build
 from llamakiln.store.manifest import Build
 
@@ -39,12 +46,22 @@ class Outlook:
 
 
 @dataclass(frozen=True)
+class GroupOutlook:
+    together: Together | None = None
+    forecasts: Mapping[str, Forecast] = field(default_factory=dict)
+    problem: Finding | None = None
+    """Why its members cannot be read."""
+
+
+@dataclass(frozen=True)
 class Preview:
-    outlook: Outlook
+    outlook: Outlook | GroupOutlook
     findings: tuple[Finding, ...]
     command: str
+    """A group's is followed by its preset."""
     machine: Machine
-    """As it was found, for the quick estimates that follow each edit."""
+    """With our servers stopped, for the quick estimates that follow each edit."""
+    in_the_way: InTheWay = field(default_factory=InTheWay)
 
 
 def outlook_of(profile: Profile, machine: Machine, *, probe: bool) -> Outlook:
@@ -64,24 +81,57 @@ def outlook_of(profile: Profile, machine: Machine, *, probe: bool) -> Outlook:
         return replace(outlook, problem=failure.finding)
 
 
+def outlook_of_group(name: str, machine: Machine, *, probe: bool) -> GroupOutlook:
+    try:
+        loaded = load_group(name)
+    except KilnError as failure:
+        return GroupOutlook(problem=failure.finding)
+    build, forecasts = readable_build(loaded.build), {}
+    for member, profile in loaded.profiles.items():
+        with contextlib.suppress(KilnError):
+            forecasts[member] = forecast_of(as_launched(profile, machine, build))
+    return GroupOutlook(estimate_together(name, loaded, machine, build, probe=probe), forecasts)
+
+
 def preview(name: str, profile: Profile, described: Machine | None) -> Preview:
     """Its memory, its checks and its command, or as much of them as can be had."""
     machine = machine_for(name, described)
     machine = with_workers(machine, profile.settings, readable_build(profile.build))
-    outlook = outlook_of(profile, machine, probe=True)
+    alone = _without_the_others(name, machine)
+    outlook = outlook_of(profile, alone, probe=True)
     memory = outlook.estimate.findings if outlook.estimate else filter(None, [outlook.problem])
-    command = command_for_no_build(profile.settings)
+    speed = check_speed(name, profile, machine, outlook.build) if machine.from_file else []
+    unchecked = Preview(outlook, (*memory, *speed), command_for_no_build(profile.settings), alone)
+    return _checked(unchecked, name, profile, machine)
+
+
+def preview_group(name: str, described: Machine | None) -> Preview:
+    machine = machine_for(name, described)
+    alone = _without_the_others(name, machine)
+    outlook = outlook_of_group(name, alone, probe=True)
+    memory = outlook.together.findings(name) if outlook.together else []
+    problem = [outlook.problem] if outlook.problem else []
+    return _checked(Preview(outlook, (*problem, *memory), "", alone), name, None, machine)
+
+
+def _without_the_others(name: str, machine: Machine) -> Machine:
+    running = [] if machine.from_file else list_servers()
+    return without((server for server in running if server.profile != name), machine)
+
+
+def _checked(unchecked: Preview, name: str, profile: Profile | None, machine: Machine) -> Preview:
     if machine.from_file:
         message = f"{machine.name} is only a machine file, so only memory and speed are checked."
-        findings = [
-            *memory,
-            *check_speed(name, profile, machine, outlook.build),
-            note("on-paper", message),
-        ]
-    else:
-        try:
-            checked = check_launch(name, profile, machine=machine)
-            findings, command = list(checked.findings), checked.launch.command
-        except KilnError as failure:
-            findings = [*failure.findings, *memory]
-    return Preview(outlook, worst_first(findings), command, machine)
+        findings = worst_first([*unchecked.findings, note("on-paper", message)])
+        return replace(unchecked, findings=findings)
+    try:
+        checked = check_launch(name, profile, machine=machine)
+    except KilnError as failure:
+        return replace(unchecked, findings=worst_first([*failure.findings, *unchecked.findings]))
+    server, planned = server_for(name), checked.launch
+    return replace(
+        unchecked,
+        findings=worst_first([*checked.findings, *(edited_since(server) if server else ())]),
+        command=f"{planned.command}\n\n{planned.preset}".strip(),
+        in_the_way=checked.in_the_way,
+    )

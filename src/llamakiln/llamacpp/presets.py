@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument, Settings
@@ -11,7 +12,7 @@ from llamakiln.llamacpp.values import switch
 
 LOAD_AT_START = "load-on-startup"
 
-_ROUTERS_OWN = (
+_ROUTERS_OWN: tuple[options.Option[Any], ...] = (
     *(options.HOST, options.PORT, options.API_KEY_FILE, options.API_PREFIX),
     *(options.SSL_KEY_FILE, options.SSL_CERT_FILE),
 )
@@ -80,8 +81,8 @@ def on_devices(settings: Settings, numbers: Sequence[int]) -> list[Argument]:
 def section(name: str, arguments: Sequence[Argument], env: Mapping[str, str]) -> str:
     """No `version` goes above it: some routers would list a model named "default" for that."""
     _check_order(arguments)
-    given = {one.option for one in arguments} | set(_ROUTERS_OWN)
-    said = {variable for option in given if option for variable in option.variables}
+    given = [*(one.option for one in arguments if one.option), *_ROUTERS_OWN]
+    said = {variable for option in given for variable in option.variables}
     variables = {key: value for key, value in own_variables(env).items() if key not in said}
     entries: dict[object, tuple[str, str]] = {}
     for argument in arguments:

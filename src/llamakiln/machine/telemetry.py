@@ -140,7 +140,7 @@ def memory_by_process() -> dict[str, dict[int, int]]:
     try:
         with nvml_session():
             cards = (card for card in card_handles() if card is not None)
-            return {ask("nvmlDeviceGetUUID", card): _by_process(card) for card in cards}
+            return {ask("nvmlDeviceGetUUID", card) or "": _by_process(card) for card in cards}
     except pynvml.NVMLError:
         return {}
 

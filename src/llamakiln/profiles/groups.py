@@ -1,5 +1,6 @@
 """Groups: profiles that answer at one address. Each is a TOML file, as a profile is."""
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from llamakiln.profiles.saved import (
     check_new_name,
     group_names,
     group_path,
+    list_profiles,
     load_profile,
     profile_names,
     saving_lock,
@@ -205,6 +207,15 @@ def list_groups() -> tuple[dict[str, Group], dict[str, Finding]]:
     return groups, broken
 
 
+def list_servables() -> dict[str, Servable]:
+    """The profiles that can be read, then the groups."""
+    found: dict[str, Servable] = {**list_profiles()[0]}
+    for name in group_names():
+        with contextlib.suppress(KilnError):
+            found[name] = load_group(name)
+    return found
+
+
 def groups_with(profile: str) -> list[str]:
     return [name for name, group in list_groups()[0].items() if profile in group.members]
 
@@ -235,10 +246,15 @@ def edit_group(name: str, edits: Edits) -> Group:
     return group
 
 
-def save_group_text(name: str, text: str) -> None:
+def save_group_text(name: str, text: str, opened: str) -> None:
+    """Save a text that the user edited. What the file has gained since it was `opened` stays."""
     path = existing_group_path(name)
-    _with_known_members(parse_group(text, path))
+    group = _with_known_members(parse_group(text, path))
     with saving_lock():
+        if (now := group_text(name)) != opened:
+            before, theirs = dict(parse_group(opened, path)), parse_group(now, path)
+            kept = {key: value for key, value in theirs if getattr(group, key) == before[key]}
+            text = _rendered(group.replace(**kept), text, path)
         write_atomically(path, text)
 
 

@@ -100,7 +100,7 @@ def _member(name: str, profile: Profile, build: Build) -> Member:
 
 def with_members_secrets(name: str, loaded: LoadedGroup) -> tuple[Profile, list[Finding]]:
     """A model that is behind a key must not come out into the open by joining a group."""
-    router, variables, keys = loaded.group.router, {}, {}
+    router, variables, keys = loaded.group.router, dict[str, str](), {}
     try:
         for member, profile in loaded.profiles.items():
             variables |= secret_variables_of(profile)

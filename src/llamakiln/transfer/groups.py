@@ -18,12 +18,12 @@ from llamakiln.transfer.exporting import (
 )
 from llamakiln.transfer.routers import SERVE_IT
 
-GROUP_FORMS = ("preset", "llama-swap")
+_FORMS = ("preset", "llama-swap")
 
 
 def export_group(name: str, form: str, build_name: str | None = None) -> Export:
     loaded = load_group(name)
-    if form not in GROUP_FORMS:
+    if form not in _FORMS:
         fix = Fix.by("autostart", "To start it at boot, have a unit installed.", name)
         message = f"A group is exported as a preset or for llama-swap, not as {form}."
         raise BadInput("export-unsupported", message, fix.after("Choose one of those."))

@@ -16,7 +16,7 @@ from llamakiln.diagnose.reader import excerpt, open_log
 from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
 from llamakiln.findings.catalogue import cause_of
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.saved import profile_names
+from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.report.sections import write_report
 from llamakiln.report.subject import Subject, gather
 from llamakiln.toolbox.files import user_path
@@ -176,7 +176,10 @@ def explain_a_log(asker: Asking, machine: Machine) -> None:
 
 
 def choose_and_report(asker: Asking, machine: Machine) -> None:
-    choices = [("Whatever failed last", ""), *((name, name) for name in profile_names())]
+    choices = [
+        ("Whatever failed last", ""),
+        *((name, name) for name in (*group_names(), *profile_names())),
+    ]
     if len(choices) > 1:
         asker.choose(
             "Write a report on", choices, lambda name: _report(asker, machine, name or None)

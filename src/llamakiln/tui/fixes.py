@@ -66,7 +66,7 @@ PLACES: dict[Action, Place] = {
 _BY_DETAIL = {
     "let_sleep": Place("monitor", "z"),
     "build": Place("monitor", "b"),
-    "replace": Place("launch", "r"),
+    "replace": Place("launch", "w"),
 }
 
 

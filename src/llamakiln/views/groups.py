@@ -1,6 +1,7 @@
 """A group in the words that the app and the commands share."""
 
 from llamakiln.fitting.choosing import Fit
+from llamakiln.fitting.speed import Forecast
 from llamakiln.fitting.together import Place, Together
 from llamakiln.models.estimate import Estimate
 from llamakiln.profiles.groups import Group
@@ -36,6 +37,12 @@ def member_row(name: str, fit: Fit) -> tuple[str, ...]:
         f"~{speed.generation_tps:,.0f}" if speed else "",
         ", ".join(fit.gave_up_briefly),
     )
+
+
+def member_words(estimate: Estimate, forecast: Forecast | None) -> str:
+    speed = forecast.speed(at_depth=False) if forecast else None
+    words = [where(estimate), f"{tokens(estimate.context)} context"]
+    return " · ".join([*words, f"~{speed.generation_tps:,.0f} tok/s"] if speed else words)
 
 
 def shares(place: Place) -> str:

@@ -17,8 +17,8 @@ from llamakiln.experiments.compare import CompareOrders
 from llamakiln.experiments.tune.procedure import Goal, TuneOrders
 from llamakiln.experiments.upgrade import UpgradeOrders, upgrade_choices
 from llamakiln.findings import BadInput
+from llamakiln.profiles.groups import Servable, list_servables
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import list_profiles
 from llamakiln.store import builds
 from llamakiln.toolbox.files import user_path
 from llamakiln.tui.background import failures_to
@@ -94,12 +94,13 @@ class Choosable:
     builds: list[str]
     current: str | None
     previous: str | None
-    profiles: dict[str, Profile]
+    profiles: dict[str, Servable]
+    """Groups too."""
 
     @classmethod
     def read(cls) -> "Choosable":
         names = [build.name for build in builds.list_builds()[0]]
-        return cls(names, builds.current_name(), builds.previous_name(), list_profiles()[0])
+        return cls(names, builds.current_name(), builds.previous_name(), list_servables())
 
     def pair(self, chosen: str | None) -> list[str]:
         """The chosen build and its likeliest rival, the older first."""

@@ -1,7 +1,6 @@
 """One profile's settings, a row each, and what Enter, the arrows and Backspace do on them."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,9 +17,9 @@ from llamakiln.llamacpp.values import spelled
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model
 from llamakiln.profiles.profile import DEFAULTS, Edits, Profile
-from llamakiln.profiles.secrets import api_keys_of, new_key
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.tui.dialogs import Asking
+from llamakiln.tui.launch.api_key import choose_key
 from llamakiln.tui.launch.pickers import GpuPicker, ModelPicker, Picked
 from llamakiln.tui.launch.rows import (
     Row,
@@ -189,24 +188,12 @@ class ProfileForm(RowList, Asking):
             self.tell("This machine has no cards. Backspace clears a profile's own.")
 
     def choose_key(self) -> None:
-        def typed(key: str) -> None:
-            if key:
-                self.post_message(self.KeyGiven(key))
-
-        def copy() -> None:
-            self.work(lambda: "".join(api_keys_of(self.profile)[:1]), self.copy)
-
-        def make() -> None:
-            self.post_message(self.KeyGiven(new_key(), made=True))
-
-        choices: list[tuple[str, Callable[[], object]]] = [
-            ("Make a new key, and copy it", make),
-            ("Type a key", lambda: self.ask("API key", typed, password=True)),
-            ("Use a file of keys", lambda: self._type("api_key_file", options.API_KEY_FILE.label)),
-        ]
-        if self.profile.value("api_key_file"):
-            choices.insert(0, ("Copy the key", copy))
-        self.choose("API key", choices, lambda action: action())
+        choose_key(
+            self,
+            self.profile,
+            lambda key, made: self.post_message(self.KeyGiven(key, made)),
+            partial(self._type, "api_key_file", options.API_KEY_FILE.label),
+        )
 
 
 def file_edits(key: str, choice: Model | str) -> dict[str, Any]:

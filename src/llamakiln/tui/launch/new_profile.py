@@ -1,4 +1,4 @@
-"""The questions that lead to a new profile: from a model, or from what the user runs now."""
+"""The questions that lead to a new profile or group: from a model, or from what runs now."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -10,17 +10,20 @@ from textual.content import Content
 from llamakiln.findings import Finding, KilnError
 from llamakiln.launch.editing import PROPOSED, model_edits
 from llamakiln.launch.getting import Got, ModelOrder, proposal_for
-from llamakiln.launch.making import propose, save_imported
+from llamakiln.launch.making import propose, save_imported, save_imported_group
 from llamakiln.models.model import Model
+from llamakiln.profiles.groups import Group, create_group
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import Starter, check_new_name, create_profile, free_name, starters
 from llamakiln.store.builds import CURRENT, readable_build
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.files import user_path
+from llamakiln.toolbox.text import listed
 from llamakiln.transfer import importing
-from llamakiln.transfer.importing import Imported, SeveralServers
+from llamakiln.transfer.importing import Imported, ImportedGroup, SeveralServers
 from llamakiln.tui.dialogs import Confirm, TextEditor
 from llamakiln.tui.launch.downloads import Downloads
+from llamakiln.tui.launch.group_form import MemberPicker
 from llamakiln.tui.launch.hub import hub_dialog
 from llamakiln.tui.launch.pickers import ModelPicker, Picked
 from llamakiln.tui.tab import KilnTab
@@ -28,6 +31,7 @@ from llamakiln.tui.text import MUTED, literal
 
 Made = Callable[[str, Profile, Sequence[Finding]], object]
 """Told the name, what was saved, and what there is to say about it."""
+GroupMade = Callable[[str, Sequence[Finding]], object]
 
 _SUMMARY_WIDTH = 58
 
@@ -37,9 +41,11 @@ def _starter_line(starter: Starter) -> Content:
     return Content.assemble(f"{starter.name:<14}", summary)
 
 
-def ask_name(tab: KilnTab, wanted: str, then: Callable[[str], object], hint: str = "") -> None:
+def ask_name(
+    tab: KilnTab, wanted: str, then: Callable[[str], object], hint: str = "", what: str = "profile"
+) -> None:
     name = free_name(wanted.lower())
-    tab.ask("Name the profile", then, value=name, hint=hint, check=check_new_name)
+    tab.ask(f"Name the {what}", then, value=name, hint=hint, check=check_new_name)
 
 
 def from_a_model(tab: KilnTab, downloads: Downloads, made: Made, on_hub: str | None = None) -> None:
@@ -90,8 +96,24 @@ def _offer_profile(tab: KilnTab, made: Made, got: Got) -> None:
     tab.work(lambda: proposal_for(got, tab.machine), offer)
 
 
-def by_importing(tab: KilnTab, made: Made) -> None:
-    def take(read: Callable[..., Imported], name: str = "") -> None:
+def as_a_group(tab: KilnTab, first: str, made: Callable[[str], object]) -> None:
+    def save(members: tuple[str, ...], name: str) -> None:
+        tab.work(lambda: create_group(name, Group.of(members=members)), lambda _: made(name))
+
+    def picked(members: tuple[str, ...]) -> None:
+        ask_name(tab, "group", partial(save, members), what="group")
+
+    tab.open(MemberPicker("The members of the new group", [first]), picked)
+
+
+def by_importing(tab: KilnTab, made: Made, group_made: GroupMade) -> None:
+    def save(name: str, imported: Imported | ImportedGroup) -> None:
+        if isinstance(imported, ImportedGroup):
+            _save_imported_group(tab, imported, name, group_made)
+        else:
+            _save_imported(tab, imported, name, made)
+
+    def take(read: Callable[..., Imported | ImportedGroup], name: str = "") -> None:
         def failed(failure: KilnError) -> None:
             if isinstance(failure, SeveralServers):
                 entries = [(one, one) for one in failure.entries]
@@ -100,7 +122,7 @@ def by_importing(tab: KilnTab, made: Made) -> None:
             else:
                 tab.report(failure)
 
-        tab.work(read, lambda imported: _save_imported(tab, imported, name, made), failed)
+        tab.work(read, partial(save, name), failed)
 
     def paste() -> None:
         hint = "Paste a command, a script or a unit, then press ctrl+s. None of it is run."
@@ -140,12 +162,27 @@ def _save_imported(tab: KilnTab, imported: Imported, wanted: str, made: Made) ->
         write = partial(save_imported, name, imported, adopt_binary=adopting)
         tab.work(write, lambda saved: made(name, *saved))
 
-    def offer_adoption(name: str) -> None:
-        question = f"It ran {imported.program}. Adopt that as a build, and keep this profile on it?"
-        if imported.program:
-            tab.open(Confirm(question, "Adopt it"), partial(save, name))
-        else:
-            save(name, adopting=False)
-
     model = imported.profile.value("model") or imported.profile.value("hf") or "imported"
-    ask_name(tab, wanted or Path(model).stem, offer_adoption)
+    ask_name(tab, wanted or Path(model).stem, partial(_offer_adoption, tab, imported, save))
+
+
+def _save_imported_group(
+    tab: KilnTab, imported: ImportedGroup, wanted: str, made: GroupMade
+) -> None:
+    def save(name: str, adopting: bool) -> None:
+        write = partial(save_imported_group, name, imported, adopt_binary=adopting)
+        tab.work(write, partial(made, name))
+
+    first = next(iter(imported.models.values()))
+    hint = f"Its models become profiles: {listed(imported.models)}."
+    ask_name(tab, wanted or "group", partial(_offer_adoption, tab, first, save), hint, "group")
+
+
+def _offer_adoption(
+    tab: KilnTab, imported: Imported, save: Callable[[str, bool], object], name: str
+) -> None:
+    question = f"It ran {imported.program}. Adopt that as a build, and keep {name} on it?"
+    if imported.program:
+        tab.open(Confirm(question, "Adopt it"), partial(save, name))
+    else:
+        save(name, False)

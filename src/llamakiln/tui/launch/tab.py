@@ -1,61 +1,76 @@
-"""The profiles, the chosen one's memory and checks, and all that can be done with it."""
+"""The profiles and groups, the chosen one's memory and checks, and what can be done with it."""
 
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.timer import Timer
+from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.files import downloaded_model
-from llamakiln.fitting.holders import machine_for
-from llamakiln.housekeeping.profiles import check_removable
-from llamakiln.housekeeping.profiles import remove as remove_profile
+from llamakiln.fitting.holders import machine_alone
+from llamakiln.fitting.sharing import GroupFit
+from llamakiln.housekeeping import profiles as files
+from llamakiln.launch import autostart
+from llamakiln.launch.autostart import Autostart
 from llamakiln.launch.checking import is_doubtful
-from llamakiln.launch.editing import edits_from
+from llamakiln.launch.editing import edits_from, group_edits_from
 from llamakiln.launch.fit import FitChoice, fit_choices
 from llamakiln.launch.getting import Got, with_model
-from llamakiln.launch.preview import Outlook, Preview, outlook_of, preview
-from llamakiln.launch.run import Started, launch
+from llamakiln.launch.groups import group_fit_choices, save_group_fit
+from llamakiln.launch.preview import (
+    GroupOutlook,
+    Outlook,
+    Preview,
+    outlook_of,
+    outlook_of_group,
+    preview,
+    preview_group,
+)
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Machine
+from llamakiln.profiles.groups import Group, list_groups
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import (
+    check_new_name,
     duplicate_profile,
     edit_profile,
+    group_names,
     list_profiles,
     profile_names,
-    profile_path,
-    profile_text,
-    save_text,
     set_keys,
 )
 from llamakiln.server.servers import list_servers, stop_named
 from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import listed
 from llamakiln.transfer.exporting import Export, export_saved
-from llamakiln.tui.background import Job, failures_to, in_thread
+from llamakiln.transfer.groups import export_group
+from llamakiln.tui.background import failures_to, in_thread
 from llamakiln.tui.dialogs import Choose, Find, ShowText, TextEditor
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.launch import fitting, new_profile, panes
 from llamakiln.tui.launch.downloads import Downloads
 from llamakiln.tui.launch.form import ProfileForm, file_edits
+from llamakiln.tui.launch.group_form import GroupForm
 from llamakiln.tui.launch.hub import hub_dialog
-from llamakiln.tui.launch.panes import LEGEND, MemoryBars, SpeedLine
+from llamakiln.tui.launch.launcher import Launcher
+from llamakiln.tui.launch.memory import MemoryPane
 from llamakiln.tui.launch.unsaved import UnsavedEdits
-from llamakiln.tui.messages import GoTo, ServersChanged, SetStatus
+from llamakiln.tui.messages import ServersChanged
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
-from llamakiln.views.memory import basis, summary
+from llamakiln.views.memory import summary
+
+T = TypeVar("T")
 
 _SETTLE_SECONDS = 0.3
 """The checks run programs, so they wait for the keys to stop."""
@@ -66,40 +81,35 @@ _FIRST_STEPS = (
     ("i", "Import your own command or script"),
 )
 
-_NEED_A_PROFILE = {
-    "api_key",
-    "launch",
-    "fit",
-    "tune",
-    "command",
-    "checks",
-    "measured",
-    "export",
-    "duplicate",
-}
-_COME_AND_GO = ("cancel", "stop", "save", "launch", "fit", "remove")
+_NEED_A_PROFILE = ("tune", "measured", "duplicate")
+_NEED_IT_READABLE = ("api_key", "fit", "command", "checks", "export", "rename", "autostart")
+_COME_AND_GO = ("cancel", "stop", "save", "launch", "swap", "restart", "fit", "tune", "remove")
 _EXPORTS = (
     ("A shell script", "script"),
     ("A systemd user unit", "systemd"),
     ("A llama-swap entry", "llama-swap"),
     ("A llama.cpp router preset", "preset"),
 )
+_GROUP_EXPORTS = (("A llama-swap file", "llama-swap"), ("A llama.cpp router preset", "preset"))
 
 
 class LaunchTab(KilnTab):
     HELP = """
         A profile is a saved way to launch a model. The bars show what it would take of the memory
-        that is free now: weights and context by llama.cpp's own rules, compute by estimate.
+        that other programs leave: weights and context by llama.cpp's rules, compute by estimate.
 
         Under them is its speed for one request, with an empty cache and a fuller one. A figure with
         ~ is forecast, and its likely range is in brackets. Your own runs correct it.
 
         Fit for me offers the fastest settings, the longest context, and a balance of the two.
-        Launching saves your edits, waits for the model to load, and opens the Monitor.
+        Launching saves your edits, waits for the model to load, and opens the Monitor. A swap
+        first stops the servers in its way, and brings them back if it fails.
         """
     FOCUS = "#profiles"
     BINDINGS = [
         Binding("l", "launch", "Launch", tooltip="Save and launch"),
+        Binding("w", "swap", "Swap", tooltip="Swap it in for the servers in its way"),
+        Binding("r", "restart", "Restart", tooltip="Start its server afresh"),
         Binding("x", "cancel", "Cancel", tooltip="Cancel the launch"),
         Binding("x", "stop", "Stop", tooltip="Stop its server"),
         Binding("s", "save", "Save", tooltip="Save your edits"),
@@ -109,6 +119,8 @@ class LaunchTab(KilnTab):
         spare_key("g", "get", "Get", "Get a model from Hugging Face"),
         spare_key("i", "import_profile", "Import", "Import a command, script or process"),
         spare_key("c", "command", "Command", "Show and copy the exact command"),
+        spare_key("N", "new_group", "Group", "Make a group, to serve several at one address"),
+        spare_key("b", "autostart", "Boot", "Start it after a reboot, or no longer"),
         spare_key("u", "undo", "Undo", "Undo your unsaved edits"),
         spare_key("slash", "find", "Find", "Find a profile by name"),
         spare_key("k", "api_key", "", "Make, type or copy its API key"),
@@ -116,10 +128,11 @@ class LaunchTab(KilnTab):
         spare_key("L", "launch(True)", "", "Launch in spite of the checks"),
         spare_key("v", "checks", "", "Show the checks in full"),
         spare_key("m", "measured", "", "Show predicted beside actual memory"),
-        spare_key("e", "export", "Export", "Export the profile"),
+        spare_key("e", "export", "Export", "Export it"),
         spare_key("d", "duplicate", "Duplicate", "Duplicate the profile"),
-        spare_key("o", "open_file", "File", "Edit the profile's file"),
-        spare_key("delete", "remove", "Remove", "Remove the profile"),
+        spare_key("R", "rename", "Rename", "Rename it"),
+        spare_key("o", "open_file", "File", "Edit its file"),
+        spare_key("delete", "remove", "Remove", "Remove it"),
     ]
 
     def __init__(self, machine: Machine, id: str) -> None:
@@ -131,29 +144,31 @@ class LaunchTab(KilnTab):
         self.preview: Preview | None = None
         self.remarks: list[Entry] = []
         """What the latest action has to say, shown above the checks."""
-        self.progress: Entry | None = None
-        self.launching: Job | None = None
+        self._at_boot: list[str] = []
         self._possible: list[bool] = []
-        self._labels: dict[str, tuple[str, str | Content]] = {}
         self._last_seen: dict[str, Machine] = {}
         """By profile, what its last checks found: the bars cannot wait for the driver."""
         self._settling: Timer | None = None
         self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form", machine)
-        self._downloads = Downloads()
-        self._bars, self._speed, self._checks = MemoryBars(), SpeedLine(), FindingsView()
+        self.group_form = GroupForm("group-form")
+        self._downloads, self._launcher = Downloads(), Launcher()
+        self._form_pane = panes.Pane(
+            self.form, self.group_form, Static(id="broken"), id="form-pane"
+        )
+        self._memory, self._checks = MemoryPane(), FindingsView()
 
     def compose(self) -> ComposeResult:
-        yield self._downloads
+        yield from (self._downloads, self._launcher)
         yield EmptyState("No profiles yet.", _FIRST_STEPS)
         with Vertical(id="launch-panes"):
             with Horizontal(id="launch-top"):
-                yield _titled(Vertical(self._list, id="profiles-pane"), "Profiles")
-                yield _titled(Vertical(self.form, Static(id="broken"), id="form-pane"), "")
+                yield panes.Pane(self._list, id="profiles-pane", title="Profiles")
+                yield self._form_pane
                 with Vertical(id="launch-side"):
-                    for name, title in (("command", "Command"), ("actual", "Last launch")):
-                        yield _titled(VerticalScroll(Static(id=name), id=f"{name}-pane"), title)
-            yield _titled(VerticalScroll(self._bars, self._speed, id="memory-pane"), "Memory")
-            yield _titled(VerticalScroll(self._checks, id="checks-pane"), "Checks")
+                    yield panes.Pane(Static(id="command"), id="command-pane", title="Command")
+                    yield panes.Pane(Static(id="actual"), id="actual-pane", title="Last launch")
+            yield self._memory
+            yield panes.Pane(self._checks, id="checks-pane", title="Checks")
 
     def on_mount(self) -> None:
         self.query_one("#launch-panes").display = self.query_one(EmptyState).display = False
@@ -184,24 +199,45 @@ class LaunchTab(KilnTab):
     def profile(self) -> Profile | None:
         return self.profiles.get(self.name_shown)
 
-    def reload(self) -> None:
-        def loaded(found: tuple[Any, list[Server]]) -> None:
-            self.profiles.read(*found[0])
-            self.running = {server.profile: server for server in found[1] if server.alive}
-            latest_first = sorted(found[1], key=lambda one: (one.alive, one.run.started))[::-1]
+    @property
+    def group(self) -> Group | None:
+        return self.profiles.groups.get(self.name_shown)
+
+    @property
+    def server(self) -> Server | None:
+        """Its own, or that of a group that it is in."""
+        in_groups = (one for one in self.running.values() if self.name_shown in one.members)
+        return self.running.get(self.name_shown) or next(in_groups, None)
+
+    @property
+    def _others_running(self) -> list[str]:
+        others = [name for name in self.running if name != self.name_shown]
+        return [] if self.machine.from_file else others
+
+    def reload(self, then: Callable[[], object] | None = None) -> None:
+        def read() -> tuple[Any, Any, list[Server], list[str]]:
+            return list_profiles(), list_groups(), list_servers(ended=True), autostart.autostarted()
+
+        def loaded(found: tuple[Any, Any, list[Server], list[str]]) -> None:
+            profiles, groups, servers, self._at_boot = found
+            self.profiles.read(profiles, groups)
+            self.running = {server.profile: server for server in servers if server.alive}
+            latest_first = sorted(servers, key=lambda one: (one.alive, one.run.started))[::-1]
             names = self.profiles.names
             wanted = (self.name_shown, *(server.profile for server in latest_first), *names)
             self.select(next((name for name in wanted if name in names), ""))
+            if then:
+                then()
 
         self._last_seen = {}
-        self.work(lambda: (list_profiles(), list_servers(ended=True)), loaded, latest=LOADING)
+        self.work(read, loaded, latest=LOADING)
 
     def select(self, name: str) -> bool:
         if name and name not in self.profiles.names:
             return False
         if name != self.name_shown:
             self.name_shown, self.outlook, self.remarks = name, Outlook(), []
-            self._checks.show([self.progress or ("note", "Checking…")])
+            self._checks.show([("note", self._launcher.progress or "Checking…")])
         body, empty = self.query_one("#launch-panes"), self.query_one(EmptyState)
         changed = body.display != bool(name)
         body.display, empty.display = bool(name), not name
@@ -221,7 +257,7 @@ class LaunchTab(KilnTab):
     def _machine_for(self, name: str) -> Machine:
         """From a thread: only a profile's first estimate asks the driver."""
         if name not in self._last_seen:
-            self._last_seen[name] = machine_for(name, self.machine)
+            self._last_seen[name] = machine_alone(self.machine)[0]
         return self._last_seen.get(name, self.machine)
 
     def on_profile_form_edited(self) -> None:
@@ -238,6 +274,14 @@ class LaunchTab(KilnTab):
     def take(self, fix: Fix) -> None:
         if fix.action == "edit-profile" and fix.subject:
             self.change(edits_from(fix.known_details))
+        elif fix.action == "edit-group" and self.group and fix.known_details:
+            self.group_form.change(group_edits_from(fix.known_details))
+
+    def on_group_form_saved(self) -> None:
+        self.reload()
+
+    def on_group_form_member_chosen(self, chosen: GroupForm.MemberChosen) -> None:
+        self.select(chosen.name)
 
     def on_profile_form_key_given(self, given: ProfileForm.KeyGiven) -> None:
         name = self.name_shown
@@ -258,75 +302,102 @@ class LaunchTab(KilnTab):
             write()
 
     def redraw(self) -> None:
-        name, profile = self.name_shown, self.profile
+        name, profile, group = self.name_shown, self.profile, self.group
         self.preview = None
         self._list.show(self.profiles, self.running, name)
         self._share_room()
-        edited = "edited: s saves, u undoes" if name in self.profiles.unsaved else ""
-        self._label("#form-pane", name, edited)
-        broken = self.profiles.broken.get(name)
-        self.form.display, self.query_one("#broken").display = not broken, bool(broken)
+        self._form_pane.label(name, self._state_words())
+        self._show_form(self.group_form if group else self.form if profile else None)
         if self._settling:
             self._settling.stop()
         self._refresh_keys()
-        if not profile:
-            self._show_broken(broken)
-            return
-        self.form.profile = profile
-        self.work(
-            lambda: outlook_of(profile, self._machine_for(name), probe=False),
-            lambda outlook: self._show_outlook(profile, outlook),
-            latest="outlook",
-        )
+        if profile:
+            self.form.profile = profile
+            self._estimate(lambda machine: outlook_of(profile, machine, probe=False))
+        elif group:
+            self.group_form.show(name, group)
+            self._estimate(lambda machine: outlook_of_group(name, machine, probe=False))
+        else:
+            self._show_broken(self.profiles.broken.get(name))
+
+    def _estimate(self, outlook_on: Callable[[Machine], Outlook | GroupOutlook]) -> None:
+        """The bars at once, and the checks when the keys have stopped."""
+
+        def done(outlook: Outlook | GroupOutlook) -> None:
+            if shown == self._shown:
+                self._show_outlook(outlook)
+
+        name, shown = self.name_shown, self._shown
+        self.work(lambda: outlook_on(self._machine_for(name)), done, latest="outlook")
         if self.display:
-            self._settling = self.set_timer(_SETTLE_SECONDS, lambda: self._check(name, profile))
+            self._settling = self.set_timer(_SETTLE_SECONDS, self._check)
+
+    @property
+    def _shown(self) -> object:
+        """To tell whether a slow answer is still about what is in view."""
+        return self.name_shown, self.profile, self.group
+
+    def _state_words(self) -> str:
+        if self.name_shown in self.profiles.unsaved:
+            return "edited: s saves, u undoes"
+        return "starts by itself" if self.name_shown in self._at_boot else ""
+
+    def _show_form(self, shown: Widget | None) -> None:
+        had_focus = self.form.has_focus or self.group_form.has_focus
+        for form in (self.form, self.group_form):
+            form.display = form is shown
+        self.query_one("#broken").display = not shown
+        if had_focus:
+            (shown or self._list).focus()
 
     def _show_broken(self, finding: Finding | None) -> None:
         self.query_one("#broken", Static).update(finding_text(finding) if finding else "")
         self.query_one("#command", Static).update("")
         self.query_one("#actual", Static).update("")
-        self._show_memory(Outlook())
-        self._checks.show([("error", "This profile cannot be read. o opens its file to mend it.")])
+        self._memory.show(Outlook(), ())
+        self._checks.show([("error", "Its file cannot be read. o opens it, to mend it.")])
 
-    def _show_outlook(self, profile: Profile, outlook: Outlook) -> None:
-        if profile != self.profile:
-            return
-        self.outlook, measurement = outlook, outlook.measurement
-        self.form.show(outlook, self.machine)
-        self._show_memory(outlook)
-        actual = panes.comparison(measurement) if measurement else "Not measured yet."
+    def _show_outlook(self, outlook: Outlook | GroupOutlook) -> None:
+        actual: str | Content = "Not measured yet."
+        if isinstance(outlook, GroupOutlook):
+            self.group_form.show_outlook(outlook)
+            self._memory.show_group(outlook, self._others_running)
+            actual = "A group's members are not measured."
+        else:
+            self.outlook = outlook
+            self.form.show(outlook, self.machine)
+            self._memory.show(outlook, self._others_running)
+            actual = panes.comparison(outlook.measurement) if outlook.measurement else actual
         _update(self.query_one("#actual", Static), actual)
 
-    def _show_memory(self, outlook: Outlook) -> None:
-        estimate = outlook.estimate
-        self._bars.show(estimate, outlook.problem.message if outlook.problem else "")
-        self._speed.show(outlook.forecast, fits=bool(estimate and estimate.fits))
-        title = f"Memory ({basis(estimate)})" if estimate else "Memory"
-        self._label("#memory-pane", title, LEGEND if estimate else "")
+    def _previewer(self) -> Callable[[], Preview]:
+        if profile := self.profile:
+            return partial(preview, self.name_shown, profile, self.machine)
+        return partial(preview_group, self.name_shown, self.machine)
 
-    def _label(self, selector: str, title: str, subtitle: str | Content) -> None:
-        """Only on a change, since even the same words would repaint the pane."""
-        if self._labels.get(selector) != (title, subtitle):
-            self._labels[selector], pane = (title, subtitle), self.query_one(selector)
-            pane.border_title, pane.border_subtitle = literal(title), subtitle
-
-    def _check(self, name: str, profile: Profile) -> None:
+    def _check(self) -> None:
         def done(previewed: Preview) -> None:
-            if (name, profile) == (self.name_shown, self.profile):
-                self.preview, self._last_seen[name] = previewed, previewed.machine
-                self._show_outlook(profile, previewed.outlook)
+            if shown == self._shown:
+                self.preview, self._last_seen[self.name_shown] = previewed, previewed.machine
+                self._show_outlook(previewed.outlook)
                 self.query_one("#command", Static).update(command_text(previewed.command))
                 self.show_checks()
 
-        self.work(lambda: preview(name, profile, self.machine), done, latest="checks")
+        shown = self._shown
+        self.work(self._previewer(), done, latest="checks")
 
     def show_checks(self) -> None:
         found = self._verdict(self.preview) if self.preview else []
-        self._checks.show([self.progress] if self.progress else [*self.remarks, *found])
+        progress = self._launcher.progress
+        self._checks.show([("note", progress)] if progress else [*self.remarks, *found])
 
     def _verdict(self, previewed: Preview) -> list[Entry]:
         """What the checks come to, then what they found, the worst first."""
         findings = [one for one in previewed.findings if one.cause != "already-running"]
+        if self.name_shown not in self.running and self.server:
+            findings = [one for one in findings if one not in previewed.in_the_way.findings]
+        elif previewed.in_the_way.servers:
+            return list(findings)
         if errors_in(findings):
             return list(findings)
         ready: Entry = ("ok", self.ready_line())
@@ -340,27 +411,32 @@ class LaunchTab(KilnTab):
     def ready_line(self) -> str:
         if server := self.running.get(self.name_shown):
             return f"Running at {server.url}. Press 5 to watch it, or x to stop it."
+        if group := self.server:
+            return f"Served by {group.profile}, at {group.url}. Press 5 to watch it."
         return "It fits." if self.machine.from_file else "Ready. Press l to launch it."
 
     @classmethod
     def palette_entries(cls) -> Iterable[tuple[str, str]]:
-        return [
-            (f"Launch: Open the profile {name}", f"select({name!r})") for name in profile_names()
-        ]
+        for kind, names in (("group", group_names()), ("profile", profile_names())):
+            yield from ((f"Launch: Open the {kind} {one}", f"select({one!r})") for one in names)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        if action == "cancel":
-            return self.launching is not None
-        if action == "stop_download":
-            return bool(self._downloads.running)
-        if action == "stop":
-            return self.name_shown in self.running and not self.launching
-        if action in ("save", "undo"):
-            return self.name_shown in self.profiles.unsaved
-        if action in _NEED_A_PROFILE:
-            is_busy = action == "launch" and self.launching
-            return self.name_shown in self.profiles.saved and not is_busy
-        return bool(self.name_shown) or action not in ("open_file", "remove", "find")
+        name, is_busy = self.name_shown, bool(self._launcher.job)
+        is_readable = name in self.profiles.saved or name in self.profiles.groups
+        possible = {
+            "cancel": is_busy,
+            "stop_download": bool(self._downloads.running),
+            "launch": is_readable and not is_busy,
+            "swap": is_readable and not is_busy and bool(self._others_running),
+            "restart": is_readable and not is_busy and bool(self.server),
+            "stop": name in self.running and not is_busy,
+            **dict.fromkeys(("save", "undo"), name in self.profiles.unsaved),
+            **dict.fromkeys(_NEED_A_PROFILE, name in self.profiles.saved),
+            **dict.fromkeys(_NEED_IT_READABLE, is_readable),
+            **dict.fromkeys(("open_file", "remove", "find"), bool(name)),
+            "new_group": bool(self.profiles.saved),
+        }
+        return possible.get(action, True)
 
     def _refresh_keys(self) -> None:
         """Only on a change: drawing the key bar holds up the memory bars on every arrow key."""
@@ -372,16 +448,37 @@ class LaunchTab(KilnTab):
     def on_option_list_option_selected(self) -> None:
         if self.profile:
             self.form.focus()
+        elif self.group:
+            self.group_form.focus()
         else:
             self.action_open_file()
 
     def action_api_key(self) -> None:
-        self.form.choose_key()
+        (self.group_form if self.group else self.form).choose_key()
 
     def _made(self, name: str, profile: Profile, findings: Sequence[Finding] = ()) -> None:
         self.saved(name, profile)
         self.remarks = list(findings)
         self.show_checks()
+
+    def _go_to(self, name: str, findings: Sequence[Finding] = ()) -> None:
+        """Once its file has been written."""
+
+        def remark() -> None:
+            self.select(name)
+            self.remarks = list(findings)
+            self.show_checks()
+
+        self.reload(remark)
+
+    def action_new_group(self) -> None:
+        def offer_a_fit(name: str) -> None:
+            self.select(name)
+            self.action_fit()
+
+        new_profile.as_a_group(
+            self, self.name_shown, lambda name: self.reload(partial(offer_a_fit, name))
+        )
 
     def action_find(self) -> None:
         self.open(Find("Find a profile", self.profiles.names), self.select)
@@ -432,7 +529,7 @@ class LaunchTab(KilnTab):
         self._downloads.cancel_one()
 
     def action_import_profile(self) -> None:
-        new_profile.by_importing(self, self._made)
+        new_profile.by_importing(self, self._made, self._go_to)
 
     def action_export(self) -> None:
         name, edits = self.name_shown, self.profiles.edits(self.name_shown)
@@ -442,9 +539,12 @@ class LaunchTab(KilnTab):
             self.open(ShowText(f"{name}, exported", result.text, shown, is_script=form == "script"))
 
         def export(form: str) -> None:
-            self.work(partial(export_saved, name, form, edits), partial(show, form))
+            if self.group:
+                self.work(partial(export_group, name, form), partial(show, form))
+            else:
+                self.work(partial(export_saved, name, form, edits), partial(show, form))
 
-        self.choose(f"Export {name} as", _EXPORTS, export)
+        self.choose(f"Export {name} as", _GROUP_EXPORTS if self.group else _EXPORTS, export)
 
     def action_duplicate(self) -> None:
         name, edits = self.name_shown, self.profiles.edits(self.name_shown)
@@ -456,33 +556,59 @@ class LaunchTab(KilnTab):
 
         new_profile.ask_name(self, name, copy_to)
 
+    def _is_saved(self) -> bool:
+        if edited := self.profiles.edits_in(self.name_shown):
+            self.tell(f"Save (s) or undo (u) your edits to {listed(edited)} first.", "warning")
+        return not edited
+
+    def action_rename(self) -> None:
+        name = self.name_shown
+
+        def rename(new_name: str) -> None:
+            self.work(partial(files.rename, name, new_name), partial(self._go_to, new_name))
+
+        if self._is_saved():
+            self.ask(f"Rename {name}", rename, value=name, check=check_new_name)
+
     def action_open_file(self) -> None:
         name = self.name_shown
 
         def opened(text: str) -> None:
-            hint = f"{with_tilde(profile_path(name))}\nctrl+s saves it."
-            editor = TextEditor(name, text, hint, lambda new: save_text(name, new, opened=text))
+            hint = f"{with_tilde(files.path_of(name))}\nctrl+s saves it."
+            editor = TextEditor(name, text, hint, lambda new: files.save_text(name, new, text))
             self.open(editor, lambda _: self.reload())
 
-        if name in self.profiles.unsaved:
-            self.tell("Save (s) or undo (u) your edits first.", "warning")
-        else:
-            self.work(lambda: profile_text(name), opened)
+        if self.group or self._is_saved():
+            self.work(partial(files.text_of, name), opened)
 
     def action_remove(self) -> None:
-        name = self.name_shown
+        name, stays = self.name_shown, "Its profiles stay." if self.group else "The model stays."
 
         def removed(_: None) -> None:
             self.profiles.discard(name)
             self.reload()
 
         def ask(_: None) -> None:
-            question = f"Remove the profile {name}, and its key if it has one? The model stays."
-            self.confirm(
-                question, "Remove it", lambda: self.work(lambda: remove_profile(name), removed)
-            )
+            remove = partial(self.work, partial(files.remove, name), removed)
+            self.confirm(f"Remove {name}, and its key if it has one? {stays}", "Remove it", remove)
 
-        self.work(lambda: check_removable(name), ask)
+        self.work(partial(files.check_removable, name), ask)
+
+    def action_autostart(self) -> None:
+        name = self.name_shown
+
+        def enabled(made: Autostart) -> None:
+            self.tell(made.summary)
+            self._go_to(name, made.findings)
+
+        def disabled(_: bool) -> None:
+            self.tell(f"{name} will no longer start by itself.")
+            self._go_to(name)
+
+        if name in self._at_boot:
+            self.work(partial(autostart.disable, name), disabled)
+        else:
+            self.work(partial(autostart.enable, name), enabled)
 
     def action_save(self) -> None:
         name, edits = self.name_shown, self.profiles.edits(self.name_shown)
@@ -515,7 +641,7 @@ class LaunchTab(KilnTab):
         def dialog(previewed: Preview) -> ShowText:
             return ShowText("The exact command", previewed.command, command_text(previewed.command))
 
-        self._once_checked(dialog)
+        self._once_checked(lambda previewed: self.open(dialog(previewed)))
 
     def action_checks(self) -> None:
         def screen(previewed: Preview) -> ShowText:
@@ -525,15 +651,11 @@ class LaunchTab(KilnTab):
             )
             return ShowText("Checks before launch", shown.plain, shown)
 
-        self._once_checked(screen)
+        self._once_checked(lambda previewed: self.open(screen(previewed)))
 
-    def _once_checked(self, screen: Callable[[Preview], ShowText]) -> None:
-        name, profile = self.name_shown, self.profile
-        if profile:
-            self.work(
-                lambda: self.preview or preview(name, profile, self.machine),
-                lambda previewed: self.app.push_screen(screen(previewed)),
-            )
+    def _once_checked(self, then: Callable[[Preview], object]) -> None:
+        previewer = self._previewer()
+        self.work(lambda: self.preview or previewer(), then)
 
     def action_measured(self) -> None:
         if measurement := self.outlook.measurement:
@@ -544,10 +666,21 @@ class LaunchTab(KilnTab):
             self.tell("Nothing has been measured yet for this model on this build.")
 
     def action_fit(self) -> None:
-        name, profile = self.name_shown, self.profile
-        if not profile:
-            return
+        if profile := self.profile:
+            self._fit_profile(self.name_shown, profile)
+        elif self._is_saved():
+            self._fit_group(self.name_shown)
 
+    def _fit_group(self, name: str) -> None:
+        def take(fit: GroupFit) -> None:
+            self.work(partial(save_group_fit, fit), lambda _: self._go_to(name, fit.findings))
+
+        def found(choices: dict[str, GroupFit]) -> None:
+            fitting.offer_for_group(self, choices, take)
+
+        self._weigh(partial(group_fit_choices, name, self.machine), found)
+
+    def _fit_profile(self, name: str, profile: Profile) -> None:
         def take(fit: Fit) -> None:
             self.change(profile.edits_to(fit.profile))
             self.remarks = list(fit.concessions)
@@ -556,71 +689,61 @@ class LaunchTab(KilnTab):
                 self.tell(f"Fitted: {summary(fit.estimate)}.")
 
         def found(choices: list[FitChoice]) -> None:
-            self.show_checks()
             if self.outlook.problem:  # its header may have been read just now
                 self.redraw()
-            if (name, profile) == (self.name_shown, self.profile) and self.display:
-                fitting.offer(self, choices, take)
+            fitting.offer(self, choices, take)
+
+        self._weigh(partial(fit_choices, name, profile, self.machine), found)
+
+    def _weigh(self, choices: Callable[[], T], offer: Callable[[T], object]) -> None:
+        def found(weighed: T) -> None:
+            self.show_checks()
+            if shown == self._shown and self.display:
+                offer(weighed)
 
         def failed(failure: KilnError) -> None:
             self.show_checks()
             self.report(failure)
 
+        shown = self._shown
         self._checks.show([("note", "Weighing the placements…")])
-        self.work(lambda: fit_choices(name, profile, self.machine), found, failed, latest="fit")
+        self.work(choices, found, failed, latest="fit")
 
     def action_launch(self, force: bool = False) -> None:
-        name = self.name_shown
+        name, edits = self.name_shown, self.profiles.edits_in(self.name_shown)
         if self.machine.from_file:
             self.tell("This is a machine file, so nothing can be launched on it.", "warning")
         elif name in self.running:
-            question = f"{name} is running. Stop it and launch it again?"
-            self.confirm(question, "Restart", partial(self._launch, name, force, again=True))
+            restart = partial(self._launcher.start, name, edits, force=force, again=True)
+            self.confirm(f"{name} is running. Stop it and launch it again?", "Restart", restart)
+        elif self._others_running:
+            start = partial(self._launcher.start_among_others, name, edits, force=force)
+            self.work(self._previewer(), start)
         else:
-            self._launch(name, force, again=False)
+            self._launcher.start(name, edits, force=force)
 
-    def _launch(self, name: str, force: bool, *, again: bool) -> None:
-        edits = self.profiles.edits(name)
+    def action_swap(self) -> None:
+        self._launcher.start(self.name_shown, self.profiles.edits_in(self.name_shown), swap=True)
 
-        def show(line: str) -> None:
-            if self.launching:
-                self.progress = ("note", f"{line}… x cancels.")
-                self.show_checks()
+    def action_restart(self) -> None:
+        if server := self.server:
+            self._launcher.start(server.profile, self.profiles.edits_in(server.profile), again=True)
 
-        # From the thread, nothing waits for the app: one that is closing would never answer.
-        def run(cancel: threading.Event) -> Started:
-            if edits:
-                self.call_later(self.saved, name, edit_profile(name, edits))
-            tell = partial(self.call_later, show)
-            return launch(name, force=force, again=again, on_progress=tell, cancel=cancel)
+    def on_launcher_saved(self, saved: Launcher.Saved) -> None:
+        self.profiles.settle(saved.name, saved.profile)
+        self.redraw()
 
-        def failed(failure: KilnError) -> None:
-            self._end_launch()
-            self.report(failure)
-
-        self.launching = self.long_work(f"launching {name}", run, self._launched, failed)
-        self.tell_app(SetStatus("launch", f"{name} · launching"))
-        show(f"Launching {name}")
+    def on_launcher_progressed(self) -> None:
+        self.show_checks()
         self._refresh_keys()
 
-    def _end_launch(self) -> None:
-        self.launching = self.progress = None
-        self.tell_app(SetStatus("launch"))
-        self.tell_app(ServersChanged())
+    def on_launcher_ended(self) -> None:
         self.show_checks()
         self.reload()
 
-    def _launched(self, started: Started) -> None:
-        self._end_launch()
-        self.warn_of(started.findings)
-        if self.display:
-            self.tell_app(GoTo("monitor"))
-        else:
-            self.tell(f"{started.server.profile} is ready. Press 5 to watch it.")
-
     def action_cancel(self) -> None:
-        if self.launching:
-            self.launching.cancel.set()
+        if self._launcher.job:
+            self._launcher.job.cancel.set()
 
     def action_stop(self) -> None:
         def stopped(_: object) -> None:
@@ -630,12 +753,6 @@ class LaunchTab(KilnTab):
         name = self.name_shown
         question = f"Stop {name}? Requests in flight are lost."
         self.confirm(question, "Stop it", lambda: self.work(partial(stop_named, name), stopped))
-
-
-def _titled(pane: Vertical | VerticalScroll, title: str) -> Vertical | VerticalScroll:
-    pane.border_title = title
-    pane.can_focus = pane.id in ("checks-pane", "memory-pane", "command-pane")
-    return pane.add_class("pane")
 
 
 def _update(static: Static, content: Any) -> None:

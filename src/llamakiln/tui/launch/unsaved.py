@@ -1,8 +1,9 @@
-"""The saved profiles, and the edits to them that have not been saved."""
+"""The saved profiles and groups, and the edits to profiles that have not been saved."""
 
 from typing import Any
 
 from llamakiln.findings import Finding
+from llamakiln.profiles.groups import Group
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.secrets import with_secrets_apart
 
@@ -12,15 +13,23 @@ class UnsavedEdits:
 
     def __init__(self) -> None:
         self.saved: dict[str, Profile] = {}
+        self.groups: dict[str, Group] = {}
         self.broken: dict[str, Finding] = {}
         self._edits: dict[str, dict[str, Any]] = {}
 
-    def read(self, saved: dict[str, Profile], broken: dict[str, Finding]) -> None:
-        self.saved, self.broken = saved, broken
+    def read(
+        self,
+        profiles: tuple[dict[str, Profile], dict[str, Finding]],
+        groups: tuple[dict[str, Group], dict[str, Finding]],
+    ) -> None:
+        self.saved, self.groups = profiles[0], groups[0]
+        unreadable = {name: why for name, why in groups[1].items() if name not in self.saved}
+        self.broken = unreadable | profiles[1]
 
     @property
     def names(self) -> list[str]:
-        return sorted({*self.saved, *self.broken}, key=str.casefold)
+        profiles = sorted({*self.saved, *self.broken}, key=str.casefold)
+        return [*sorted(self.groups, key=str.casefold), *profiles]
 
     @property
     def unsaved(self) -> list[str]:
@@ -28,6 +37,11 @@ class UnsavedEdits:
 
     def edits(self, name: str) -> Edits:
         return self._edits.get(name, {})
+
+    def edits_in(self, name: str) -> dict[str, Edits]:
+        """By profile: its own, or those of a group's members."""
+        names = self.groups[name].members if name in self.groups else [name]
+        return {one: self.edits(one) for one in names if one in self.unsaved}
 
     def get(self, name: str) -> Profile | None:
         """With its edits."""

@@ -53,7 +53,7 @@ class MonitorTab(KilnTab):
         Binding("g", "start", "Launch", tooltip="Launch it again"),
         Binding("t", "test", "Test", tooltip="Send a test prompt"),
         Binding("x", "stop", "Stop", tooltip="Stop the server"),
-        Binding("c", "copy", "Copy", tooltip="Copy the endpoint"),
+        Binding("c", "connect", "Connect", tooltip="Show how to use it, with each part to copy"),
         Binding("l", "enlarge('log')", "Log", tooltip="Enlarge the log, or put it back"),
         Binding("s", "switch", "Switch", tooltip="Switch to another server or model"),
         spare_key("r", "enlarge('requests')", "Requests", "Enlarge the recent requests"),
@@ -197,6 +197,8 @@ class MonitorTab(KilnTab):
             keys.append("g launches it again")
         if any(finding.cause == "key-needed" for finding in sample.findings):
             keys.append("k asks for the key")
+        if session.server and sample.state == "idle" and not sample.requests:
+            keys.append("Ready: c shows how to use it, and t sends a test prompt")
         return [("note", " · ".join(keys))] if keys else []
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
@@ -208,7 +210,7 @@ class MonitorTab(KilnTab):
         return {
             "test": answers,
             "prompt": answers,
-            "copy": answers,
+            "connect": answers,
             "stop": alive,
             "start": bool(session.endpoint.profile and session.latest) and not alive,
             "explain": session.failure is not None,
@@ -239,10 +241,17 @@ class MonitorTab(KilnTab):
     def action_prompt(self) -> None:
         self.ask("Send a prompt", self.action_test, hint="Neither it nor its answer is kept.")
 
-    def action_copy(self) -> None:
+    def action_connect(self) -> None:
+        from llamakiln.launch.connecting import connection_to
+        from llamakiln.tui.monitor.connect import Connect
+
         assert self.session
-        endpoint = f"{without_credentials(self.session.endpoint.url)}/v1"
-        self.copy(endpoint, f"Copied {endpoint}")
+        if server := self.session.server:
+            member = self.session.latest.model if self.session.latest else None
+            self.work(partial(connection_to, server, member), lambda how: self.open(Connect(how)))
+        else:  # of another's server, only the address is known
+            endpoint = f"{without_credentials(self.session.endpoint.url)}/v1"
+            self.copy(endpoint, f"Copied {endpoint}")
 
     def action_enlarge(self, pane: str) -> None:
         self._dashboard.enlarge("" if self._dashboard.has_class(f"-{pane}") else pane)
