@@ -28,6 +28,10 @@ _CARRIED_ON = 3
 _EACH_NEIGHBOUR = 0.25
 """What a member is taken to lose for each other one on its cards: they queue when both are busy."""
 _WORTH_HALF_THE_CONTEXT = 1.15
+_WORTH_NO_RELOADING = 1.5
+"""So much slower may the members be, for a shorter context or for all staying loaded."""
+_LONGEST_EMBEDDED = 8192
+"""Texts are embedded in pieces, so more context would only take another member's room."""
 _SHORTEST_CHOSEN = 2 * SMALLEST_CONTEXT
 """A context that is ours to choose goes below this only where nothing else fits."""
 
@@ -81,7 +85,8 @@ def kept_in_a_group(profile: Profile, *, afresh: bool, prefers: bool) -> set[Kep
     if afresh:
         return set()
     if prefers:
-        return given & {"cache_type", "threads"}
+        kept = given & {"cache_type", "threads"}
+        return kept | (given & {"context"}) if profile.settings[options.EMBEDDINGS] else kept
     return given if profile.pin_gpus else given & {"context", "cache_type"}
 
 
@@ -99,14 +104,14 @@ class Sharing:
         self._seats: dict[object, _Seat] = {}
 
     def fit(self, prefer: Preference, *, on_demand: bool) -> GroupFit:
-        """On demand each may have the whole machine, unless sharing it costs next to nothing."""
-        alone = {name: self._seat(name, None, self._machine, prefer) for name in self._profiles}
+        """On demand each may have the whole machine, unless sharing it costs little."""
+        alone = {name: self._alone(name, prefer) for name in self._profiles}
         contexts = {name: seat.fit.estimate.context for name, seat in alone.items()}
         best = self._arranged(contexts, alone)
         if on_demand:
             seconds = sum(seat.seconds for seat in best.seats.values())
             apart = sum(seat.seconds for seat in alone.values())
-            is_free = not best.missing and seconds <= apart * _WORTH_HALF_THE_CONTEXT
+            is_free = not best.missing and seconds <= apart * _WORTH_NO_RELOADING
             return self._result(best.seats if is_free else alone, on_demand=True)
         while shorter := self._halved(contexts, must=bool(best.missing)):
             if not best.missing and (prefer == "context" or self._loses_nothing(best, alone)):
@@ -115,6 +120,13 @@ class Sharing:
             if best.missing or trial.seconds * _WORTH_HALF_THE_CONTEXT < best.seconds:
                 best = trial
         return self._result(best.seats, on_demand=False)
+
+    def _alone(self, name: str, prefer: Preference) -> _Seat:
+        seat = self._seat(name, None, self._machine, prefer)
+        embeds = self._profiles[name].settings[options.EMBEDDINGS]
+        if embeds and seat.fit.estimate.context > _LONGEST_EMBEDDED:
+            return self._seat(name, _LONGEST_EMBEDDED, self._machine, prefer)
+        return seat
 
     @staticmethod
     def _loses_nothing(best: _Arrangement, alone: Mapping[str, _Seat]) -> bool:

@@ -1,6 +1,6 @@
 """The memory of several profiles that share a machine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from llamakiln.findings import Finding, Fix, KilnError, note
 from llamakiln.fitting.memory import estimate_profile
@@ -58,9 +58,10 @@ class Together(Value):
 
     def findings(self, group: str) -> list[Finding]:
         fix = Fix.by("fit", "Have its members fitted together.", group, save="")
-        found = [one.replace(fix=fix) if one.fix.action else one for one in self.shortages]
-        for name, estimate in self.members.items():
-            found += (said_of(name, one.about(name)) for one in estimate.remarks)
+        found = [one.replace(fix=fix) for one in self.shortages]
+        found += said_of_members(
+            {name: [one.about(name) for one in own.remarks] for name, own in self.members.items()}
+        )
         for name, why in self.unknown.items():
             message = f"The memory of {name} could not be worked out, so it is not counted."
             found.append(note("fit-unknown", message, evidence=why.message))
@@ -69,6 +70,16 @@ class Together(Value):
 
 def said_of(member: str, finding: Finding) -> Finding:
     return finding.replace(message=f"{member}: {finding.message}")
+
+
+def said_of_members(by_member: Mapping[str, Sequence[Finding]]) -> list[Finding]:
+    """What holds for every one is said once."""
+    found = []
+    for member, own in by_member.items():
+        for finding in own:
+            is_everyones = all(finding in others for others in by_member.values())
+            found.append(finding if is_everyones else said_of(member, finding))
+    return list(dict.fromkeys(found))
 
 
 def estimate_together(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, errors_in, worst_first
 from llamakiln.fitting.holders import machine_for, other_programs, without
-from llamakiln.fitting.together import estimate_together, said_of
+from llamakiln.fitting.together import estimate_together, said_of_members
 from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.ahead import try_reading_ahead, why_offline
 from llamakiln.launch.checks import check_member, check_router, preflight
@@ -134,11 +134,7 @@ def _check_group(
         member: check_member(prepare_launch(member, profile, build), profile, build, machine)
         for member, profile in loaded.profiles.items()
     }
-    for member, own in by_member.items():
-        for finding in own:
-            is_everyones = all(finding in found for found in by_member.values())
-            findings.append(finding if is_everyones else said_of(member, finding))
-    return planned, findings + whatever_the_order(machine, memory_on)
+    return planned, findings + said_of_members(by_member) + whatever_the_order(machine, memory_on)
 
 
 def wait_for_the_boot(name: str, on_progress: Callable[[str], object]) -> None:

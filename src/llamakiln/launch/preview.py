@@ -31,6 +31,7 @@ from llamakiln.server.router import edited_since
 from llamakiln.server.servers import list_servers, server_for
 from llamakiln.store.builds import readable_build
 from llamakiln.store.manifest import Build
+from llamakiln.transfer.groups import export_group
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,10 @@ def preview_group(name: str, described: Machine | None) -> Preview:
     outlook = outlook_of_group(name, alone, probe=True)
     memory = outlook.together.findings(name) if outlook.together else []
     problem = [outlook.problem] if outlook.problem else []
-    return _checked(Preview(outlook, (*problem, *memory), "", alone), name, None, machine)
+    unchecked = Preview(outlook, (*problem, *memory), "", alone)
+    with contextlib.suppress(KilnError):
+        unchecked = replace(unchecked, command=export_group(name, "preset").text)
+    return _checked(unchecked, name, None, machine)
 
 
 def _without_the_others(name: str, machine: Machine) -> Machine:

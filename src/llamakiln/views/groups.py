@@ -22,9 +22,10 @@ def at_once(together: Together) -> str:
 
 
 def where(estimate: Estimate) -> str:
-    """As in "GPU 1 and CPU"."""
-    places = [use.label.partition(" (")[0] for use in estimate.devices if use.layers]
+    """As in "GPU 0, 1 and CPU"."""
+    places = sorted(use.label.partition(" (")[0] for use in estimate.devices if use.layers)
     on_cpu = estimate.host.layers or estimate.moved_to_host or not places
+    places[1:] = (place.removeprefix("GPU ") for place in places[1:])
     return listed([*places, "CPU"] if on_cpu else places)
 
 

@@ -23,7 +23,7 @@ def offer(asker: Asking, choices: Sequence[FitChoice], then: Callable[[Fit], obj
 def offer_for_group(
     asker: Asking, choices: Mapping[str, GroupFit], then: Callable[[GroupFit], object]
 ) -> None:
-    hint = "Enter saves it in the members' profiles. Speeds are for one request at a time."
+    hint = "Enter saves it in the members' profiles. Speeds are for one request."
     labelled = [(_group_label(title, fit), fit) for title, fit in choices.items()]
     asker.choose("Share the cards", labelled, then, hint)
 

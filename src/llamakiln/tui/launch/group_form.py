@@ -133,11 +133,11 @@ class GroupForm(RowList, Asking):
 
 
 def _rows_for(group: Group, outlook: GroupOutlook) -> list[Row]:
-    together, members = outlook.together, []
+    together, members, width = outlook.together, [], max(map(len, group.members))
     for name in group.members:
         estimate = together.members.get(name) if together else None
         words = describe.member_words(estimate, outlook.forecasts.get(name)) if estimate else ""
-        members.append(Row("member", "", name, words))
+        members.append(Row("member", "", name, " " * (width - len(name)) + words))
     room = f"room for {describe.at_once(together)}" if together and group.on_demand else ""
     has_key = bool(group.api_key_file)
     return [

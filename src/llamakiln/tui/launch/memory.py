@@ -59,6 +59,7 @@ class MemoryPane(Pane):
     def show(self, outlook: Outlook, stopped: Sequence[str]) -> None:
         estimate = outlook.estimate
         self._bars.show(estimate, outlook.problem.message if outlook.problem else "")
+        self._speed.display = True
         self._speed.show(outlook.forecast, fits=bool(estimate and estimate.fits))
         if estimate:
             self.label(_title(f"Memory ({basis(estimate)})", stopped), _LEGEND)
@@ -68,7 +69,7 @@ class MemoryPane(Pane):
     def show_group(self, outlook: GroupOutlook, stopped: Sequence[str]) -> None:
         together = outlook.together
         self._bars.show_shares(together, outlook.problem.message if outlook.problem else "")
-        self._speed.show(None, fits=True)
+        self._speed.display = False
         self.label(_title("Memory", stopped), _legend(_member_parts(together)) if together else "")
 
 

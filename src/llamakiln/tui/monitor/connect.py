@@ -12,7 +12,7 @@ from llamakiln.views.connection import addresses, snippets
 
 
 class _Parts(OptionList):
-    BINDINGS = [Binding("enter,c", "select", "Copy", key_display="enter")]
+    BINDINGS = [Binding("enter", "select", "Copy"), Binding("c", "select", show=False)]
 
 
 class Connect(Dialog[None]):
@@ -31,8 +31,8 @@ class Connect(Dialog[None]):
             for title, text in self._addresses
         )
         long = (lines([literal(title, MUTED), literal(text)]) for title, text in self._snippets)
-        yield _Parts(*short, *long, compact=True)
+        yield _Parts(*short, *(part for one in long for part in (None, one)), compact=True)
 
     def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
         title, text = [*self._addresses, *self._snippets][chosen.option_index]
-        self.copy(text, f"{title}: copied" if "\n" in text or " " in text else f"Copied {text}")
+        self.copy(text, f"{title}: copied")
