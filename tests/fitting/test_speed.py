@@ -21,6 +21,7 @@ from llamakiln.server.supervisor.logs import LogEvent
 from llamakiln.server.supervisor.timings import Timekeeper
 from llamakiln.store.adopt import adopt
 from support.lab import model_file
+from support.launches import save_profile
 from support.machines import described_machine
 from support.models import sample_model
 from support.serving import eventually
@@ -158,7 +159,8 @@ def test_a_real_servers_own_timing_becomes_the_figure(lab, generation):
     def speed():
         return forecast_of(as_launched(profile, detect_gpus(), build), 55).speeds[1]
 
-    server = launch("timed", profile, build=build).server
+    save_profile("timed", profile)
+    server = launch("timed", build=build).server
     try:
         with Client(server.url) as client:
             answer = client.chat("Tell a long story about a kiln.", max_tokens=24)

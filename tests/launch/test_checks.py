@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from llamakiln.findings import BadInput, Refused
-from llamakiln.launch.run import check_launch
+from llamakiln.launch.checking import check_launch
 from llamakiln.machine.model import Toolkit
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import get_build

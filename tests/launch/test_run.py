@@ -140,10 +140,10 @@ def test_a_restart_that_would_be_refused_leaves_the_server_running(tmp_path):
     stored("b")
     saved(write_model(tmp_path / "m.gguf"))
     first = launch("p").server
-    second = launch("p", replace_running=True).server
+    second = launch("p", again=True).server
     assert first.pid != second.pid
     edit_profile("p", {"model": str(tmp_path / "gone.gguf")})
     with pytest.raises(KilnError) as refusal:
-        launch("p", replace_running=True)
+        launch("p", again=True)
     assert refusal.value.finding.cause == "model-file-missing"
     assert [server.pid for server in servers.list_servers()] == [second.pid]

@@ -9,7 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llamakiln.profiles.profile import Profile
-from llamakiln.profiles.saved import create_profile, delete_profile, edit_profile, load_profile
+from llamakiln.profiles.saved import (
+    create_profile,
+    delete_saved,
+    edit_profile,
+    load_profile,
+    profile_path,
+)
 from support.cli import ask, call
 
 DATA = Path(__file__).parents[1] / "data" / "order"
@@ -71,6 +77,6 @@ def test_a_save_never_changes_what_a_command_means(arguments, env):
         edit_profile("any", {"threads": 3})
         saved = load_profile("any").settings
     finally:
-        delete_profile("any")
+        delete_saved(profile_path("any"))
     meant = as_llama_cpp_reads(["-m", "/m.gguf", "-t", "3", *args], env)
     assert as_llama_cpp_reads(saved.argv, saved.env) == meant

@@ -136,7 +136,7 @@ def test_secrets_go_to_private_files_that_a_copy_does_not_share(home):
     typed = {"args": "--api-key one,two -hft hf_three --jinja", "env": {"KEY": "one", "A": "b"}}
     saved.create_profile("p", Profile(model="m.gguf").changed(**typed))
     saved.duplicate_profile("p", "q")
-    saved.delete_profile("p")
+    saved.delete_saved(saved.profile_path("p"))
     copy = saved.load_profile("q")
     assert (copy.args, copy.env) == (("--jinja",), {"A": "b"})
     assert secrets.read_keys(Path(copy.api_key_file)) == ["one", "two"]

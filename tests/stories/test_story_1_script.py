@@ -1,7 +1,7 @@
 """The start script imports, fits the two cards, and exports to one with the same arguments."""
 
 from llamakiln.fitting.memory import estimate_profile
-from llamakiln.launch.run import check_launch
+from llamakiln.launch.checking import check_launch
 from llamakiln.profiles.saved import create_profile, load_profile
 from llamakiln.transfer.exporting import export_profile
 from llamakiln.transfer.importing import import_file

@@ -15,6 +15,7 @@ from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.server.launch import spare_port
 from llamakiln.server.servers import stop
 from llamakiln.toolbox.text import GIB
+from support.launches import save_profile
 
 MEMORY = Path(__file__).parents[1] / "data" / "memory"
 CASES = [json.loads(line) for line in (MEMORY / "cases.jsonl").read_text().splitlines()]
@@ -147,7 +148,8 @@ def cards(*free_gib, speeds=(), host_gib=256):
 def launched_once(profile, build, name="measured"):
     """Predicted beside actual, from a real launch on one thread."""
     profile = profile.replace(port=spare_port(), threads=1, args=(*profile.args, "--no-warmup"))
-    started = launch(name, profile, build=build)
+    save_profile(name, profile)
+    started = launch(name, build=build)
     stop(started.server)
     return started.measurement
 

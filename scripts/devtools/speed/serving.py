@@ -6,6 +6,7 @@ import httpx
 
 from llamakiln.launch.run import launch
 from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile, free_name
 from llamakiln.server.launch import spare_port
 from llamakiln.server.servers import stop
 from llamakiln.store.manifest import Build
@@ -15,7 +16,9 @@ def timings_of(
     profile: Profile, build: Build, prompts: Sequence[int], answer: int
 ) -> list[dict[str, float]]:
     """Of one request after another, with prompts of these many tokens."""
-    server = launch("timed", profile.replace(port=spare_port()), build=build).server
+    name = free_name("timed")
+    create_profile(name, profile.replace(port=spare_port()))
+    server = launch(name, build=build).server
     url, usual = f"{server.url}/completion", {"ignore_eos": True, "cache_prompt": False}
     try:
         bodies = ({"prompt": [*range(1000, 1000 + n)], "n_predict": answer} for n in prompts)
