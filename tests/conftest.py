@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import functools
 import os
@@ -6,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -16,6 +18,8 @@ from support.cli import fail_on_a_bug
 from support.hosts import hosting
 from support.hub import serving_hub
 from support.nvml import LIBRARY, Driver
+from support.serving import processes_of
+from support.systemd import user_manager
 
 # Seeded, and never timed: speed belongs to scripts/bench.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -71,16 +75,9 @@ def home(tmp_path_factory, monkeypatch):
 
 def _end_processes_of(home):
     """A failed test must not leave its servers behind. They carry its home in their environment."""
-    if not (home / "state").exists():
-        return
-    import psutil
-
-    for process in psutil.process_iter():
-        try:
-            if process.pid != os.getpid() and process.environ().get("LLAMAKILN_HOME") == str(home):
-                process.kill()
-        except psutil.Error:
-            continue
+    for process in processes_of(home) if (home / "state").exists() else ():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 @pytest.fixture
@@ -166,3 +163,10 @@ def _has_real_driver():
     except OSError:
         return False
     return True
+
+
+@pytest.fixture
+def systemd(tmp_path_factory, monkeypatch):
+    """A real user manager, already booted: see support.systemd."""
+    with user_manager(tmp_path_factory.mktemp("login"), monkeypatch) as manager:
+        yield manager

@@ -1,9 +1,12 @@
 """Servers under our supervisor, and ways to keep them busy."""
 
 import contextlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 
 from llamakiln.findings import KilnError
 from llamakiln.server import servers
@@ -79,3 +82,15 @@ def kept_busy(client, clients=1):
         done.set()
         for thread in threads:
             thread.join(30)
+
+
+def processes_of(home):
+    """Every live process that came from this home, but the test's own."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if process.pid != os.getpid() and process.environ().get("LLAMAKILN_HOME") == str(home):
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
