@@ -28,6 +28,7 @@ SPELLED_ALIKE = {
     "cli/inspect.py": {"--model"},
     "cli/hub.py": {"--draft"},
     "cli/models.py": {"--fit"},
+    "cli/group.py": {"--fit"},
     "cli/profile.py": {"--fit"},
     "machine/toolkits.py": {"--help", "--version"},
 }

@@ -29,8 +29,14 @@ def test_each_line_works_as_it_is_pasted():
     with httpx.Client(trust_env=False, timeout=60) as client:
         headers = {"Authorization": f"Bearer {key}"}
         assert client.post(f"{url}/v1/messages", json=body, headers=headers).json()["content"]
-        page = client.get(how["web_ui"], headers={"Accept-Encoding": "gzip"})
-    assert "<html" in page.text
+        assert (client.get(f"{url}/").status_code, how["web_ui"]) == (401, None)
+
+
+def test_the_link_leads_to_the_web_ui():
+    real_build()
+    real_profile("chat", "--api-key hush-1234")
+    link = ask("run", "chat", "--detach")["connect"]["web_ui"]
+    assert "<html" in httpx.get(link, trust_env=False).text
 
 
 def test_an_embedder_on_a_socket_gets_only_what_works_there(tmp_path):

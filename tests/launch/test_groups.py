@@ -15,9 +15,11 @@ from llamakiln.profiles.groups import Group, create_group
 from llamakiln.profiles.secrets import key_path
 from llamakiln.server.history import get_server, running_server
 from llamakiln.server.launch import spare_port
+from support import miniature
 from support.cli import ask, call
 from support.groups import orphans_of, real_build, real_group, real_profile, running_names, streamed
 from support.serving import eventually, processes_of
+from support.upstream import CODE, quick_request, upstream
 
 both_routers = pytest.mark.parametrize(
     "generation", ["apr", pytest.param("dec", marks=pytest.mark.slow)]
@@ -96,12 +98,9 @@ def test_a_crashed_member_comes_back_while_the_others_serve(generation, home):
     eventually(lambda: states()["coder"] == "crashed")
     assert "coder has crashed 1 time" in call("ps").stdout
     assert streamed(url, "writer")
-    assert "Paris" in "".join(streamed(url, "coder"))
-
     for _ in range(2):
-        if not running_names():
-            break
-        streamed(url, "coder")
+        # April's router may dismiss the first successor of a member whose end it had missed.
+        assert "Paris" in "".join(streamed(url, "coder", retries=2))
         eventually(lambda: states()["coder"] == "ready")
         process_of("coder").kill()
         eventually(lambda: states()["coder"] == "crashed")
@@ -166,9 +165,21 @@ def test_what_the_router_cannot_do_is_said_with_llama_swap_offered():
     assert running_names() == {}
 
 
-def test_a_group_is_tried_like_a_profile():
-    real_build()
+def test_an_upgrade_tries_every_member_and_takes_the_group_along(tmp_path, lab):
+    source, main = tmp_path / "llama.cpp", "tools/server/main.c"
+    upstream(source)
+    # What is built passes all but --version on to a real server, since it has no router itself.
+    real = lab("server-apr") / "bin/llama-server"
+    passing_on = (
+        f'if (strcmp(arguments[1], "--version")) execv("{real}", arguments);\n    started = '
+    )
+    text = (source / main).read_text().replace("started = ", passing_on, 1)
+    miniature.commit(source, "Pass it on", files={main: f"#include <unistd.h>\n{text}"}, tag="b2")
+    miniature.commit(source, "Move on", files={CODE: f"{(source / CODE).read_text()}\n"}, tag="b3")
+    ask("build", "--cpu", "--source", source, "--ref", "b2", "--name", "old")
     real_group()
-    steps = ask("verify", "apr", "--profile", "desk")["steps"]
-    assert [step["ok"] for step in steps if "desk" in str(step)] == [True]
-    assert running_names() == {}
+    ask("run", "desk", "--detach")
+    quick = ("--repeats", 2, "--request", quick_request(tmp_path), "--stop-running")
+    outcome = ask("upgrade", "--profile", "desk", *quick)
+    assert [one["profile"] for one in outcome["hearings"]] == ["desk"]
+    assert (running_server("desk").build, states()["writer"]) == (outcome["new"], "ready")

@@ -60,10 +60,10 @@ def needing_the_fast_card(folder, name="big", **settings):
 
 def test_a_new_profile_is_fitted_as_if_our_servers_were_stopped(cards, tmp_path):
     model, port = sample_model(tmp_path, "qwen3moe"), spare_port()
-    ask("profile", "new", "alone", "--model", model, "--port", port)
+    ask("profile", "new", "alone", "--model", model, "--port", port, "--fit")
     holding(cards, tmp_path, "chat", 0, 12000, port=port)
-    made = ask("profile", "new", "later", "--model", model, "--port", port)
-    ask("profile", "new", "beside", "--model", model, "--beside")
+    made = ask("profile", "new", "later", "--model", model, "--port", port, "--fit")
+    ask("profile", "new", "beside", "--model", model, "--fit", "--beside")
     assert load_profile("later") == load_profile("alone")
     assert "with chat stopped" in made["findings"][-1]["message"]
     assert load_profile("beside").value("cpu_moe_layers") > 0
@@ -120,7 +120,8 @@ def test_a_failed_swap_restores_the_old_server_as_it_was(tmp_path, home):
     group = real_group()
     launch("desk")
     edit_profile("coder", {"context": 256})
-    real_profile("big", "--pooling nonsense", port=group.port)
+    (tmp_path / "lora.gguf").write_text("not an adapter")
+    real_profile("big", f"--lora {tmp_path}/lora.gguf", port=group.port)
     failed = ask("run", "big", "--replace", "--detach", status=1)
     assert causes(failed)[-1] == "server-restored"
     assert running_names() == {"desk": "ready"}

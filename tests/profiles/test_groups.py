@@ -60,7 +60,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(text):
         ('members = ["coder"]\ncontext = 4096', "set in its members' profiles"),
         ("members = []", "at least one profile"),
         ('members = ["../coder"]', "cannot be the name"),
-        ('members = ["coder"]\nformat = 2', "newer"),
+        ('members = ["coder"]\nformat = 2', "Upgrade llamakiln"),
         ('members = ["coder", "gone"]', "names gone"),
     ],
 )

@@ -35,7 +35,7 @@ class Manager:
             pytest.skip("a systemd user manager cannot be started here")
 
     def _is_up(self):
-        return self.ask("is-system-running") in ("running", "degraded")
+        return self.ask("show", "--value", "--property=SystemState") in ("running", "degraded")
 
     def shut_down(self):
         if self._process and self._process.poll() is None:

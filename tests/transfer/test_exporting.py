@@ -72,7 +72,9 @@ def test_a_script_speaks_its_builds_words_and_finds_its_libraries(tmp_path, monk
 @pytest.mark.parametrize("form", ["script", "systemd"])
 def test_an_export_imports_as_the_same_profile(form):
     profile = awkward([*AWKWARD, "${A}", "a\nb", "", "\\ \n"], cwd="/50% off", context=8, port=81)
-    assert import_text(export_profile("p", profile, form, None).text).profile == profile
+    polled = ("--metrics",) if form == "systemd" else ()
+    again = import_text(export_profile("p", profile, form, None).text).profile
+    assert again == profile.replace(args=(*profile.args, *polled))
 
 
 def test_systemd_itself_reads_the_unit_as_meant(tmp_path):
@@ -88,7 +90,7 @@ def test_systemd_itself_reads_the_unit_as_meant(tmp_path):
     # The dump is quoted for a shell, and $$ is undone only when the unit starts.
     line = re.search(r"Command Line: (.*)", dump)[1].replace("\\$", "$").replace("\\`", "`")
     words = [word.replace("$$", "$") for word in shlex.split(line)]
-    assert words == [str(build.server), *profile.settings.argv]
+    assert words == [str(build.server), *profile.settings.argv, "--metrics"]
     assert f"Environment: A={profile.env['A']}\n" in dump
 
 

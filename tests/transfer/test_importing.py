@@ -11,13 +11,7 @@ from hypothesis import strategies as st
 
 from llamakiln.findings import BadInput
 from llamakiln.profiles.saved import create_profile, load_profile
-from llamakiln.transfer.importing import (
-    SeveralServers,
-    import_file,
-    import_process,
-    import_text,
-    running_servers,
-)
+from llamakiln.transfer.importing import import_file, import_process, import_text, running_servers
 from support import miniature
 from support.builds import tiny_model
 from support.launches import meaning
@@ -141,9 +135,7 @@ def test_a_unit_may_go_through_a_shell_a_script_and_an_environment_file(tmp_path
 
 
 def test_a_llama_swap_entry_with_macros():
-    with pytest.raises(SeveralServers) as raised:
-        import_text(SWAP)
-    assert raised.value.entries == ("a-model", "b-model", "c-model")
+    assert [*import_text(SWAP).models] == ["a-model", "b-model", "c-model"]
     profile = import_text(SWAP, entry="b-model").profile
     assert (profile.model, profile.port, profile.context) == ("/m/b-model x.gguf", 7001, 4096)
     assert (profile.args, profile.env) == (("-fa", "on"), {"CUDA_VISIBLE_DEVICES": "1"})
@@ -187,7 +179,6 @@ def test_a_router_presets_sections():
 @pytest.mark.parametrize(
     ("text", "told"),
     [
-        (SWAP, "a-model, b-model and c-model"),
         ('models:\n  a:\n    cmd: "llama-server -m ${nope}"', "macro ${nope} is not defined"),
         ("models:\n  a: [", "not valid YAML"),
         ("[Service]\nEnvironmentFile=/nowhere\nExecStart=llama-server -m m", "EnvironmentFile"),

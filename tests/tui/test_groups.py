@@ -40,12 +40,13 @@ async def test_a_group_is_made_fitted_as_by_the_command_and_shows_each_share(tmp
         await until(pilot, lambda: load_profile("embed").gpus)
         await until(pilot, "█ coder ▓ embed")
         bars = pilot.app.query_one(MemoryBars)
-        await until(pilot, lambda: "▓" not in bars.render().plain.splitlines()[0])
-        first, second, _ = bars.render().plain.splitlines()
-        assert ("█" in first, "▓" in second, "█" in second) == (True, True, False)
-    assert [list(one.gpus) for one in load_group("desk").profiles.values()] == [
-        [use["uuid"] for use in one["devices"]] for one in expected
-    ]
+
+        def signs():
+            return sorted("".join({*row} & {*"█▓"}) for row in bars.render().plain.splitlines()[:2])
+
+        await until(pilot, lambda: signs() == ["█", "▓"])
+    saved = [one.settings.env for one in load_group("desk").profiles.values()]
+    assert saved == [one["env"] for one in expected]
 
 
 async def test_a_groups_rows_save_at_once_and_lead_to_its_members(tmp_path):

@@ -78,7 +78,9 @@ async def test_one_key_tests_it_another_copies_and_stopping_asks(tmp_path):
             await pilot.press("t")
             await until(pilot, "24 tokens at")
             assert shows(pilot.app, "first token after")
-            await pilot.press("c", "x")
+            await pilot.press("c")
+            await until(pilot, "Base URL")
+            await pilot.press("enter", "escape", "x")
             assert pilot.app.clipboard == f"{server.url}/v1"
             await until(pilot, "Stop glimmer?")
             await pilot.press("y")

@@ -63,6 +63,7 @@ def connection_to(server: Server, member: str | None = None) -> Connection:
     build, url = readable_build(server.build), urlsplit(server.url)
     by_socket = url.scheme == UNIX_SCHEME
     has_page = settings[options.WEB_UI] is not False and not by_socket
+    has_page &= not (launch.api_key_file and url.path)  # the page itself would need the key
     has_page &= not build or has_feature(build, "web_ui") is not False
     key = _key_reference(launch.api_key_file)
     openai = {"BASE_URL": f"{server.url}/v1", "MODEL": model}

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import operator
 import os
+import random
 import shlex
 import socket
 from collections.abc import Collection
@@ -27,6 +28,7 @@ from llamakiln.values import Value
 KEY_FILE_VARIABLE = options.API_KEY_FILE.variables[0]
 
 _PORTS_TRIED = 200
+_SPARE_PORTS = range(20000, 32768)
 _LAST_PORT = 65535
 
 
@@ -175,7 +177,6 @@ def free_port_from(host: str, first: int, taken: Collection[int] = ()) -> int | 
 
 
 def spare_port() -> int:
-    """Any port that is free on the loopback address just now."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """Any port that is free on the loopback address, below those that connections are given."""
+    ports = random.sample(_SPARE_PORTS, _PORTS_TRIED)
+    return next((port for port in ports if not port_problem(DEFAULT_HOST, port)), ports[0])

@@ -73,7 +73,8 @@ def start(
     if running_server(launch.profile):
         raise _already_running(launch.profile)
     orders = _orders(launch, server_folder(launch.profile))
-    (orders.folder / records.FAILED_RESTART_LOG).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        (orders.folder / records.FAILED_RESTART_LOG).unlink()
     policy = (restarts or RestartPolicy()) if launch.restart else None
     history = history_folder(launch.profile)
     if launch.build in build_names():

@@ -1,5 +1,6 @@
 """Files that list several servers: router presets, llama-swap's configuration and Compose."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Mapping
@@ -67,7 +68,9 @@ def whole_preset(text: str) -> RouterFile:
 
 def _usage(text: str) -> list[str]:
     comment = re.search(rf"(?m)^[;#] {SERVE_IT}(.*)", text)
-    return shlex.split(comment[1]) if comment else []
+    with contextlib.suppress(ValueError):  # it is only a comment, and may have been edited
+        return shlex.split(comment[1]) if comment else []
+    return []
 
 
 def _sections(text: str) -> dict[str, dict[str, str]]:

@@ -15,7 +15,8 @@ def is_ready(url: str) -> bool:
         with _connect(url) as connection:
             request = f"GET {urlsplit(url).path}/health HTTP/1.1\r\nHost: localhost\r\n"
             connection.sendall(f"{request}Connection: close\r\n\r\n".encode())
-            return connection.recv(64).split()[1:2] == [b"200"]
+            # Behind an API prefix even this needs the key, which is checked once it has loaded.
+            return connection.recv(64).split()[1:2] in ([b"200"], [b"401"])
     except (OSError, ValueError):
         return False
 

@@ -582,7 +582,10 @@ class LaunchTab(KilnTab):
             self.work(partial(files.text_of, name), opened)
 
     def action_remove(self) -> None:
-        name, stays = self.name_shown, "Its profiles stay." if self.group else "The model stays."
+        name = self.name_shown
+        question = f"Remove the profile {name}, and its key if it has one? The model stays."
+        if self.group:
+            question = f"Remove the group {name}, and its key if it has one? Its profiles stay."
 
         def removed(_: None) -> None:
             self.profiles.discard(name)
@@ -590,7 +593,7 @@ class LaunchTab(KilnTab):
 
         def ask(_: None) -> None:
             remove = partial(self.work, partial(files.remove, name), removed)
-            self.confirm(f"Remove {name}, and its key if it has one? {stays}", "Remove it", remove)
+            self.confirm(question, "Remove it", remove)
 
         self.work(partial(files.check_removable, name), ask)
 
