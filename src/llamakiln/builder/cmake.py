@@ -43,7 +43,8 @@ def cmake_arguments(recipe: Recipe, tree: Tree) -> tuple[str, ...]:
         values["CMAKE_CXX_COMPILER"] = str(recipe.host_compiler.cxx)
         values |= _openmp_values(recipe.host_compiler)
     values |= _linker_values(recipe) | _cuda_values(recipe) | library_values(recipe, tree)
-    wanted = {"LLAMA_BUILD_TESTS": "OFF", "LLAMA_BUILD_EXAMPLES": "OFF"}
+    needs_examples = not tree.examples.isdisjoint(recipe.programs)
+    wanted = {"LLAMA_BUILD_TESTS": "OFF", "LLAMA_BUILD_EXAMPLES": _switch(needs_examples)}
     wanted |= _cpu_values(recipe.cpu_flags)
     if set(recipe.programs) & set(RPC_WORKERS):
         wanted["GGML_RPC"] = "ON"

@@ -19,7 +19,12 @@ from llamakiln.store.manifest import Build, Recipe
 from llamakiln.toolbox.files import link_atomically, short_hash
 from llamakiln.toolbox.processes import run
 
-_SWITCHES = {"openssl": "LLAMA_OPENSSL", "curl": "LLAMA_CURL", "nccl": "GGML_CUDA_NCCL"}
+_FORKS_TLS = "LLAMA_SERVER_SSL"
+_SWITCHES = {
+    "openssl": ("LLAMA_OPENSSL", _FORKS_TLS),
+    "curl": ("LLAMA_CURL",),
+    "nccl": ("GGML_CUDA_NCCL", "GGML_NCCL"),
+}
 _ROOTS = {"openssl": "OPENSSL_ROOT_DIR", "curl": "CURL_ROOT", "nccl": "NCCL_ROOT"}
 _OWN_TLS = ("LLAMA_BUILD_BORINGSSL", "LLAMA_BUILD_LIBRESSL")
 
@@ -35,8 +40,8 @@ def wanted_libraries(recipe: Recipe, tree: Tree) -> list[LibraryName]:
     return [
         name
         for name, can in can_use.items()
-        if can and tree.mentions(_SWITCHES[name]) and _ROOTS[name] not in options
-        if is_on(options.get(_SWITCHES[name], "ON"))
+        if can and any(map(tree.mentions, _SWITCHES[name])) and _ROOTS[name] not in options
+        if all(is_on(options.get(switch, "ON")) for switch in _SWITCHES[name])
     ]
 
 
@@ -112,6 +117,8 @@ def library_values(recipe: Recipe, tree: Tree) -> dict[str, str]:
         values["LLAMA_CURL"] = "OFF"  # or it would not configure
     if tree.requires_curl and "openssl" in names:
         values["LLAMA_OPENSSL"] = "ON"  # off by default while libcurl was the rule
+    if tree.words and tree.mentions(_FORKS_TLS) and "openssl" in names:
+        values[_FORKS_TLS] = "ON"
     return values
 
 

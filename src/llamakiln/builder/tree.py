@@ -18,7 +18,12 @@ _OTHER_VENDORS = re.compile(r"\bGGML_USE_(HIP|MUSA)\b|defined|[\s!&|()\\]|//.*")
 _DEPRECATION = re.compile(r"llama_option_depr\(\s*\w+\s+(\w+)\s*(\w*)\s*\)")
 _USUAL_STANDARD_HEADERS = ("array", "atomic", "cmath", "functional", "memory", "mutex", "vector")
 _STANDARD_HEADER = re.compile(r"[a-z_]+")
-_HOST_SOURCES = "src/** common/** tools/server tools/mtmd/** vendor/* ggml/src ggml/src/ggml-cpu"
+_HOST_SOURCES = (
+    "src/** common/** */server */mtmd/** vendor/* ggml/src ggml/src/ggml-cpu ggml/src/iqk/**"
+)
+_CUDA_CMAKE = (CUDA_SOURCES, "ggml/src")
+"""Where CUDA is set up. Forks from before November 2024 do it in the second."""
+_PROGRAM = re.compile(r"(?:set\s*\(\s*TARGET|add_executable\s*\()\s*([\w-]+)")
 _NOT_WALKED = {".git", "models", "node_modules", "docs", "gguf-py"}
 
 
@@ -28,6 +33,8 @@ class Tree:
 
     words: frozenset[str] | None = None
     """Every word of its CMake files: variables and targets."""
+    examples: frozenset[str] = frozenset()
+    """The programs that only LLAMA_BUILD_EXAMPLES gives. In some forks, the server is one."""
     renamed_options: dict[str, str] = field(default_factory=dict)
     headers: tuple[str, ...] = ("cuda_runtime.h", "cuda.h", "cublas_v2.h", "cuda_fp16.h", "nvml.h")
     optional_headers: tuple[str, ...] = ("cuda_bf16.h", "cub/cub.cuh")
@@ -64,7 +71,9 @@ UNDEMANDING = Tree(headers=(), libraries=(), rewrites_blackwell=False)
 
 def read_tree(root: Path) -> Tree:
     cmake = "\n".join(_cmake_files(root))
-    cuda_cmake = _text(root / CUDA_SOURCES / "CMakeLists.txt")
+    cuda_cmake = next(
+        filter(None, (_text(root / one / "CMakeLists.txt") for one in _CUDA_CMAKE)), ""
+    )
     certain: dict[str, bool] = {}
     standard = set(_USUAL_STANDARD_HEADERS)
     for path in sorted((root / CUDA_SOURCES).rglob("*")):
@@ -80,6 +89,7 @@ def read_tree(root: Path) -> Tree:
         linked = [name for name in linked if not name.startswith("cublas")]
     return Tree(
         words=frozenset(re.findall(r"[A-Za-z_][\w-]*", cmake)),
+        examples=frozenset(_PROGRAM.findall("\n".join(_cmake_files(root / "examples")))),
         renamed_options=dict(_DEPRECATION.findall(cmake)),
         headers=tuple(header for header, always in certain.items() if always),
         optional_headers=tuple(header for header, always in certain.items() if not always),
