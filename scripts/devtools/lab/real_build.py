@@ -9,7 +9,8 @@ from devtools.product import Product, ProductFailed
 NAME = "demo"
 _RECIPE = (
     *("--cpu", "--program", "llama-server", "--program", "llama-fit-params"),
-    *("--program", "ggml-rpc-server", "-D", "GGML_RPC=ON", "-D", "LLAMA_USE_PREBUILT_UI=OFF"),
+    *("--program", "ggml-rpc-server", "--program", "llama-app"),
+    *("-D", "GGML_RPC=ON", "-D", "LLAMA_USE_PREBUILT_UI=OFF"),
 )
 
 
