@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from llamakiln.findings import BadInput
-from llamakiln.fitting.files import downloaded_model
+from llamakiln.llamacpp.files import downloaded_model
 from llamakiln.models import library
 from llamakiln.models.library import add_folder, find_models, index_path, remove_folder
 from llamakiln.models.model import projector_mismatch, read_model

@@ -7,10 +7,14 @@ from hypothesis import strategies as st
 
 from llamakiln.cuda.architectures import parse_architectures
 from llamakiln.findings import Refused
-from llamakiln.store.abilities import architectures_in, architectures_of_tree, knows_architecture
 from llamakiln.store.adopt import adopt
 from llamakiln.store.evidence import with_evidence
 from llamakiln.store.manifest import Manifest, Recipe
+from llamakiln.store.model_support import (
+    architectures_in,
+    architectures_of_tree,
+    knows_architecture,
+)
 from llamakiln.store.verdicts import judge_build, missing_instructions, unserved_gpus
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, compile_c, stored
 from support.machines import described_machine

@@ -16,11 +16,11 @@ from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
-from llamakiln.fitting.files import files_of
 from llamakiln.fitting.holders import machine_for
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, with_workers
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
@@ -37,9 +37,9 @@ from llamakiln.server.router import is_edited
 from llamakiln.server.servers import is_swap
 from llamakiln.server.supervisor.records import FAILED_RESTART_LOG, Server
 from llamakiln.store import builds
-from llamakiln.store.abilities import knows_architecture
 from llamakiln.store.builds import get_build, readable_build
 from llamakiln.store.manifest import PDL_PATCH, Build
+from llamakiln.store.model_support import knows_architecture
 from llamakiln.store.verdicts import GpuVerdict, judge_build, missing_instructions
 from llamakiln.toolbox.text import listed
 

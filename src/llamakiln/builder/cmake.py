@@ -24,6 +24,7 @@ _X86_OPTIONS = {
     "GGML_F16C": {"f16c"},
     "GGML_AVX512": {"avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw"},
 }
+_IKS_KERNELS = "GGML_IQK_FLASH_ATTENTION"
 _ARM_FEATURES = {"asimddp": "+dotprod", "asimdhp": "+fp16", "i8mm": "+i8mm"}
 
 
@@ -48,6 +49,8 @@ def cmake_arguments(recipe: Recipe, tree: Tree) -> tuple[str, ...]:
     wanted |= _cpu_values(recipe.cpu_flags)
     if set(recipe.programs) & set(RPC_WORKERS):
         wanted["GGML_RPC"] = "ON"
+    if tree.words and tree.mentions(_IKS_KERNELS):  # GCC 12 prints 95 MB of false ones about them
+        wanted["GGML_ALL_WARNINGS"] = "OFF"
     if not recipe.compress:
         wanted[COMPRESSION] = "none"
     values |= {name: value for name, value in wanted.items() if tree.mentions(name)}

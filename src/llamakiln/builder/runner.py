@@ -52,6 +52,7 @@ from llamakiln.store.manifest import (
     Recipe,
     Revision,
 )
+from llamakiln.store.model_support import fork_of
 from llamakiln.store.results import mark
 from llamakiln.toolbox.documents import write_document
 from llamakiln.toolbox.processes import raise_if_cancelled, run
@@ -175,7 +176,9 @@ class _Work:
                 write_document(staged / builds.MANIFEST, manifest)
                 into.parent.mkdir(parents=True, exist_ok=True)
                 return Build(path=staged.rename(into), manifest=manifest)
-            name = planned.name if keep_name else builds.free_name(planned.name)
+            fork = fork_of(Build(path=staged, manifest=manifest))
+            usual = f"{fork.prefix}-{planned.name}" if fork else planned.name
+            name = planned.name if keep_name else builds.free_name(usual)
             return builds.publish(staged, manifest.replace(name=name))
 
     def _run(self, argv: Sequence[str], meter: ProgressMeter | None) -> None:

@@ -35,7 +35,7 @@ def runtimes_with(library: str, build: Build) -> list[Download]:
 def libraries_of(build: Build) -> loader.Loaded:
     """None at all where its server cannot be read, which verifying it will say."""
     with contextlib.suppress(KilnError, OSError):
-        return loader.load_program(build.server, loader.split_path(build.library_path()))
+        return loader.load_program(build.binary, loader.split_path(build.library_path()))
     return loader.Loaded()
 
 

@@ -16,6 +16,7 @@ from typing import IO
 
 from llamakiln.builder.git import GitListener, Repository, checked_ref, nobody
 from llamakiln.findings import BadInput, KilnError
+from llamakiln.models.forks import FORKS
 from llamakiln.store.manifest import UPSTREAM, Revision, Source
 from llamakiln.toolbox.files import sha256, user_path
 from llamakiln.toolbox.preferences import load_preferences
@@ -24,6 +25,7 @@ from llamakiln.toolbox.text import GIB, first_line, size
 
 LARGEST_SOURCE = 4 * GIB
 MOST_FILES = 200_000
+NAMED_SOURCES = {"upstream": UPSTREAM} | {fork.name: fork.url for fork in FORKS.values()}
 
 _DAMAGE = (
     tarfile.TarError,
@@ -38,7 +40,7 @@ _DAMAGE = (
     NotADirectoryError,
 )
 
-_KINDS = "Give a git URL, a llama.cpp checkout, or a .tar.gz or .zip of one."
+_KINDS = f"Give {', '.join(NAMED_SOURCES)}, a git URL, a checkout, or a .tar.gz or .zip of one."
 _NEVER_COMPILED = (".gguf", ".safetensors")
 
 
@@ -125,6 +127,8 @@ class Checkout:
 def source_from(typed: str | None = None, ref: str | None = None) -> Source:
     """A source as the user names it. With no name, their setting, or else upstream."""
     location = (typed or "").strip() or load_preferences().source or UPSTREAM
+    if location in NAMED_SOURCES and not os.path.lexists(location):
+        location = NAMED_SOURCES[location]
     source = Source(location=location, ref=checked_ref(ref.strip()) if ref else None)
     if source.is_remote and not os.path.lexists(location):
         return source

@@ -70,6 +70,7 @@ def plan(
         "llamakiln build",
         "llamakiln build --fetch --ref nightly",
         "llamakiln build --source ~/llama.cpp --name mine",
+        "llamakiln build --source ik_llama.cpp",
         "llamakiln build --like current --ref master",
         "llamakiln build --target laptop.json --target server.json",
     )

@@ -50,8 +50,8 @@ def models(
     """List the models in your folders and the Hugging Face, llama.cpp and LM Studio caches."""
     from llamakiln.cli import output
     from llamakiln.models import library
-    from llamakiln.store.abilities import known_to
     from llamakiln.store.builds import CURRENT, build_if_any
+    from llamakiln.store.model_support import known_to
 
     judge = build_if_any(build or CURRENT)
     if add_folder:

@@ -108,7 +108,9 @@ _JUDGE = "Run with LLAMAKILN_URL set: 0 is good, 125 cannot tell, the rest bad."
 _SHARED: dict[str, tuple[Any, Any, Any]] = {
     "source": (
         _Text,
-        option("URL|DIR|ARCHIVE", "Where llama.cpp comes from. Default: upstream."),
+        option(
+            "URL|DIR|ARCHIVE", "Where llama.cpp comes from, or ik_llama.cpp. Default: upstream."
+        ),
         None,
     ),
     "ref": (

@@ -18,6 +18,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.profiles.groups import Servable, profiles_in
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import revision_label
 from llamakiln.toolbox.documents import read_document, write_document
 from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.text import listed
@@ -64,7 +65,7 @@ class Cell(Value):
             profile=name,
             settings=short_hash(*launches, plan.requests, plan.judge),
             build=build.name,
-            source=build.manifest.revision.label,
+            source=revision_label(build),
             toolkit=toolkit.label if toolkit else backend,
             patches=tuple(Path(one.id).name for one in applied if one.state == "applied"),
             driver=machine.driver_version,

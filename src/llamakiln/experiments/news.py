@@ -13,8 +13,8 @@ from llamakiln.builder.lines import LATEST, LINES
 from llamakiln.builder.source import open_repository, source_from
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, note, warning
 from llamakiln.models.model import Model
-from llamakiln.store.abilities import ARCHITECTURE_FILES, architectures_in, knows_architecture
 from llamakiln.store.manifest import Build, Revision, Source
+from llamakiln.store.model_support import ARCHITECTURE_FILES, architectures_in, knows_architecture
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.preferences import Line
 from llamakiln.toolbox.text import counted

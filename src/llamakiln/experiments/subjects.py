@@ -8,7 +8,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.git import Repository
 from llamakiln.experiments.experiment import ExperimentListener
 from llamakiln.findings import BadInput, KilnError, Refused, errors_in, warning
-from llamakiln.fitting.files import downloaded_model
+from llamakiln.llamacpp.files import downloaded_model
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.groups import LoadedGroup, Servable, is_group, load_servable, profiles_in

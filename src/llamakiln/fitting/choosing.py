@@ -172,7 +172,7 @@ class Fitting:
         if "gpus" not in kept:
             profile = profile.changed(gpus=_candidate_gpus(self._machine, self._build))
             profile = profile.changed(pin_gpus=not profile.gpus)
-        if not rules_of(self._build).fits_itself and not profile.value("flash_attention"):
+        if not rules_of(self._build).full_when_unset and not profile.value("flash_attention"):
             profile = profile.changed(flash_attention="on")
         if "cpu_moe_layers" not in kept:  # one use of it, in the place where the choice will stand
             profile = profile.without(spills_in(profile)).changed(cpu_moe_layers=0)

@@ -187,14 +187,14 @@ def _command(program: Path, workload: Workload) -> list[str]:
 def corrected(workload: Workload) -> Workload:
     """With what this model's earlier launches have taught."""
     earlier, load = measurements_of(workload), workload.load
-    corrections = corrections_from(earlier, covered=load.shape.covered)
+    corrections = corrections_from(earlier, covered=load.is_covered)
     return workload.holding(replace(load, corrections=corrections))
 
 
 def best_estimate(workload: Workload, *, probe: bool) -> Estimate:
     load = workload.load
     launch = same_launch(workload, measurements_of(workload))
-    if not launch and (load.shape.covered or not probe):
+    if not launch and (load.is_covered or not probe):
         return workload.estimate()
     unscaled = replace(load, corrections=Corrections(reserves=load.corrections.reserves))
     whole, alone = workload.holding(unscaled).estimate(), workload.estimate_alone()
@@ -217,7 +217,7 @@ def best_estimate(workload: Workload, *, probe: bool) -> Estimate:
 
 
 def _with_main_model_known(workload: Workload, outcome: Estimate) -> Estimate:
-    known = replace(workload.load, shape=replace(workload.load.shape, covered=True))
+    known = replace(workload.load, shape=replace(workload.load.shape, covered=True), unchecked="")
     doubts = doubts_about(known)
     return outcome.replace(exact=not doubts, remarks=(*doubts, *workload.remarks))
 

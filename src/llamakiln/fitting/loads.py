@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamakiln.findings import BadInput, KilnError
-from llamakiln.fitting.files import ModelFiles
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import ModelFiles
 from llamakiln.llamacpp.patterns import common_form
 from llamakiln.llamacpp.settings import Argument, Settings
 from llamakiln.models.memory import Draft, Load, Projector
@@ -33,6 +33,8 @@ _UNMODELLED = (
     options.DRAFT_OVERRIDE,
     options.DRAFT_REPOSITORY,
 )
+_UNMODELLED_IN_FORKS = (options.OWN_FIT, options.SWA_COMPRESS, *options.CACHE_TYPES_BY_LAYER)
+_USUAL_LATENT_MODE = 3
 
 
 def load_of(
@@ -58,7 +60,16 @@ def load_of(
         doubts.append("The draft model cannot be read, so it is not counted.")
     elif draft_shape or setup.mtp:
         draft = _draft(settings, setup, draft_shape, speculation)
-    return Load(shape, setup, projector, draft, doubts=tuple(doubts))
+    unchecked = _why_unchecked(shape, rules, devices)
+    return Load(shape, setup, projector, draft, doubts=tuple(doubts), unchecked=unchecked)
+
+
+def _why_unchecked(shape: Shape, rules: Rules, devices: tuple[Device, ...]) -> str:
+    if rules.checked_on is None or not shape.covered:
+        return ""
+    if shape.architecture not in rules.checked_on:
+        return f"The memory rules for {shape.architecture} have not been checked on this fork."
+    return "How this fork divides a model between devices has not been checked." if devices else ""
 
 
 def _speculation(settings: Settings, draft: Shape | None) -> str:
@@ -84,7 +95,7 @@ def _setup(settings: Settings, shape: Shape, rules: Rules, speculation: str) -> 
         message = f"llama.cpp serves at most {MAX_SLOTS} slots, not {parallel:,}."
         raise BadInput("flag-invalid", message, "Use fewer slots.")
     values = _cache_type(settings[options.CACHE_TYPE_V])
-    automatic = rules.fits_itself or CACHE_TYPES[values].quantised
+    automatic = rules.full_when_unset or CACHE_TYPES[values].quantised
     attention = settings[options.FLASH_ATTENTION]
     batch = settings[options.BATCH] or options.BATCH.default or 0
     overrides, experts = _overrides(settings, len(shape.layers))
@@ -106,7 +117,7 @@ def _setup(settings: Settings, shape: Shape, rules: Rules, speculation: str) -> 
         flash_attention=attention == "on" or (attention != "off" and automatic),
         ubatch=min(batch, settings.or_default(options.UBATCH) or batch),
         batch=batch,
-        swa_full=bool(settings[options.SWA_FULL]),
+        swa_full=bool(settings[options.SWA_FULL]) or not rules.windows,
         kv_offload=settings.or_default(options.KV_OFFLOAD),
         op_offload=settings.or_default(options.OP_OFFLOAD),
         mtp=_MTP in speculation and shape.mtp_layers > 0,
@@ -120,12 +131,12 @@ def _context(settings: Settings, parallel: int, rules: Rules) -> int | None:
         return given
     if per_slot := settings[options.KV_PER_SLOT]:
         return per_slot * parallel
-    return None if rules.fits_itself else _OLD_DEFAULT_CONTEXT
+    return None if rules.full_when_unset else _OLD_DEFAULT_CONTEXT
 
 
 def _layers(given: int | str | None, rules: Rules) -> int | None:
     """None is all of them."""
-    if given is None and not rules.fits_itself:
+    if given is None and not rules.full_when_unset:
         return 0
     return given if isinstance(given, int) and given >= 0 else None
 
@@ -232,6 +243,11 @@ def _doubts(
     unmodelled = [one.flag for one in settings.in_order if one.option in _UNMODELLED]
     if settings.split_mode not in ("layer", "none") and len(devices) > 1:
         unmodelled.append(f"{options.SPLIT_MODE.flag} {settings.split_mode}")
+    if setup.rules.checked_on is not None:
+        is_its_own = (one for one in settings.in_order if one.option in _UNMODELLED_IN_FORKS)
+        unmodelled += (one.flag for one in is_its_own if one.text != "off")
+        if settings[options.LATENT_ATTENTION] not in (None, _USUAL_LATENT_MODE):
+            unmodelled.append(options.LATENT_ATTENTION.flag)
     if has_draft and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
     has_own_file = any(kind in settings.speculation for kind in _ROLLING_BACK if kind != _MTP)

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llamakiln.findings import Finding, Fix, KilnError, error, warning
-from llamakiln.fitting.files import files_of
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.patterns import common_form
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.models.placement import Device

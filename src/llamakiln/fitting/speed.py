@@ -45,9 +45,8 @@ class _Timings(Value):
 
 def why_no_forecast(workload: Workload) -> str:
     settings, load, devices = workload.settings, workload.load, workload.hardware.devices
-    speculation = {kind for text in settings.texts(options.SPECULATION) for kind in text.split(",")}
     drafts = options.DRAFT_MODEL in settings or options.DRAFT_REPOSITORY in settings
-    if drafts or speculation - {"none"}:
+    if drafts or set(settings.speculation.split(",")) - {"", "none"}:
         return "What speculation gains or loses depends on the text."
     if any(not device.specs for device in devices):
         return "An RPC worker does not tell its speed, nor its network's."

@@ -10,10 +10,11 @@ from typing import Self
 
 from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import Finding, Fix, error, note, warning
-from llamakiln.fitting.files import files_of
 from llamakiln.fitting.loads import load_of
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.settings import Settings
+from llamakiln.llamacpp.translation import with_cache_types_of
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import Order, order_assumed, visible_to
 from llamakiln.machine.read_rate import read_rate
@@ -25,7 +26,7 @@ from llamakiln.models.own_fit import OwnFit, as_llama_cpp_fits
 from llamakiln.models.placement import Cpu, Device, Hardware
 from llamakiln.models.reports import worker_buffer
 from llamakiln.models.search import Choice
-from llamakiln.store.abilities import rules_of
+from llamakiln.store.abilities import flags_of, rules_of
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import MIB, counted, listed, size
@@ -192,7 +193,7 @@ class Workload:
     def _prompt_cache_remarks(self, outcome: Estimate) -> list[Finding]:
         """It starts empty and grows with use, so it never stops a launch."""
         option, left = options.PROMPT_CACHE, (outcome.host.free or 0) - outcome.host.total
-        has_one = self.load.setup.rules.fits_itself and not self.load.shape.encoder
+        has_one = self.load.setup.rules.keeps_prompts and not self.load.shape.encoder
         mib = self.settings.or_default(option)
         if not has_one or left < 0 or 0 <= mib * MIB <= left:
             return []
@@ -253,5 +254,6 @@ class Workload:
 def workload_of(settings: Settings, machine: Machine, build: Build | None) -> Workload:
     files = files_of(settings)
     hardware, remarks = hardware_of(settings, machine, build)
-    load = load_of(settings, files, hardware.devices, rules_of(build))
+    typed = with_cache_types_of(flags_of(build), settings) if build else settings
+    load = load_of(typed, files, hardware.devices, rules_of(build))
     return Workload(settings, build, files.model, load, hardware, tuple(remarks), machine.from_file)

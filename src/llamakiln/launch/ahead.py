@@ -1,17 +1,17 @@
 """What the hub is asked about a profile's repository, ahead of a fit or a launch."""
 
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, note
-from llamakiln.fitting.files import (
+from llamakiln.hub.headers import kept_header, read_headers
+from llamakiln.hub.listing import MAIN, Files, Listing, Quant, kept_listing
+from llamakiln.hub.repositories import connect, look_up
+from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import (
     downloaded_model,
     environment_of,
     picked_from,
     repository_of,
     tag_in,
 )
-from llamakiln.hub.headers import kept_header, read_headers
-from llamakiln.hub.listing import MAIN, Files, Listing, Quant, kept_listing
-from llamakiln.hub.repositories import connect, look_up
-from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument, Settings
 from llamakiln.models.repository import is_repository
 from llamakiln.profiles.profile import Profile

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llamakiln import diagnose
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
-from llamakiln.fitting.files import downloaded_model, environment_of, files_of
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.overrides import check_overrides
 from llamakiln.fitting.workload import gpus_used, hardware_of, with_workers, worker_fault
@@ -15,8 +15,9 @@ from llamakiln.launch import gpu_checks
 from llamakiln.launch.editing import check_exposure, check_group_exposure, check_overridden
 from llamakiln.launch.feature_checks import check_features
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import downloaded_model, environment_of, files_of
 from llamakiln.llamacpp.help import Flags
-from llamakiln.llamacpp.settings import Settings
+from llamakiln.llamacpp.settings import Settings, arguments_in, as_written
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.model import Model, projector_mismatch, read_model
@@ -26,7 +27,8 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import key_files_of, read_keys, read_secret_env
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch, stray_variables
-from llamakiln.store.abilities import flags_of, knows_architecture
+from llamakiln.store.abilities import ask, flags_of
+from llamakiln.store.choosing import why_unloadable
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed, size
 
@@ -49,7 +51,7 @@ def check_files(settings: Settings, build: Build) -> Files:
     if model and projector and (mismatch := projector_mismatch(model, projector)):
         files.findings.append(mismatch)
     files.models = [one for one in (model, draft) if one]
-    files.findings += [problem for one in files.models if (problem := _unloadable(one, build))]
+    files.findings += [problem for one in files.models if (problem := why_unloadable(one, build))]
     files.findings += _other_files(settings)
     to_download = [one for one in files.findings if one.cause == "model-not-downloaded"]
     # Through a mirror that speaks plain HTTP, any build can download.
@@ -124,18 +126,16 @@ def _check_secret_files(launch: Launch, profile: Profile) -> Iterator[Finding]:
             yield warning("key-exposed", f"Other users can read {path}.", f"Run: chmod 600 {path}")
 
 
-def _unloadable(model: Model, build: Build) -> Finding | None:
-    if model.is_projector:
-        message = f"{model.path} is a projector, not a model."
-        return error("model-file-bad", message, "Name it in mmproj, and its model in model.")
-    if knows_architecture(build, model.architecture) is False:
-        return error(
-            "model-arch-unknown",
-            f"Build {build.name} does not know {model.architecture}, "
-            f"the architecture of {model.stem}.",
-            Fix.by("upgrade", "Make a newer build.", model=model.path),
-        )
-    return None
+def check_parser(launch: Launch, build: Build) -> list[Finding]:
+    """A help that was written by hand does not tell every value, so the program has the last word."""
+    if not flags_of(build).by_hand or errors_in(launch.findings):
+        return []
+    # It opens files and contacts workers as it reads its arguments. Those have their own checks.
+    ours = (one for one in arguments_in(launch.argv) if one.option and not one.option.is_path)
+    words = as_written(one for one in ours if one.option is not options.RPC)
+    said = "\n".join(ask(build, (*words, options.VERSION.flag)).stderr.splitlines()[:3])
+    causes = (one for one in diagnose.explain_text(said) if one.cause == "flag-invalid")
+    return [one.replace(line=None) for one in causes]
 
 
 def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:
@@ -193,9 +193,11 @@ def _check_serving(
     settings, flags, probe = profile.settings, flags_of(build), not machine.from_file
     files = check_files(settings, build)
     on_gpus = bool(gpus_used(settings, machine, build))
+    said = {one.cause for one in launch.findings} & {"model-not-downloaded"}
     findings = [
-        *files.findings,
+        *(one.about(launch.profile) for one in files.findings if one.cause not in said),
         *launch.findings,
+        *check_parser(launch, build),
         *gpu_checks.check_kernels(settings, build, flags, on_gpus=on_gpus),
         *check_other_settings(profile, flags),
     ]

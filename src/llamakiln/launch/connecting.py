@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from llamakiln.findings import BadInput, Fix, KilnError, Refused
 from llamakiln.llamacpp import options
+from llamakiln.models.setup import AUGUST_2025
 from llamakiln.profiles.groups import load_servable
 from llamakiln.server import servers
 from llamakiln.server.launch import Launch
@@ -69,7 +70,7 @@ def connection_to(server: Server, member: str | None = None) -> Connection:
     openai = {"BASE_URL": f"{server.url}/v1", "MODEL": model}
     anthropic = {"BASE_URL": server.url, "MODEL": model}
     # That API came shortly before llama.cpp's own fit, and the help does not mention it.
-    has_messages = rules_of(build).fits_itself and not embedding[model]
+    has_messages = rules_of(build) != AUGUST_2025 and not embedding[model]
     return Connection(
         name=server.profile,
         web_ui=f"{server.url}/" if has_page else None,

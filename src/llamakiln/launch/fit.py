@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, error
 from llamakiln.fitting.choosing import Fit, Fitting, Kept, given_settings
-from llamakiln.fitting.files import downloaded_model, files_of
 from llamakiln.fitting.holders import machine_alone, machine_to_fit, other_programs
 from llamakiln.fitting.memory import last_measured
 from llamakiln.fitting.overrides import check_overrides
@@ -13,6 +12,7 @@ from llamakiln.fitting.workload import gpus_seen, hardware_of, usable_gpus, with
 from llamakiln.hub.listing import names_a_repository
 from llamakiln.launch.ahead import profile_for, read_ahead
 from llamakiln.launch.speed_checks import check_speed
+from llamakiln.llamacpp.files import downloaded_model, files_of
 from llamakiln.llamacpp.settings import as_written
 from llamakiln.llamacpp.translation import for_the_newest
 from llamakiln.llamacpp.values import number_from

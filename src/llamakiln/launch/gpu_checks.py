@@ -12,14 +12,17 @@ from llamakiln.fitting.workload import gpus_seen, gpus_used
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Settings
+from llamakiln.llamacpp.translation import with_cache_types_of
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import selected
+from llamakiln.models.forks import IK
 from llamakiln.models.model import Model
 from llamakiln.models.tensor_types import UNQUANTISED_CACHE_TYPES
 from llamakiln.server.launch import Launch, process_environment
-from llamakiln.store.abilities import flags_of
+from llamakiln.store.abilities import rules_of
 from llamakiln.store.cmake_cache import is_on
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import fork_of, lacking_types
 from llamakiln.store.verdicts import judge_build
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import counted, listed
@@ -27,6 +30,10 @@ from llamakiln.toolbox.text import counted, listed
 _DEVICE_SECONDS = 30
 
 _USUAL_PAIRS = ("f16-f16", "bf16-bf16", "q8_0-q8_0", "q4_0-q4_0", "f8_e4m3-f8_e4m3")
+_IKS_PAIRS = (
+    *("f16-f16", "q8_0-q8_0", "q4_0-q4_0", "q8_0-q6_0", "q6_0-q5_0"),
+    *("q8_0-iq4_nl", "iq4_nl-iq4_nl"),
+)
 _MATCHING = "Use q8_0 or q4_0 for both K and V"
 
 
@@ -88,8 +95,7 @@ def _absent_devices(settings: Settings, count: int) -> list[Finding]:
 
 
 def _left_on_cpu(name: str, settings: Settings, build: Build) -> list[Finding]:
-    flag = flags_of(build).of(options.GPU_LAYERS)
-    if options.GPU_LAYERS in settings or flag is None or "auto" in flag.description:
+    if options.GPU_LAYERS in settings or rules_of(build).full_when_unset:
         return []
     message = f"Unless told otherwise, build {build.name} keeps every layer on the CPU."
     fix = Fix.by("edit-profile", "Put all its layers on the cards.", name, gpu_layers="all")
@@ -130,12 +136,17 @@ def check_miscompiles(build: Build, cards: Sequence[Gpu], models: Sequence[Model
 def check_kernels(
     settings: Settings, build: Build, flags: Flags, *, on_gpus: bool
 ) -> list[Finding]:
+    settings = with_cache_types_of(flags, settings)
     keys = settings.or_default(options.CACHE_TYPE_K)
     values = settings.or_default(options.CACHE_TYPE_V)
     attention, findings = settings[options.FLASH_ATTENTION], []
     if values not in UNQUANTISED_CACHE_TYPES and attention == "off":
         message = f"A {values} V cache needs flash attention, which this profile turns off."
         findings.append(error("kv-type-unsupported", message, "Turn it on, or use f16 for V."))
+    # A help that lists the cache types has been held against them already.
+    if flags.by_hand and (lacking := lacking_types(build, (keys, values))):
+        message = f"Build {build.name} has no cache type {lacking[0]}."
+        findings.append(error("kv-type-unsupported", message, f"{_MATCHING}."))
     if not on_gpus:
         return findings
     split = flags.of(options.SPLIT_MODE)
@@ -147,7 +158,9 @@ def check_kernels(
     early = switch is not None and switch.arity == 0
     unasked = early and attention != "on" and values in UNQUANTISED_CACHE_TYPES
     if attention != "off" and not unasked:
-        findings += _attention_kernels(f"{keys}-{values}", build, fatal=early)
+        pair = f"{keys}-{values}"
+        is_compiled = fork_of(build) is IK and pair in _IKS_PAIRS
+        findings += [] if is_compiled else _attention_kernels(pair, build, fatal=early)
     return findings
 
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from llamakiln.findings import BadInput, Finding, Fix, note
 from llamakiln.fitting.choosing import Fitting, Kept, given_settings
-from llamakiln.fitting.files import files_of
 from llamakiln.fitting.holders import machine_to_fit, other_programs
 from llamakiln.fitting.together import said_of
 from llamakiln.launch.ahead import try_reading_ahead
+from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.presets import behind_a_router
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import with_projector

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from llamakiln.findings import Finding, KilnError, note, worst_first
 from llamakiln.fitting.evidence import Measurement
-from llamakiln.fitting.files import files_of
 from llamakiln.fitting.holders import machine_for, without
 from llamakiln.fitting.memory import (
     Preset,
@@ -21,6 +20,7 @@ from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.checking import check_launch
 from llamakiln.launch.speed_checks import check_speed
 from llamakiln.launch.swap import InTheWay
+from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.machine.model import Machine
 from llamakiln.models.estimate import Estimate

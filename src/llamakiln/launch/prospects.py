@@ -13,8 +13,8 @@ from llamakiln.models.model import Model, read_model, whole_header, whole_number
 from llamakiln.models.tensor_types import TYPE_NAMES
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import get_starter
-from llamakiln.store.abilities import knows_architecture
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import knows_architecture
 
 _POOLS_EMBEDDINGS = (1, 2, 3)  # llama.cpp's numbers for mean, first and last
 

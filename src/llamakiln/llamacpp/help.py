@@ -6,20 +6,27 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from llamakiln.findings import Finding, Fix, error
+from llamakiln.findings import Finding, Fix, error, warning
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument
 from llamakiln.llamacpp.values import NO, YES
+from llamakiln.models.forks import building
 from llamakiln.toolbox.text import MIB, counted, listed, plain, suggestion
 from llamakiln.values import Value
 
 _LONGEST_HELP = 1 * MIB
 _LONGEST_LINE = 2000
 _HEAD = re.compile(r"(--?[A-Za-z][\w.-]*(?:, +--?[A-Za-z][\w.-]*)*)( .*)?")
+_NAME = r"--?[A-Za-z][\w.-]*(?:\(s\))?"
+_INDENTED_HEAD = re.compile(rf" {{2,12}}((?:{_NAME}(?: [A-Z]+)?, +)*{_NAME})( .*)?")
 _BRACKETED = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\{[^{}]*\}")
-_CHOICE_HINT = re.compile(r"\{([\w,-]+)\}|\[([\w-]+(?:\|[\w-]+)+)\]")
+_CHOICE_HINT = re.compile(r"\{([\w,-]+)\}|[(\[]([\w-]+(?:\|[\w-]+)+)[)\]]")
 _ALLOWED = re.compile(r"allowed values: (\w+(?:, \w+)*)")
+
+_PROBES = ("--llamakiln-0", "--llamakiln-1", "--llamakiln-2")
+_UNKNOWN = re.compile(r"unknown argument: (\S+)")
+_DISABLED = re.compile(r"is disabled; (.*)")
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|0x[0-9a-f]+|-?inf", re.IGNORECASE)
 
@@ -50,6 +57,10 @@ class Flags(Value):
     format: int = 1
     flags: tuple[Flag, ...] = ()
     """Empty where the help is in a layout that we cannot read."""
+    by_hand: bool = False
+    """Written apart from the parser, as in forks from 2024. It leaves out flags and values."""
+    probed: tuple[str, ...] = ()
+    """The flags that the program itself has been asked about since."""
 
     @cached_property
     def by_name(self) -> dict[str, Flag]:
@@ -66,27 +77,59 @@ class Flags(Value):
         """The option under whichever spelling this build accepts."""
         return next((self.by_name[name] for name in option.on_flags if self.accepts(name)), None)
 
+    def is_in_doubt(self, name: str) -> bool:
+        flag = self.get(name)
+        return self.by_hand and name not in self.probed and not (flag and flag.hint)
+
+    def after_probe(self, name: str, said: str) -> "Flags":
+        """With what the program printed when it was given `probe_for(name)`."""
+        listed, unknown = self.get(name) or Flag(names=(name,)), _UNKNOWN.search(said)
+        found = [listed.replace(names=(name,), hint="VALUE")]  # it balked at the first as a value
+        if disabled := _DISABLED.search(said):
+            advice = disabled[1].replace(_PROBES[0], "N")
+            found = [Flag(names=(name,), description=f"It has been removed. {advice}")]
+        elif unknown and unknown[1] in _PROBES:
+            found = [found[0].replace(hint=" ".join(["VALUE"] * _PROBES.index(unknown[1])))]
+        elif unknown:
+            found = []
+        return self.replace(flags=(*self.flags, *found), probed=(*self.probed, name))
+
+
+def probe_for(name: str) -> tuple[str, ...]:
+    """Arguments that cannot start a server. The first that it calls unknown tells the arity."""
+    return name, *_PROBES, options.VERSION.flag
+
 
 def parse_help(text: str) -> Flags:
-    """Options start in the first column, and their descriptions go on in indented lines."""
+    lines = [line[:_LONGEST_LINE].rstrip() for line in plain(text[:_LONGEST_HELP]).splitlines()]
+    if flags := _flags_in(lines, _HEAD):
+        return Flags(flags=flags)
+    # Other programs' options follow the server's, and may repeat a name.
+    flags = _flags_in(lines, _INDENTED_HEAD)[::-1]
+    return Flags(flags=flags, by_hand=bool(flags))
+
+
+def _flags_in(lines: Sequence[str], opening: re.Pattern[str]) -> tuple[Flag, ...]:
+    """Each option opens a line, and its description goes on in the indented lines below."""
     entries: list[tuple[list[str], str, list[str]]] = []
-    for line in plain(text[:_LONGEST_HELP]).splitlines():
-        line = line[:_LONGEST_LINE].rstrip()
-        if head := _HEAD.fullmatch(line):
+    for line in lines:
+        if head := opening.fullmatch(line):
             hint, _, description = (head[2] or "").partition("  ")
-            entries.append((head[1].replace(",", " ").split(), hint.strip(), description.split()))
+            names = re.findall(r"(?<!\S)-[\w.-]+", re.sub(r"(\S+)\(s\)", r"\1 \1s", head[1]))
+            entries.append((names, hint.strip(), description.split()))
         elif entries and line.startswith(" "):
             entries[-1][2].extend(line.split())
-    flags = [
+    return tuple(
         Flag(names=tuple(names), hint=hint, description=" ".join(words))
         for names, hint, words in entries
-    ]
-    return Flags(flags=tuple(flags))
+    )
 
 
 def check_flags(arguments: Sequence[Argument], flags: Flags, build: str) -> list[Finding]:
     if not flags.flags:
-        return []
+        message = f"The flags of build {build} could not be read, so none is checked or translated."
+        fix = "If it does not start, compare the command with its own help."
+        return [warning("flags-unread", message, fix)]
     return [problem for argument in arguments if (problem := _problem(argument, flags, build))]
 
 
@@ -120,6 +163,8 @@ def _problem(argument: Argument, flags: Flags, build: str) -> Finding | None:
 def _nearest(argument: Argument, flags: Flags) -> Fix | str:
     if argument.option is options.RPC:
         return Fix.by("build", "Make a build with RPC.", define="GGML_RPC=ON")
+    if argument.option and (fork := argument.option.fork):
+        return building(fork).after(f"It is a flag of {fork.name}. Remove it from args.")
     names = {name.lstrip("-"): name for name in flags.by_name if flags.accepts(name)}
     near = difflib.get_close_matches(argument.flag.lstrip("-").lower(), names, n=1, cutoff=0.7)
     otherwise = "remove it from args, or choose a build that has it."
@@ -135,7 +180,8 @@ def _wrong_value(argument: Argument, flag: Flag, build: str) -> Finding | None:
             suggestion(argument.value, flag.choices) or f"Use {listed(flag.choices, 'or')}.",
         )
     word = f"'{argument.value}'" in flag.description  # as in: an exact number, 'auto', or 'all'
-    if flag.hint == "N" and not word and not _NUMBER.fullmatch(argument.value):
+    numbers = argument.value.split(",") if "comma" in flag.description else [argument.value]
+    if flag.hint == "N" and not word and not all(map(_NUMBER.fullmatch, numbers)):
         message = f"{argument.flag} needs a number, not {argument.value!r}."
         return error("flag-invalid", message, "Write it in digits alone.")
     return None

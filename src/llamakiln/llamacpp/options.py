@@ -8,11 +8,12 @@ import difflib
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from llamakiln.llamacpp import values
 from llamakiln.llamacpp.values import cache_type, layers, number_from, switch, text
+from llamakiln.models.forks import IK, Fork
 
 T = TypeVar("T")
 
@@ -52,6 +53,10 @@ class Option(Generic[T]):
     """Its value may start with a dash."""
     is_private: bool = False
     """A report leaves its value out."""
+    fork: Fork | None = None
+    """The one that has it, where upstream does not."""
+    only_tunes: bool = False
+    """It bears on speed or memory alone, so a build that lacks it can run without it."""
 
     @cached_property
     def on_flags(self) -> tuple[str, ...]:
@@ -110,8 +115,8 @@ TENSOR_SPLIT = Option(
     "-ts --tensor-split", values.shares, "TENSOR_SPLIT", key="tensor_split", label="Split",
     help="Each device's share of the layers, such as 3,2.")
 FLASH_ATTENTION = Option(
-    "-fa --flash-attn", values.on_off_or_auto, "FLASH_ATTN", key="flash_attention",
-    label="Flash attn", steps=("off", None, "on"),
+    "-fa --flash-attn", values.on_off_or_auto, "FLASH_ATTN", off="-no-fa --no-flash-attn",
+    key="flash_attention", label="Flash attn", steps=("off", None, "on"),
     help="on, off or auto. A quantised V cache needs it.")
 CACHE_TYPE_K = Option(
     "-ctk --cache-type-k", cache_type, "CACHE_TYPE_K", key="cache_type_k", label="Cache",
@@ -170,11 +175,11 @@ SPLIT_MODE = Option("--split-mode -sm", text, "SPLIT_MODE")
 MAIN_GPU = Option("-mg --main-gpu", _count, "MAIN_GPU")
 OWN_FIT = Option("-fit --fit", values.on_off_or_auto, "FIT", needless="off")
 OWN_FIT_MARGINS: Option[tuple[float, ...]] = Option(
-    "--fit-target -fitt", values.shares, "FIT_TARGET", default=(1024,))
+    "--fit-target -fitt --fit-margin", values.shares, "FIT_TARGET", default=(1024,))
 OWN_FIT_CONTEXT = Option("--fit-ctx -fitc", _count, "FIT_CTX", default=4096)
 OP_OFFLOAD = Option("--op-offload", switch, off="--no-op-offload", default=True, needless="on")
 MOE_CACHE = Option("--moe-cache-mib", _count, "MOE_CACHE_MIB")
-METADATA_OVERRIDE = Option("--override-kv", text, adds_up=True)
+METADATA_OVERRIDE = Option("--override-kv -okv", text, adds_up=True)
 
 # The cache.
 KV_UNIFIED = Option(
@@ -183,7 +188,8 @@ KV_PER_SLOT = Option("--kv-unified-per-slot", _count, "KV_UNIFIED_PER_SLOT")
 KV_OFFLOAD = Option(
     "-kvo --kv-offload", switch, "KV_OFFLOAD", off="-nkvo --no-kv-offload", default=True,
     needless="on")
-SWA_FULL = Option("--swa-full", switch, "SWA_FULL")
+CONTEXT_SHIFT = Option("--context-shift", switch, off="--no-context-shift", needless="on")
+SWA_FULL = Option("--swa-full", switch, "SWA_FULL", needless="on")
 PROMPT_CACHE = Option("--cache-ram -cram", _count_or_auto, "CACHE_RAM", default=8192, needless="0")
 
 # Loading.
@@ -205,6 +211,7 @@ PROJECTOR_DEVICE = Option("-mmdev --mmproj-device", text)
 SPECULATION = Option("--spec-type", text, "SPEC_TYPE", adds_up=True, needless="none")
 DRAFT_MOST = Option("--spec-draft-n-max --draft-max --draft --draft-n", _count, default=3)
 DRAFT_FEWEST = Option("--spec-draft-n-min --draft-min --draft-n-min", _count)
+DRAFT_CONFIDENCE = Option("--draft-p-min --spec-draft-p-min", text)
 DRAFT_LAYERS = Option("-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", layers)
 DRAFT_DEVICES = Option("--device-draft -devd --spec-draft-device", text)
 DRAFT_CACHE_TYPE_K = Option("--cache-type-k-draft -ctkd --spec-draft-type-k", cache_type)
@@ -223,21 +230,63 @@ CONNECT_CODE = Option("--connect-code", text, is_private=True)
 EMBEDDINGS = Option("--embedding --embeddings", switch, "EMBEDDINGS")
 API_PREFIX = Option("--api-prefix", text, "API_PREFIX")
 PROJECTOR_URL = Option("--mmproj-url -mmu", text)
-WEB_UI = Option("--webui --ui", switch, off="--no-webui --no-ui", needless="on")
+WEB_UI = Option("--webui --ui", values.switch_or_name, off="--no-webui --no-ui", needless="on")
 WEB_UI_CONFIG = Option("--webui-config --ui-config", text)
 WEB_UI_CONFIG_FILE = Option("--webui-config-file --ui-config-file", text)
 SSL_KEY_FILE = Option("--ssl-key-file", text, "SSL_KEY_FILE", is_path=True)
 SSL_CERT_FILE = Option("--ssl-cert-file", text, is_path=True)
 METRICS = Option("--metrics", switch, "ENDPOINT_METRICS")
-SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots")
+SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots", needless="on")
 SLEEP_SECONDS = Option("--sleep-idle-seconds", _count_or_auto, "SLEEP_IDLE_SECONDS")
 LOG_FILE = Option("--log-file", text, "LOG_FILE")
+LOG_OFF = Option("--log-disable", switch)
 LOG_COLOURS = Option("--log-colors", values.on_off_or_auto)
 JINJA = Option("--jinja", switch, off="--no-jinja", needless="off")
 PROMPT = Option("-p --prompt", text, is_private=True)
 SYSTEM_PROMPT = Option("-sys --system-prompt", text, is_private=True)
 CPU_MASK = Option("--cpu-mask -C", text)
 DEFRAG_THRESHOLD = Option("-dt --defrag-thold", text)
+
+# Those of ik_llama.cpp.
+_ik: Callable[..., Option[Any]] = partial(Option, fork=IK)
+_ik_tuning = partial(_ik, only_tunes=True)
+LATENT_ATTENTION = _ik_tuning("-mla --mla-use", _count)
+SWA_COMPRESS = _ik_tuning("--swa-compress", switch)
+CACHE_TYPES_BY_LAYER = (
+    _ik("-ctk-first --cache-type-k-first", text), _ik("-ctk-last --cache-type-k-last", text),
+    _ik("-ctv-first --cache-type-v-first", text), _ik("-ctv-last --cache-type-v-last", text))
+_IKS_OTHERS = (
+    _ik_tuning("-amb --attention-max-batch", _count),
+    _ik_tuning("-rtr --run-time-repack", switch),
+    _ik_tuning("-fmoe --fused-moe", switch, off="-no-fmoe --no-fused-moe"),
+    _ik_tuning("-no-fug --no-fused-up-gate", switch),
+    _ik_tuning("-no-mmad --no-fused-mul-multiadd", switch),
+    _ik_tuning("-gr --graph-reuse", switch, off="-no-gr --no-graph-reuse"),
+    _ik_tuning("-ooae --offload-only-active-experts", switch,
+               off="-no-ooae --no-offload-only-active-experts"),
+    _ik_tuning("-op --offload-policy", text),
+    _ik_tuning("-ger --grouped-expert-routing", switch),
+    _ik_tuning("-mqkv --merge-qkv", switch),
+    _ik_tuning("-muge --merge-up-gate-experts", switch),
+    _ik_tuning("-khad --k-cache-hadamard", switch),
+    _ik_tuning("-vhad --v-cache-hadamard", switch),
+    _ik_tuning("-smgs --split-mode-graph-scheduling", switch),
+    _ik_tuning("-sas --scheduler-async", switch),
+    _ik_tuning("-smf16 --split-mode-f16", switch, off="-smf32 --split-mode-f32"),
+    _ik_tuning("-grt --graph-reduce-type", text),
+    _ik_tuning("--max-gpu", _count),
+    _ik_tuning("-cuda --cuda-params", text),
+    _ik_tuning("-mea --max-extra-alloc", _count),
+    _ik_tuning("-wgt --worst-graph-tokens", _count),
+    _ik_tuning("-thp --transparent-huge-pages", switch),
+    _ik_tuning("-wb --warmup-batch", switch),
+    _ik_tuning("--defer-experts", switch),
+    _ik_tuning("--prefetch-experts", switch),
+    _ik_tuning("--spec-autotune", switch),
+    _ik("-ser --smart-expert-reduction", text),
+    _ik("-dsa --dsa", switch),
+    _ik("-ictk --indexer-cache-type-k", text),
+)
 
 # Questions, which a program answers instead of serving.
 HELP = Option("--help -h", switch)
@@ -252,17 +301,15 @@ QUESTIONS = (
 _OTHERS: tuple[Option[Any], ...] = (
     Option("--control-vector", text, adds_up=True, is_path=True),
     Option("--ctx-size-draft -cd", _count),
-    Option("--draft-p-min --spec-draft-p-min", text),
     Option("--threads-draft --spec-draft-threads", text),
     Option("--threads-batch-draft --spec-draft-threads-batch", text),
     Option("--cpu-moe-draft --spec-draft-cpu-moe", switch),
     Option("--n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", text),
-    Option("--swa-checkpoints --ctx-checkpoints -ctxcp", text),
+    Option("--swa-checkpoints --ctx-checkpoints -ctxcp -ctx-ckpt", text),
     Option("--webui-mcp-proxy --ui-mcp-proxy", switch),
     Option("--temp --temperature", text),
     Option("--typical --typical-p", text),
     Option("--warmup", switch, off="--no-warmup", needless="on"),
-    Option("--context-shift", switch, off="--no-context-shift", needless="on"),
     Option("--perf", switch, off="--no-perf", needless="on"),
     Option("--cache-prompt", switch, off="--no-cache-prompt", needless="on"),
     Option("--prefill-assistant", switch, off="--no-prefill-assistant", needless="on"),
@@ -285,7 +332,8 @@ _OTHERS: tuple[Option[Any], ...] = (
 # fmt: on
 
 _NAMED = [row for row in globals().values() if isinstance(row, Option)]
-OPTIONS: tuple[Option[Any], ...] = tuple(dict.fromkeys([*_NAMED, *QUESTIONS, *_OTHERS]))
+_LISTED = (*CACHE_TYPES_BY_LAYER, *_IKS_OTHERS, *QUESTIONS, *_OTHERS)
+OPTIONS: tuple[Option[Any], ...] = tuple(dict.fromkeys([*_NAMED, *_LISTED]))
 BY_FLAG = {flag: option for option in OPTIONS for flag in (*option.on_flags, *option.off_flags)}
 BY_KEY = {option.key: option for option in OPTIONS if option.key}
 

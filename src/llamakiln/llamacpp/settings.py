@@ -13,7 +13,13 @@ from typing import Any, Self, TypeVar
 from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
-from llamakiln.llamacpp.values import on_off_or_auto, spelled, switch
+from llamakiln.llamacpp.values import (
+    kinds_of_draft,
+    on_off_or_auto,
+    spelled,
+    switch,
+    switch_or_name,
+)
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import REMOVED, is_secret_name, without_credentials
 
@@ -22,6 +28,7 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?:=.*)?", re.DOTALL)
+_SWITCHES = (switch, switch_or_name, on_off_or_auto)
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,16 @@ class Argument:
         return options.BY_FLAG.get(self.flag)
 
     @property
+    def spellings(self) -> tuple[str, ...]:
+        """Its own, and those that a translation may choose."""
+        others = (*self.option.on_flags, *self.option.off_flags) if self.option else ()
+        return (self.flag, *others) if self.flag else ()
+
+    @property
     def text(self) -> str:
         """Its value, where a bare flag says "on" or "off"."""
         option = self.option
-        if self.values or not option or option.read not in (switch, on_off_or_auto):
+        if self.values or not option or option.read not in _SWITCHES:
             return self.value
         return "off" if self.flag in option.off_flags else "on"
 
@@ -202,7 +215,8 @@ class Settings:
     @property
     def speculation(self) -> str:
         """Every kind that is asked for, with commas between."""
-        return ",".join(self.texts(options.SPECULATION))
+        given = self.texts(options.SPECULATION)
+        return ",".join(kind for text in given for kind in kinds_of_draft(text))
 
     @property
     def sleeps(self) -> bool:

@@ -1,21 +1,30 @@
-"""One launch, said in the words of any build from August 2025 on.
+"""One launch, said in the words of any build from August 2025 on, or of ik_llama.cpp.
 
-Every rule asks the build's own help what it accepts. None looks at a version number.
+Every rule asks the build what it accepts. None looks at a version number or a name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from llamakiln.findings import Finding, KilnError, note
-from llamakiln.llamacpp import options
+from llamakiln.findings import Finding, KilnError, note, warning
+from llamakiln.llamacpp import drafting, options
+from llamakiln.llamacpp.drafting import ORDINARY_DRAFT
+from llamakiln.llamacpp.files import downloaded_files_of, files_of
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Argument, Settings, as_written, shell_line
-from llamakiln.llamacpp.values import NO, YES
-from llamakiln.models.model import whole_header
-from llamakiln.models.tensor_types import UNQUANTISED_CACHE_TYPES
+from llamakiln.llamacpp.values import NO, YES, cache_type
+from llamakiln.models.model import read_model
+from llamakiln.models.placement import EXPERTS
+from llamakiln.models.tensor_types import IK_CACHE_TYPES, UNQUANTISED_CACHE_TYPES
 
 EVERY_LAYER = "999"
-_ORDINARY_DRAFT = "draft-simple"
-_DRAFT_HEADS = ("dflash", "eagle", "assistant")
+_NEAREST_CACHE_TYPE = "q8_0"
+_CACHE_TYPES = (
+    *(options.CACHE_TYPE_K, options.CACHE_TYPE_V),
+    *(options.DRAFT_CACHE_TYPE_K, options.DRAFT_CACHE_TYPE_V),
+)
+_SWITCHES = (options.FLASH_ATTENTION, options.LOG_COLOURS, options.CONTEXT_SHIFT)
+_ABOUT_DOWNLOADS = (options.REPOSITORY_FILE, options.OFFLINE, options.PROJECTOR_AUTO)
 _NO_MMAP = options.MMAP.off_flags[0]
 _LOAD_MODES = {
     "auto": (),
@@ -35,26 +44,35 @@ def translate(settings: Settings, flags: Flags) -> tuple[list[Argument], list[Fi
     if not flags.flags:
         return list(settings.arguments), []
     translated, notes = [], []
-    for argument in settings.arguments:
+    gone, stages = drafting.as_stages(settings) if drafting.takes_stages(flags) else ([], [])
+    for argument in (one for one in settings.arguments if one not in gone):
         result = [argument]
         for rule in _RULES:
             result = [new for old in result for new in _applied(rule, old, settings, flags)]
         translated += [Argument(new.flag, new.values) for new in result]
         if [new.words for new in result] != [argument.words]:
             notes.append(_note(argument, result))
+    if gone:
+        notes.append(_became(gone, stages))
     if _needs_flash_attention(settings, flags) and options.FLASH_ATTENTION not in settings:
         translated.append(added := Argument.of(options.FLASH_ATTENTION))
         notes.append(note("flag-translated", f"Added {added}, which a quantised V cache needs."))
-    if _has_kinds_of_draft(flags) and _has_ordinary_draft(settings):
-        translated.append(added := Argument.of(options.SPECULATION, _ORDINARY_DRAFT))
-        notes.append(note("flag-translated", f"Added {added}, or the draft would go unused."))
-    return translated, notes
+    if drafting.has_kinds_of_draft(flags):
+        stages = _kind_of_ordinary_draft(settings)
+    if stages and not gone:
+        notes.append(note("flag-translated", f"Added {stages[0]}, or the draft would go unused."))
+    return [*translated, *stages], notes
 
 
 def for_the_newest(settings: Settings) -> list[Argument]:
     """With no build to ask: the arguments as written, and what the newest builds need besides."""
-    kind = Argument.of(options.SPECULATION, _ORDINARY_DRAFT)
-    return [*settings.arguments, *([kind] if _has_ordinary_draft(settings) else [])]
+    return [*settings.arguments, *_kind_of_ordinary_draft(settings)]
+
+
+def with_cache_types_of(flags: Flags, settings: Settings) -> Settings:
+    """What a launch's memory is worked out for."""
+    typed = (new for old in settings.arguments for new in _applied(_cache, old, settings, flags))
+    return replace(settings, arguments=tuple(typed))
 
 
 def _applied(rule: _Rule, argument: Argument, settings: Settings, flags: Flags) -> list[Argument]:
@@ -63,10 +81,19 @@ def _applied(rule: _Rule, argument: Argument, settings: Settings, flags: Flags) 
 
 
 def _note(argument: Argument, result: list[Argument]) -> Finding:
-    if not result:
-        return note("flag-translated", f"Left out {argument}, which this build does not need.")
-    became = " ".join(map(str, result))
-    return note("flag-translated", f"For this build, {argument} became {became}.")
+    if argument.option and argument.option.only_tunes and not result:
+        return note("flag-translated", f"Left out {argument}, a tuning that this build lacks.")
+    if argument.option in _CACHE_TYPES and result[0].value.lower() != argument.value.lower():
+        message = f"This build lacks {argument}, so it gets {result[0].value}, which is larger."
+        return warning("flag-translated", message)
+    return _became([argument], result)
+
+
+def _became(old: Iterable[Argument], new: Iterable[Argument]) -> Finding:
+    before, after = (" ".join(map(str, arguments)) for arguments in (old, new))
+    if not after:
+        return note("flag-translated", f"Left out {before}, which this build does not need.")
+    return note("flag-translated", f"For this build, {before} became {after}.")
 
 
 def _needs_flash_attention(settings: Settings, flags: Flags) -> bool:
@@ -76,46 +103,136 @@ def _needs_flash_attention(settings: Settings, flags: Flags) -> bool:
     return quantised and flag is not None and flag.arity == 0
 
 
-def _has_ordinary_draft(settings: Settings) -> bool:
+def _kind_of_ordinary_draft(settings: Settings) -> list[Argument]:
     """Newer builds load an ordinary draft model and then never use it, unless told its kind."""
-    draft = settings.file(options.DRAFT_MODEL)
-    if not draft or options.SPECULATION in settings:
-        return False
-    try:
-        header = whole_header(draft)
-    except KilnError:
-        return False  # the checks before launch report it
-    architecture = str(header.metadata.get("general.architecture"))
-    is_head = any(word in architecture for word in _DRAFT_HEADS)
-    return not is_head and not any(".nextn." in tensor.name for tensor in header.tensors)
+    is_ordinary = drafting.kind_of_draft(settings) == ORDINARY_DRAFT
+    return [Argument.of(options.SPECULATION, ORDINARY_DRAFT)] if is_ordinary else []
 
 
-def _has_kinds_of_draft(flags: Flags) -> bool:
-    flag = flags.of(options.SPECULATION)
-    return flag is not None and _ORDINARY_DRAFT in flag.hint
+def _stage(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
+    return None if drafting.takes_stages(flags) else drafting.stage_as_flags(argument)
+
+
+def _repository(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
+    """Forks from 2024 cannot look in a repository, so they get the files that came from it."""
+    if not flags.by_hand:
+        return None
+    if argument.option is options.DRAFT_REPOSITORY:
+        alone = Settings((Argument.of(options.REPOSITORY, argument.value),), settings.env)
+        draft = downloaded_files_of(alone)[0]
+        return [Argument.of(options.DRAFT_MODEL, draft)] if draft else None
+    if options.REPOSITORY not in settings:
+        return None
+    if argument.option is not options.REPOSITORY:
+        return [] if argument.option in _ABOUT_DOWNLOADS else None
+    whats = (options.MODEL, options.PROJECTOR, options.DRAFT_MODEL)
+    files = zip(whats, downloaded_files_of(settings), strict=True)
+    return [Argument.of(option, path) for option, path in files if path] or None
 
 
 def _renamed(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
     if flags.accepts(argument.flag):
         return None
-    for name in options.spellings_of(argument.flag, settings[options.SPECULATION] or ""):
+    for name in options.spellings_of(argument.flag, settings.speculation.rpartition(",")[2]):
         if flags.accepts(name):
             return [Argument(name, argument.values)]
     return None
 
 
-def _switch(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
-    """Switches that came to need on, off or auto."""
-    flag = flags.get(argument.flag)
-    if not flag or argument.option not in (options.FLASH_ATTENTION, options.LOG_COLOURS):
+def _off_switch(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
+    """One build's -no-fa is another's -fa off."""
+    option = argument.option
+    if not option or argument.flag not in option.off_flags or flags.accepts(argument.flag):
         return None
-    if flag.arity:
-        return None if argument.values else [Argument(argument.flag, ("on",))]
+    flag = flags.of(option)
+    if option is options.WEB_UI and flag and flag.arity:
+        return [Argument.of(option, "none")]
+    return [Argument.of(option, "off")] if option in _SWITCHES and flag else None
+
+
+def _switch(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
+    """Switches that need on, off or auto in some builds."""
+    flag, option = flags.get(argument.flag), argument.option
+    if not flag or not option or option not in _SWITCHES or argument.flag in option.off_flags:
+        return None
+    if not argument.values:
+        return [Argument(argument.flag, ("on",))] if flag.arity else None
     if len(argument.values) != 1 or argument.value not in (*YES, *NO, "auto", "-1"):
         return None
-    needed = argument.option is options.FLASH_ATTENTION and _needs_flash_attention(settings, flags)
-    wanted = argument.value in YES or (argument.value not in NO and needed)
-    return [Argument(argument.flag)] if wanted else []
+    word = "on" if argument.value in YES else "off" if argument.value in NO else "auto"
+    if flag.arity:
+        is_strict = flags.by_hand and argument.value not in flag.choices
+        return [Argument(argument.flag, (word,))] if is_strict else None
+    needed = option is options.FLASH_ATTENTION and _needs_flash_attention(settings, flags)
+    if word == "on" or (word == "auto" and needed):
+        return [Argument(argument.flag)]
+    return [Argument(off) for off in option.off_flags if word == "off" and flags.accepts(off)][:1]
+
+
+def _web_ui(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
+    """ik_llama.cpp has several, and takes the name of one."""
+    flag = flags.of(options.WEB_UI)
+    if argument.flag not in options.WEB_UI.on_flags or bool(argument.values) == bool(
+        flag and flag.arity
+    ):
+        return None
+    return [Argument(options.WEB_UI.off_flags[0])] if argument.value == "none" else []
+
+
+def _own_fit(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
+    """Where it is a bare switch it places every tensor, and is fatal beside any other placement."""
+    flag = flags.get(argument.flag)
+    if not flag or argument.option is not options.OWN_FIT or bool(argument.values) == flag.arity:
+        return None
+    if flag.arity:
+        return [Argument(argument.flag, ("on",))]
+    placed = any(one.option and one.option.places_tensors for one in settings.in_order)
+    is_open = settings[options.GPU_LAYERS] in (None, "auto", -1) and not placed
+    return [Argument(argument.flag)] if argument.value not in NO and is_open else []
+
+
+def _split_mode(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
+    """Each side has its own name for cards that work on the same layer at once."""
+    flag = flags.get(argument.flag)
+    if not flag or argument.option is not options.SPLIT_MODE:
+        return None
+    if argument.values == ("graph",) and "tensor" in flag.choices and "graph" not in flag.choices:
+        return [Argument(argument.flag, ("tensor",))]
+    is_ik = argument.values == ("tensor",) and flags.by_hand
+    return [Argument(argument.flag, ("graph",))] if is_ik else None
+
+
+def _cache(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
+    if argument.option not in _CACHE_TYPES or not argument.value.isidentifier():
+        return None
+    flag, kind = flags.of(options.CACHE_TYPE_K), cache_type(argument.value)
+    if not flag or kind not in IK_CACHE_TYPES:
+        return None
+    is_lacking = flag.choices and kind not in flag.choices
+    return [Argument(argument.flag, (_NEAREST_CACHE_TYPE if is_lacking else str(kind),))]
+
+
+def _first_experts(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
+    """ik_llama.cpp takes some from each card, which would undo a split that counts on the first."""
+    if argument.option is not options.CPU_MOE_LAYERS or not flags.by_hand:
+        return None
+    count = Settings((argument,))[options.CPU_MOE_LAYERS]
+    if not count or not splits_by_layers(settings):
+        return None
+    blocks = "|".join(map(str, range(min(count, round(sum(settings[options.TENSOR_SPLIT] or ()))))))
+    return [Argument.of(options.TENSOR_OVERRIDE, rf"^blk\.({blocks}){EXPERTS}=CPU")]
+
+
+def splits_by_layers(settings: Settings) -> bool:
+    """Whether its split is each card's count of layers, as a fit writes it."""
+    shares, layers = settings[options.TENSOR_SPLIT] or (), settings[options.GPU_LAYERS]
+    if len(shares) < 2 or settings.split_mode != "layer":
+        return False
+    try:
+        every = (read_model(files_of(settings).model).layers or 0) + 1
+    except KilnError:
+        return False
+    return sum(shares) == (min(layers, every) if isinstance(layers, int) and layers > 0 else every)
 
 
 def _layers(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
@@ -167,18 +284,22 @@ def _scaled(argument: Argument, _settings: Settings, flags: Flags) -> list[Argum
 
 def _needless(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
     option, flag = argument.option, flags.get(argument.flag)
-    if option is options.SPECULATION and argument.values == (_ORDINARY_DRAFT,):
-        needless = not _has_kinds_of_draft(flags)  # it was once the only kind
+    if option is options.SPECULATION and argument.values == (ORDINARY_DRAFT,):
+        needless = not drafting.has_kinds_of_draft(flags)  # it was once the only kind
     elif flag:
         automatic_slots = option is options.PARALLEL and argument.values == ("-1",)
         needless = automatic_slots and "auto" not in flag.description
     else:
         does_so_anyway = option is not None and option.needless == argument.text != ""
-        needless = does_so_anyway or option is options.DEFRAG_THRESHOLD
+        only_tunes = option is not None and option.only_tunes
+        needless = does_so_anyway or only_tunes or option is options.DEFRAG_THRESHOLD
     return [] if needless else None
 
 
-_RULES: tuple[_Rule, ...] = (_renamed, _switch, _layers, _loading, _scaled, _needless)
+_RULES: tuple[_Rule, ...] = (
+    *(_repository, _stage, _web_ui, _renamed, _off_switch, _switch, _own_fit, _layers),
+    *(_split_mode, _cache, _first_experts, _loading, _scaled, _needless),
+)
 
 
 def command_for_no_build(settings: Settings) -> str:

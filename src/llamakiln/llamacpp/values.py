@@ -18,6 +18,8 @@ _GROUPED = re.compile(r"[0-9]{1,3}(?:[,_ '\u00a0\u202f][0-9]{3})+")
 _FLAG_WITH_VALUE = re.compile(r"--?[A-Za-z][\w.-]*[ \t]+\S")
 _UUID = re.compile(r"(GPU|MIG)-(\w[\w/-]*)", re.IGNORECASE)
 _WORKER = re.compile(r"[\w.-]+:([0-9]{1,5})")
+_DRAFTS_IN_FULL = {kind: f"draft-{kind}" for kind in ("mtp", "dflash", "dspark", "eagle3")}
+_DRAFTS_IN_FULL["draft"] = "draft-simple"
 
 
 def _count(value: Any) -> Any:
@@ -90,6 +92,17 @@ def switch(value: Any) -> bool:
     return str(value).lower() not in NO
 
 
+def switch_or_name(value: Any) -> bool:
+    """Where a fork takes the name of a kind, and has one for none."""
+    return value != "none" and switch(value)
+
+
+def kinds_of_draft(value: str) -> list[str]:
+    """As upstream names them. ik_llama.cpp writes draft-mtp as mtp, or as mtp:n_max=1."""
+    kinds = value.partition(":")[0].replace("_", "-").split(",")
+    return [_DRAFTS_IN_FULL.get(kind, kind) for kind in kinds]
+
+
 def text(value: Any) -> str | None:
     if value is None:
         return None
@@ -103,7 +116,7 @@ def cache_type(value: Any) -> str | None:
     word = (text(value) or "").lower()
     if word and not re.fullmatch(r"[a-z][a-z0-9_]*", word):
         raise ValueError(f"{value!r} is not a cache type. {suggestion(word, CACHE_TYPES)}".strip())
-    return word or None
+    return next((name for name in CACHE_TYPES if name.lower() == word), word) or None
 
 
 def _items(value: Any, separators: str) -> list[Any]:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from llamakiln.findings import BadInput, Fix
-from llamakiln.models.tensor_types import TENSOR_TYPES
+from llamakiln.models.tensor_types import IK_TENSOR_TYPES, TENSOR_TYPES
 from llamakiln.toolbox.text import MIB, size
 
 MAX_HEADER_BYTES = 256 * MIB
@@ -270,7 +270,8 @@ def _parse(cursor: _Cursor) -> Header:
     if not isinstance(alignment, int) or alignment.bit_count() != 1 or alignment < 0:
         raise _Damaged("its alignment is not a power of two")
     data_start = cursor.at + -cursor.at % alignment
-    return Header(metadata, _sized(entries, data_start, cursor.file_size), cursor.file_size)
+    tensors = _sized(entries, data_start, cursor.file_size, alignment)
+    return Header(metadata, tensors, cursor.file_size)
 
 
 _Entry = tuple[str, tuple[int, ...], int, int]
@@ -287,16 +288,21 @@ def _tensor_entry(cursor: _Cursor) -> _Entry:
     return name, tuple(shape), kind, offset
 
 
-def _sized(entries: list[_Entry], data_start: int, file_size: int) -> tuple[Tensor, ...]:
+def _sized(entries: list[_Entry], data_start: int, file_size: int, step: int) -> tuple[Tensor, ...]:
+    """A tensor of an unknown type reaches as far as the next. `step` is their alignment."""
     offsets = sorted(offset for *_, offset in entries)
     tensors, end = [], 0
     for name, shape, kind, offset in entries:
-        if known := TENSOR_TYPES.get(kind):
-            tensor = Tensor(name, shape, known.name, known.size(math.prod(shape)))
-        else:  # a fork's or a future type: it reaches as far as the next tensor
-            after = bisect.bisect_right(offsets, offset)
-            limit = offsets[after] if after < len(offsets) else file_size - data_start
-            tensor = Tensor(name, shape, f"type {kind}", max(limit - offset, 1))
+        after = bisect.bisect_right(offsets, offset)
+        room = (offsets[after] if after < len(offsets) else file_size - data_start) - offset
+        known = TENSOR_TYPES.get(kind) or IK_TENSOR_TYPES.get(kind)
+        size = known.size(math.prod(shape), math.prod(shape[1:])) if known else 0
+        # Another fork may have given one of ik_llama.cpp's numbers to a type of its own.
+        differs = kind in IK_TENSOR_TYPES and after < len(offsets) and not 0 <= room - size < step
+        if known and not differs:
+            tensor = Tensor(name, shape, known.name, size)
+        else:
+            tensor = Tensor(name, shape, f"type {kind}", max(room, 1))
         tensors.append(tensor)
         end = max(end, data_start + offset + tensor.size)
     if end > file_size:

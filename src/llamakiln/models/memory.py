@@ -62,6 +62,12 @@ class Load:
     corrections: Corrections = field(default_factory=Corrections)
     doubts: tuple[str, ...] = ()
     """Settings whose effect on weights or context is not modelled, each as a sentence."""
+    unchecked: str = ""
+    """Why the formulas may not hold for this build, until a launch has shown its figures."""
+
+    @property
+    def is_covered(self) -> bool:
+        return self.shape.covered and not self.unchecked
 
     def having(self, **settings: Any) -> Self:
         return replace(self, setup=replace(self.setup, **settings))
@@ -148,6 +154,8 @@ def doubts_about(load: Load) -> tuple[Finding, ...]:
         for shape in shapes
         if shape and not shape.covered
     ]
+    if load.unchecked:
+        unknown, fix = [load.unchecked, *unknown], "One real launch gives the true figures."
     if load.shape.unknown_types:
         unknown.append("Some tensors are of a type that is not known, and are sized by the file.")
     return tuple(note("memory-inexact", doubt, fix) for doubt in (*unknown, *load.doubts))

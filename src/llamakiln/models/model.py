@@ -9,9 +9,10 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from llamakiln.findings import BadInput, Finding, error, warning
+from llamakiln.models.forks import IK, Fork
 from llamakiln.models.gguf import Header, bad_model, file_status, read_header
 from llamakiln.models.header_files import is_header_file, read_header_file
-from llamakiln.models.tensor_types import FILE_TYPES
+from llamakiln.models.tensor_types import FILE_TYPES, IK_TYPE_NAMES, TYPE_NAMES
 from llamakiln.toolbox.text import listed, plain
 from llamakiln.values import Value
 
@@ -46,6 +47,16 @@ class Model(Value):
     @property
     def is_projector(self) -> bool:
         return self.architecture == "clip"
+
+    @property
+    def fork(self) -> Fork | None:
+        """The one whose types of tensor it holds."""
+        return None if IK_TYPE_NAMES.isdisjoint(self.tensor_types) else IK
+
+    @property
+    def has_unknown_types(self) -> bool:
+        """Of some other fork, or of a llama.cpp that is newer than our tables."""
+        return not TYPE_NAMES.issuperset(self.tensor_types)
 
     @property
     def stem(self) -> str:

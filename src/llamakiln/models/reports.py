@@ -13,8 +13,10 @@ HOST = "Host"
 _BUFFER = re.compile(
     r"(\S{1,200}) (model|KV|RS|rotation|compute) buffer size = +([0-9]{1,9}\.[0-9]{1,4}) MiB"
 )
+_OLD_WEIGHTS = re.compile(r"^(llm_load_tensors: +\S+)( buffer size)", re.MULTILINE)
+_RESERVING = ("llama_context:", "sched_reserve:", "llama_init_from_model:")
 _PART = {"model": "weights", "KV": "context", "RS": "context", "rotation": "context"}
-_LOAD_STARTS = ("load_model: loading model", "fitting params to free memory took")
+_LOAD_STARTS = ("load_model: loading model", "fitting params to free memory took", "] build info |")
 _FIT_ROW = re.compile(r"^(\S+) ([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,9}) *$", re.MULTILINE)
 _DEVICE = re.compile(r"(CUDA|RPC)[0-9]+(?=$|_Split)|RPC[0-9]*\[.*\]")
 
@@ -43,13 +45,16 @@ def from_log(text: str) -> tuple[Use, ...]:
     """The main model's buffers in the latest load that a log shows. Empty if it hides them."""
     parts: _Parts = defaultdict(Counter)
     compute: dict[str, int] = {}
-    for line in text[max(0, *(text.rfind(start) for start in _LOAD_STARTS)) :].splitlines():
+    latest = text[max(0, *(text.rfind(start) for start in _LOAD_STARTS)) :]
+    if " CUDA_Split " in latest:  # one figure for all the cards
+        return ()
+    for line in _OLD_WEIGHTS.sub(r"\1 model\2", latest).splitlines():
         found = _BUFFER.search(line[:400]) if " buffer size = " in line else None
         if not found:
             continue
         buffer, kind, count = found[1], found[2], round(float(found[3]) * MIB)
         if kind == "compute":
-            if line[: found.start()].strip().endswith(("llama_context:", "sched_reserve:")):
+            if line[: found.start()].strip().endswith(_RESERVING):
                 compute[buffer] = count  # it may be reserved again, in place of the first
         elif compute:
             break  # a draft model's buffers begin

@@ -31,6 +31,16 @@ class Rules:
     """One of CUDA's switches is off when its variable is 0, not only when that is unset."""
     indexers: bool = field(default=True, repr=False)
     """Sparse attention runs as such, with a cache for its indexer, not as dense attention."""
+    full_when_unset: bool = field(default=True, repr=False)
+    """Unset, it starts from the trained context, every layer on the cards, and flash attention."""
+    keeps_prompts: bool = field(default=True, repr=False)
+    """It has a prompt cache in system memory."""
+    windows: bool = field(default=True, repr=False)
+    """A sliding-window layer caches its window, not the whole context."""
+    streams: bool = field(default=True, repr=False)
+    """Each slot's share of the context is a cache of its own."""
+    checked_on: tuple[str, ...] | None = field(default=None, repr=False)
+    """For a fork: the architectures whose memory was compared with its own, on the CPU alone."""
 
 
 NEWEST = Rules()
@@ -43,9 +53,10 @@ APRIL_2026 = Rules(
     zero_is_off=False,
     indexers=False,
 )
-AUGUST_2025 = replace(
-    APRIL_2026, fits_itself=False, output_first=False, pads_to_256=False, latent_values=True
-)
+_UNFITTED = replace(APRIL_2026, fits_itself=False, output_first=False, pads_to_256=False)
+AUGUST_2025 = replace(_UNFITTED, latent_values=True, full_when_unset=False, keeps_prompts=False)
+FORKED_IN_2024 = replace(_UNFITTED, windows=False, streams=False, checked_on=())
+IK_LLAMA = replace(FORKED_IN_2024, checked_on=("llama",))
 
 
 @dataclass(frozen=True)
@@ -88,7 +99,7 @@ class Setup:
 
     @property
     def streams(self) -> int:
-        return 1 if self.unified else self.parallel
+        return 1 if self.unified or not self.rules.streams else self.parallel
 
     @property
     def padding(self) -> int:

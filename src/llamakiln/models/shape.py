@@ -8,8 +8,7 @@ from typing import Any
 
 from llamakiln.models.families import FAMILIES, Family, Window, guessed_family, rolls_back
 from llamakiln.models.gguf import Header, Skipped, Tensor, bad_model
-from llamakiln.models.model import read_model, whole_header
-from llamakiln.models.tensor_types import TYPE_NAMES
+from llamakiln.models.model import Model, read_model, whole_header
 
 MAX_LAYERS = 1024
 _MAX_COUNT = (1 << 32) - 1
@@ -164,14 +163,13 @@ def read_shape(path: Path, overrides: tuple[tuple[str, int], ...] = ()) -> Shape
         raise bad_model(f"{path} is a projector, not a model.", fix)
     if not model.parameters:
         raise bad_model(f"{path} holds no weights.", "Check that this is the file you meant.")
-    return _shape(path, model.architecture, whole_header(path), overrides)
+    return _shape(model, whole_header(path), overrides)
 
 
 @functools.lru_cache(maxsize=16)
-def _shape(
-    path: Path, architecture: str, header: Header, overrides: tuple[tuple[str, int], ...]
-) -> Shape:
-    keys = _Keys(path, architecture, header.metadata | dict(overrides))
+def _shape(model: Model, header: Header, overrides: tuple[tuple[str, int], ...]) -> Shape:
+    architecture = model.architecture
+    keys = _Keys(model.path, architecture, header.metadata | dict(overrides))
     family = FAMILIES.get(architecture) or guessed_family(set(keys.values))
     mtp_layers = _mtp_layers(keys, family, header)
     trunk = keys.layers - mtp_layers
@@ -196,7 +194,7 @@ def _shape(
         experts=keys.number("expert_count"),
         experts_used=experts_used,
         tensors=header.tensors,
-        unknown_types=not {t.type for t in header.tensors} <= TYPE_NAMES,
+        unknown_types=model.has_unknown_types,
         family=family,
         indexer=_indexer(keys, family),
         residuals=_residuals(keys),

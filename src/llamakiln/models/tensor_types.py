@@ -9,9 +9,11 @@ class TensorType:
     block: int
     """How many values are stored together."""
     block_bytes: int
+    row_bytes: int = 0
+    """The scales that each row has besides its blocks."""
 
-    def size(self, values: int) -> int:
-        return values * self.block_bytes // self.block
+    def size(self, values: int, rows: int = 1) -> int:
+        return values * self.block_bytes // self.block + (rows * self.row_bytes if values else 0)
 
     @property
     def quantised(self) -> bool:
@@ -57,14 +59,67 @@ TENSOR_TYPES = {
     43: TensorType("F8_E4M3", 1, 1),
 }
 
-TYPE_NAMES = {kind.name for kind in TENSOR_TYPES.values()}
-_BY_NAME = {kind.name.lower(): kind for kind in TENSOR_TYPES.values()}
-
-CACHE_TYPES = {
-    name: _BY_NAME[name]
-    for name in ("f32", "f16", "bf16", "q8_0", "f8_e4m3", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+IK_TENSOR_TYPES = {
+    133: TensorType("Q6_0", 32, 26),
+    134: TensorType("IQ1_BN", 64, 13, 2),
+    135: TensorType("IQ2_BN", 64, 16, 4),
+    137: TensorType("IQ2_K", 256, 76),
+    138: TensorType("IQ3_K", 256, 110),
+    139: TensorType("IQ4_K", 256, 144),
+    140: TensorType("IQ5_K", 256, 176),
+    141: TensorType("IQ6_K", 256, 212),
+    144: TensorType("IQ4_KS", 256, 136, 4),
+    145: TensorType("IQ2_KS", 256, 70, 2),
+    146: TensorType("IQ4_KSS", 256, 128, 4),
+    151: TensorType("Q8_KV", 32, 32, 8),
+    152: TensorType("IQ5_KS", 256, 168, 4),
+    153: TensorType("IQ2_KT", 256, 68, 4),
+    154: TensorType("IQ3_KT", 256, 100, 4),
+    155: TensorType("IQ4_KT", 256, 128, 4),
+    156: TensorType("IQ3_KS", 256, 102, 2),
+    157: TensorType("IQ2_KL", 256, 86, 2),
+    158: TensorType("IQ1_KT", 256, 56, 4),
+    202: TensorType("Q4_0_R8", 32, 18),
+    206: TensorType("Q5_0_R4", 32, 22),
+    208: TensorType("Q8_0_R8", 32, 34),
+    210: TensorType("Q2_K_R4", 256, 84),
+    211: TensorType("Q3_K_R4", 256, 110),
+    212: TensorType("Q4_K_R4", 256, 144),
+    213: TensorType("Q5_K_R4", 256, 176),
+    214: TensorType("Q6_K_R4", 256, 210),
+    216: TensorType("IQ2_XXS_R4", 256, 66),
+    217: TensorType("IQ2_XS_R4", 256, 74),
+    218: TensorType("IQ3_XXS_R4", 256, 98),
+    219: TensorType("IQ1_S_R4", 32, 6, 2),
+    220: TensorType("IQ4_NL_R4", 32, 18),
+    221: TensorType("IQ3_S_R4", 256, 110),
+    222: TensorType("IQ2_S_R4", 256, 82),
+    223: TensorType("IQ4_XS_R8", 256, 136),
+    229: TensorType("IQ1_M_R4", 32, 7, 2),
+    230: TensorType("BF16_R16", 1, 2),
+    233: TensorType("Q6_0_R4", 32, 26),
+    335: TensorType("IQ2_BN_R4", 64, 16, 4),
+    337: TensorType("IQ2_K_R4", 256, 76),
+    338: TensorType("IQ3_K_R4", 256, 110),
+    339: TensorType("IQ4_K_R4", 256, 144),
+    340: TensorType("IQ5_K_R4", 256, 176),
+    344: TensorType("IQ4_KS_R4", 256, 136, 4),
+    352: TensorType("IQ5_KS_R4", 256, 168, 4),
+    353: TensorType("MXFP4_R8", 32, 17),
+    397: TensorType("Q8_K_R16", 256, 258),
+    398: TensorType("Q8_KV_R8", 32, 32, 4),
+    399: TensorType("Q8_K_R8", 256, 258),
 }
-"""What a KV cache can be stored as, largest first."""
+"""Those of ik_llama.cpp. Above 200, rows are interleaved for the CPU."""
+
+_BY_NAME = {kind.name: kind for kind in (*TENSOR_TYPES.values(), *IK_TENSOR_TYPES.values())}
+TYPE_NAMES = frozenset(_BY_NAME)
+IK_TYPE_NAMES = frozenset(kind.name for kind in IK_TENSOR_TYPES.values())
+
+_CACHE_TYPES = "f32 f16 bf16 q8_0 q8_KV f8_e4m3 q6_0 q5_1 q5_0 q4_1 q4_0 iq4_nl"
+CACHE_TYPES = {name: _BY_NAME[name.upper()] for name in _CACHE_TYPES.split()}
+"""What a KV cache can be stored as, in one build or another, largest first."""
+IK_CACHE_TYPES = tuple(name for name in CACHE_TYPES if name.upper() in IK_TYPE_NAMES)
 UNQUANTISED_CACHE_TYPES = tuple(name for name, kind in CACHE_TYPES.items() if not kind.quantised)
 
 FILE_TYPES = {
@@ -105,5 +160,9 @@ FILE_TYPES = {
     40: "Q1_0",
     41: "Q2_0",
     42: "F8_E4M3",
+    146: "IQ3_KL",
 }
-"""`general.file_type`: the recipe that chose each tensor's type."""
+"""`general.file_type`: the recipe that chose each tensor's type.
+
+ik_llama.cpp's other recipes are named after the type that takes most space, and need no row.
+"""

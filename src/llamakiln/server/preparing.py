@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from llamakiln.findings import Finding, KilnError
+from llamakiln.findings import Finding, Fix, KilnError, error
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags, check_flags
 from llamakiln.llamacpp.settings import Argument, Settings
@@ -26,13 +26,26 @@ from llamakiln.toolbox.files import short_hash
 
 def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
     """The settings in a build's own words, with what that build would reject and what changed."""
-    flags = flags_of(build)
+    used = (name for one in settings.arguments for name in one.spellings)
+    flags = flags_of(build, used)
     arguments, notes = translate(settings, flags)
-    return arguments, [*check_flags(arguments, flags, build.name), *notes]
+    to_check = [one for one in arguments if not _needs_a_download(one, flags)]
+    lacking = [_cannot_download(one.value, build) for one in arguments if one not in to_check]
+    return arguments, [*lacking, *check_flags(to_check, flags, build.name), *notes]
+
+
+def _needs_a_download(argument: Argument, flags: Flags) -> bool:
+    is_repository = argument.option in (options.REPOSITORY, options.DRAFT_REPOSITORY)
+    return is_repository and flags.by_hand
+
+
+def _cannot_download(repository: str, build: Build) -> Finding:
+    message = f"Build {build.name} cannot download {repository} by itself."
+    return error("model-not-downloaded", message, Fix.by("get-model", "Download it.", repository))
 
 
 def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
-    """Writes nothing, and runs only the build's help. Adds the endpoints that we poll."""
+    """Writes nothing, and only asks the build about its flags. Adds the endpoints that we poll."""
     if profile.has_secrets:
         profile = with_secrets_apart(name, profile)
     settings, secrets = profile.settings, profile.secrets
@@ -51,6 +64,7 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
     arguments, findings = arguments_for(settings, build)
     guarded = is_loopback(settings.host) or bool(key_file)
     arguments += polled_endpoints(settings, flags_of(build), guarded=guarded)
+    arguments += _without_trace_log(settings, flags_of(build))
     env = dict(settings.env)
     inherited = env.get("LD_LIBRARY_PATH", os.environ.get("LD_LIBRARY_PATH", ""))
     if libraries := build.library_path(inherited):
@@ -91,6 +105,14 @@ def _keys_in(files: list[Path]) -> list[str]:
 def _with_key_file(settings: Settings, file: Path) -> Settings:
     others = (one for one in settings.arguments if one.option is not options.API_KEY_FILE)
     return replace(settings, arguments=(*others, Argument.of(options.API_KEY_FILE, file)))
+
+
+def _without_trace_log(settings: Settings, flags: Flags) -> list[Argument]:
+    """Forks from 2024 leave a llama.log in the working folder. Their output is the same without."""
+    flag = flags.of(options.LOG_OFF)
+    is_asked_for = any(argument.flag.startswith("--log-") for argument in settings.arguments)
+    is_litter = flag and "trace" in flag.description and not is_asked_for
+    return [Argument.of(options.LOG_OFF)] if is_litter else []
 
 
 def polled_endpoints(settings: Settings, flags: Flags, *, guarded: bool) -> list[Argument]:

@@ -1,55 +1,68 @@
-"""What a build can do: the flags that it accepts and the model architectures that it knows."""
+"""The flags that a build accepts, and the generation of llama.cpp that they place it in."""
 
 import functools
-import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from llamakiln import paths
-from llamakiln.cuda import elf
-from llamakiln.cuda.binaries import head_of
-from llamakiln.cuda.elf import Damaged, Elf
 from llamakiln.findings import Fix, Refused
 from llamakiln.llamacpp import options
-from llamakiln.llamacpp.help import Flags, parse_help
-from llamakiln.models.model import Model, stamps
-from llamakiln.models.setup import APRIL_2026, AUGUST_2025, NEWEST, Rules
+from llamakiln.llamacpp.help import Flags, parse_help, probe_for
+from llamakiln.models.forks import IK
+from llamakiln.models.model import stamps
+from llamakiln.models.setup import APRIL_2026, AUGUST_2025, FORKED_IN_2024, IK_LLAMA, NEWEST, Rules
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import fork_of
 from llamakiln.toolbox.documents import try_read, try_write
-from llamakiln.toolbox.files import decode, short_hash
+from llamakiln.toolbox.files import short_hash
 from llamakiln.toolbox.processes import Outcome, run
 from llamakiln.toolbox.text import describe_exit, last_lines
 
 _HELP_SECONDS = 60
 
-ARCHITECTURE_FILES = ("src/llama-arch.cpp", "src/llama.cpp")
 
-_TABLE = re.compile(r"LLM_ARCH_NAMES\b[^;{]*\{(.*?)\}\s*;", re.DOTALL)
-_ROW = re.compile(r'\{\s*LLM_ARCH_\w+\s*,\s*"([^"]+)"\s*\}')
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_PLACEHOLDERS = ("(unknown)", "clip")
-# Names that every llama.cpp since 2023 has: a binary with these holds the table.
-_ALWAYS_KNOWN = ("gptneox", "starcoder", "baichuan")
+def flags_of(build: Build, used: Iterable[str] = ()) -> Flags:
+    """Asks the build once, and again whenever its server has been replaced.
 
-
-def flags_of(build: Build) -> Flags:
-    """Asks the build once, and again whenever its server has been replaced."""
+    Where its help leaves one of the `used` flags in doubt, the program is tried on that flag.
+    """
     cache = _cache_file(build)
-    if cache.exists() and (known := _cached_flags(cache, stamps(cache))):
-        return known
-    outcome = run([build.server, options.HELP.flag], timeout=_HELP_SECONDS, env=build.environment())
-    flags = parse_help(outcome.stdout)
-    if not flags.of(options.MODEL):
-        if not outcome.ok:
-            raise _does_not_start(build, outcome)
-        flags = Flags()
-    try_write(cache, flags)
+    known = _cached_flags(cache, stamps(cache)) if cache.exists() else None
+    flags = known or _from_help(build)
+    for name in used:
+        if flags.is_in_doubt(name) and (answer := ask(build, probe_for(name))).status:
+            flags = flags.after_probe(name, answer.stderr)
+    if flags is not known:
+        try_write(cache, flags)
     return flags
+
+
+def ask(build: Build, arguments: Iterable[str], env: Mapping[str, str] | None = None) -> Outcome:
+    """In an empty folder, since merely reading its arguments can make a fork write a log."""
+    with tempfile.TemporaryDirectory() as folder:
+        command, env = [build.server, *arguments], build.environment(env)
+        return run(command, timeout=_HELP_SECONDS, env=env, cwd=Path(folder))
+
+
+def gives_help(outcome: Outcome) -> bool:
+    """ik_llama.cpp ends its help with status 1."""
+    return outcome.ok or bool(parse_help(outcome.stdout).of(options.MODEL))
+
+
+def _from_help(build: Build) -> Flags:
+    outcome = ask(build, [options.HELP.flag])
+    if not gives_help(outcome):
+        raise _does_not_start(build, outcome)
+    flags = parse_help(outcome.stdout)
+    return flags if flags.of(options.MODEL) else Flags()
 
 
 def rules_of(build: Build | None) -> Rules:
     """The generation that a build's flags place it in."""
     flags = flags_of(build) if build else Flags()
+    if build and flags.by_hand:
+        return IK_LLAMA if fork_of(build) is IK else FORKED_IN_2024
     if not flags.flags or flags.of(options.LOAD_MODE):
         return NEWEST
     return APRIL_2026 if flags.of(options.OWN_FIT) else AUGUST_2025
@@ -83,52 +96,3 @@ def _does_not_start(build: Build, outcome: Outcome) -> Refused:
         Fix.by("verify", "Find out why.", build.name),
         last_lines(outcome.stderr, 3),
     )
-
-
-def architectures_in(source_text: str) -> tuple[str, ...] | None:
-    """The names in the text of src/llama-arch.cpp. None when its table cannot be found."""
-    table = _TABLE.search(_COMMENT.sub("", source_text))
-    names = _ROW.findall(table[1]) if table else []
-    return tuple(sorted(set(names) - set(_PLACEHOLDERS))) or None
-
-
-def architectures_of_tree(source: Path) -> tuple[str, ...] | None:
-    for path in (source / name for name in ARCHITECTURE_FILES):
-        if path.is_file() and (names := architectures_in(decode(path.read_bytes()))):
-            return names
-    return None
-
-
-def knows_architecture(build: Build, architecture: str) -> bool | None:
-    """Whether the build can load such a model. None: it cannot be told, so do not block."""
-    listed = build.manifest.model_architectures
-    if listed is not None and (architecture in listed or build.manifest.origin == "built"):
-        return architecture in listed
-    # An adopted build's tree may have moved on since, so only its binaries can say no.
-    found = found_in_binaries((build.path / name for name in build.manifest.files), [architecture])
-    return None if found is None else bool(found)
-
-
-def known_to(build: Build | None, models: Iterable[Model]) -> dict[str, bool | None]:
-    """By the architecture of each model, whether the build can load it."""
-    architectures = {model.architecture for model in models}
-    return {name: knows_architecture(build, name) if build else None for name in architectures}
-
-
-def found_in_binaries(binaries: Iterable[Path], names: Iterable[str]) -> tuple[str, ...] | None:
-    """Those of the names that the binary with llama.cpp's table holds. None without one."""
-    holders = [path for path in binaries if re.match(r"libllama\.so|llama-server$", path.name)]
-    for path in sorted(holders, key=lambda path: path.name):
-        if not head_of(path).startswith(elf.MAGIC):
-            continue
-        try:
-            with path.open("rb") as file:
-                constants = Elf(file).content(".rodata")
-        except (Damaged, OSError):
-            continue
-        # Linkers share the tails of strings, so a name need not follow a NUL.
-        if all(f"{name}\0".encode() in constants for name in _ALWAYS_KNOWN):
-            return tuple(
-                name for name in names if f"{name}\0".encode(errors="replace") in constants
-            )
-    return None

@@ -15,7 +15,6 @@ from llamakiln.findings import BadInput, KilnError, Refused
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Compiler, Toolkit
 from llamakiln.store import builds
-from llamakiln.store.abilities import architectures_of_tree, found_in_binaries
 from llamakiln.store.cmake_cache import CACHE, compiler_facts, is_on, read_cache
 from llamakiln.store.evidence import contents_of, described
 from llamakiln.store.manifest import (
@@ -28,6 +27,7 @@ from llamakiln.store.manifest import (
     Revision,
     Source,
 )
+from llamakiln.store.model_support import architectures_of_tree, found_in_binaries
 from llamakiln.toolbox.files import is_name, user_path
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.staging import check_room, staging

@@ -1,11 +1,15 @@
-"""Making a build the current one, with what speaks against it."""
+"""Choosing a build, as the current one or for a model, with what speaks against it."""
 
-from llamakiln.findings import Finding
+from llamakiln.findings import Finding, Fix, error
 from llamakiln.machine.detect import detect_gpus
+from llamakiln.models.forks import building
+from llamakiln.models.model import Model
 from llamakiln.store import builds
-from llamakiln.store.manifest import Build
+from llamakiln.store.manifest import UPSTREAM, Build
+from llamakiln.store.model_support import can_load, fork_of, knows_architecture, lacking_types
 from llamakiln.store.results import RESULTS, failures_here
 from llamakiln.store.verdicts import unserved_gpus
+from llamakiln.toolbox.text import listed
 
 
 def objections_to(name: str | None) -> list[Finding]:
@@ -28,3 +32,42 @@ def _against(build: Build) -> list[Finding]:
     machine = detect_gpus()
     unserved = [gpu.finding for gpu in unserved_gpus(build, machine) if gpu.finding]
     return [*unserved, *failures_here(build, machine)]
+
+
+def build_that_loads(model: Model, like: Build) -> Build | None:
+    """The newest that has every type of its tensors, and CUDA code if `like` has."""
+    able = (one for one in builds.list_builds()[0] if one.has_cuda or not like.has_cuda)
+    return next((one for one in able if fork_of(one) is model.fork and can_load(one, model)), None)
+
+
+def why_unloadable(model: Model, build: Build) -> Finding | None:
+    if model.is_projector:
+        message = f"{model.path} is a projector, not a model."
+        return error("model-file-bad", message, "Name it in mmproj, and its model in model.")
+    if types := lacking_types(build, model.tensor_types):
+        lacks = f"build {build.name} cannot load the {listed(types)} tensors of {model.stem}."
+        needs = model.fork.name if model.fork and not fork_of(build) else "another build"
+        fix = _other_build(model, build)
+        return error("model-quant-unknown", f"This quant needs {needs}: {lacks}", fix)
+    if knows_architecture(build, model.architecture) is False:
+        message = (
+            f"Build {build.name} does not know {model.architecture}, "
+            f"the architecture of {model.stem}."
+        )
+        return error("model-arch-unknown", message, newer_than(build, model=model.path))
+    return None
+
+
+def _other_build(model: Model, build: Build) -> Fix:
+    if other := build_that_loads(model, build):
+        return Fix.by("edit-profile", f"Give the profile build {other.name}.", build=other.name)
+    if fork_of(build) is model.fork:
+        return newer_than(build)
+    if model.fork:
+        return building(model.fork)
+    return Fix.by("build", "Build upstream, and give the profile that build.", source=UPSTREAM)
+
+
+def newer_than(build: Build, **details: object) -> Fix:
+    which = {} if build.name == builds.current_name() else {"build": build.name}
+    return Fix.by("upgrade", "Make a newer build.", **details, **which)

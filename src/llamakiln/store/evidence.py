@@ -13,10 +13,10 @@ from llamakiln.cuda.compatibility import Image, images_of, names_of
 from llamakiln.cuda.elf import Elf
 from llamakiln.findings import Refused
 from llamakiln.machine.system import probe_system
-from llamakiln.store.abilities import architectures_of_tree
 from llamakiln.store.cmake_cache import effective_values, is_on, read_cache
 from llamakiln.store.features import features_in
 from llamakiln.store.manifest import Architectures, Build, ContainerGroup, Cpu, Manifest, Recipe
+from llamakiln.store.model_support import architectures_of_tree
 from llamakiln.toolbox.files import sha256
 from llamakiln.toolbox.text import counted, listed
 from llamakiln.values import Version
@@ -69,7 +69,7 @@ def cpu_of(binaries: Sequence[Binary], values: dict[str, str], recipe: Recipe | 
 def _compiled_in(binaries: Sequence[Binary]) -> tuple[str, ...] | None:
     """ggml has a function for each feature, which returns the constant 1 if it was compiled in."""
     for binary in binaries:
-        if not binary.path.name.startswith(("libggml-cpu", "libggml.", "llama-server")):
+        if not re.match(r"libggml(-cpu|\.)|llama(-server|$)", binary.path.name):
             continue
         with binary.path.open("rb") as file:
             functions = Elf(file).functions(_PROBE, length=16)

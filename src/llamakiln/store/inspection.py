@@ -80,7 +80,7 @@ def inspect_path(path: Path, machine: Machine, library_path: str | None = None) 
 
 
 def inspect_build(build: "Build", machine: Machine) -> Inspection:
-    return inspect_path(build.server, machine, build.library_path())
+    return inspect_path(build.binary, machine, build.library_path())
 
 
 def inspect_named(typed: Path, machine: Machine) -> Inspection:

@@ -9,7 +9,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
+from llamakiln.cuda import elf
 from llamakiln.cuda.architectures import Architecture
+from llamakiln.cuda.binaries import head_of
 from llamakiln.cuda.compatibility import Image
 from llamakiln.machine.model import Compiler, Library, Toolkit
 from llamakiln.toolbox.text import without_credentials
@@ -18,6 +20,8 @@ from llamakiln.values import Value
 UPSTREAM = "https://github.com/ggml-org/llama.cpp"
 
 SERVER = "llama-server"
+APP = "llama"
+"""Upstream's single program, in which the server is a command."""
 PDL_PATCH = "disable-pdl"
 GLIBC_PATCH = "glibc-math-headers"
 
@@ -173,6 +177,12 @@ class Build(Value):
     @property
     def server(self) -> Path:
         return self.manifest.referenced_server or self.bin / SERVER
+
+    @property
+    def binary(self) -> Path:
+        """The server's code. For an adopted `llama`, the server is only a script that starts it."""
+        is_script = not head_of(self.server).startswith(elf.MAGIC)
+        return self.bin / APP if is_script and f"bin/{APP}" in self.manifest.files else self.server
 
     @property
     def log(self) -> Path:

@@ -82,7 +82,7 @@ def lost_libraries(build: "Build") -> tuple[str, ...]:
         return ()
     folders = split_path(build.environment()["LD_LIBRARY_PATH"])
     try:
-        missing = load_program(build.server, folders).missing
+        missing = load_program(build.binary, folders).missing
     except (KilnError, OSError):
         return ()
     return tuple(name for name in missing if name != DRIVER_LIBRARY)

@@ -17,9 +17,10 @@ from llamakiln.builder.runtimes import runtimes_with
 from llamakiln.cuda import elf, loader
 from llamakiln.cuda.binaries import head_of, is_nvidia_library, read_binary
 from llamakiln.findings import BadInput, Finding, Fix, KilnError, Refused, error, errors_in, warning
-from llamakiln.fitting.files import downloaded_model
 from llamakiln.fitting.workload import gpus_used
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import downloaded_model
+from llamakiln.llamacpp.help import check_flags
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
@@ -27,11 +28,13 @@ from llamakiln.machine.order import whatever_the_order
 from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.store import results
-from llamakiln.store.abilities import knows_architecture
+from llamakiln.store.abilities import flags_of, gives_help
 from llamakiln.store.builds import claimed
+from llamakiln.store.choosing import why_unloadable
 from llamakiln.store.evidence import alterations
 from llamakiln.store.inspection import inspect_build
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import can_load, knows_architecture
 from llamakiln.store.results import Boundary, Failure, MachineResult, Pass, Status, Step
 from llamakiln.store.verdicts import GpuVerdict, missing_instructions
 from llamakiln.toolbox.processes import Outcome, raise_if_cancelled, run
@@ -113,13 +116,13 @@ class BuildChecks:
         return failed([error("build-altered", message, fix, "\n".join(altered))])
 
     def libraries(self) -> Result:
-        server = self.build.server
+        server = self.build.binary
         if self._foreign or not head_of(server).startswith(elf.MAGIC):
             return Result("not-tested", "it is not a binary for this kind of CPU")
         folders = loader.split_path(self.build.environment()["LD_LIBRARY_PATH"])
         linked = loader.load([read_binary(server.resolve())], folders)
         # The real loader has the last word: it may know folders that we do not.
-        missing = dict(linked.missing) if linked.missing and not self._help.ok else {}
+        missing = dict(linked.missing) if linked.missing and not gives_help(self._help) else {}
         if gpus_used(self.settings, self.machine, None):
             # Without its libraries, a CUDA plug-in is skipped in silence.
             with_plug_ins = loader.load_program(server, folders).missing
@@ -149,9 +152,10 @@ class BuildChecks:
         return Result("passed", " ".join(cpu.flags or ()) or f"any {arch} will do")
 
     def starts(self) -> Result:
-        return (
-            Result("passed", "") if self._help.ok else failed(_why(options.HELP.flag, self._help))
-        )
+        if not gives_help(self._help):
+            return failed(_why(options.HELP.flag, self._help))
+        unread = check_flags((), flags_of(self.build), self.build.name)
+        return Result("passed", "but its flags cannot be read" if unread else "", tuple(unread))
 
     def devices(self) -> Result:
         if not self.build.has_cuda:
@@ -162,7 +166,7 @@ class BuildChecks:
             of_driver = [one for one in broken if one.cause.startswith(("driver-", "gpu-"))]
             return failed(of_driver) if of_driver else Result("not-tested", "there is no card here")
         outcome = self._run(options.LIST_DEVICES)
-        if f"invalid argument: {options.LIST_DEVICES.flag}" in outcome.output:
+        if re.search(f"(invalid|unknown) argument: {options.LIST_DEVICES.flag}", outcome.output):
             return Result("not-tested", "this build cannot list its devices")
         if not outcome.ok:
             return failed(_why(options.LIST_DEVICES.flag, outcome))
@@ -370,18 +374,14 @@ class _ModelChecks:
         if not self._model:
             return Result("not-tested", "its file is not here yet") if self.profile else _NO_MODEL
         try:
-            architecture = read_model(self._model).architecture
+            model = read_model(self._model)
         except KilnError:
             return Result("not-tested", "the model is unreadable")
-        known = knows_architecture(self.build, architecture)
-        if known is None:
+        if not can_load(self.build, model) and (why := why_unloadable(model, self.build)):
+            return failed([why.about(self.name)])
+        if knows_architecture(self.build, model.architecture) is None:
             return Result("not-tested", "its list cannot be read")
-        if known:
-            return Result("passed", architecture)
-        message = f"{self.build.name} does not know the architecture {architecture}."
-        return failed(
-            [error("model-arch-unknown", message, Fix.by("upgrade", "Build a newer llama.cpp."))]
-        )
+        return Result("passed", model.architecture)
 
     def loads(self) -> Result:
         trial = self._trial

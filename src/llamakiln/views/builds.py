@@ -12,6 +12,7 @@ from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.features import NAMES
 from llamakiln.store.manifest import Build, Manifest
+from llamakiln.store.model_support import revision_label
 from llamakiln.store.results import MachineResult, Status, results_of
 from llamakiln.store.verdicts import judge_build, lost_libraries, missing_instructions
 from llamakiln.toolbox.files import folder_size
@@ -225,7 +226,7 @@ def _entry(build: Build, machine: Machine, current: str | None) -> BuildRow:
         path=build.path,
         size_bytes=taken,
         created=build.manifest.created,
-        revision=build.manifest.revision.label,
+        revision=revision_label(build),
         code=code_of(build.manifest),
         status=here.status if here else None,
         severity=mark,

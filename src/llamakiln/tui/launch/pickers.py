@@ -18,8 +18,8 @@ from llamakiln.launch.prospects import Conditions, Prospect, conditions_for
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.models.library import Library, add_folder, find_models, with_projector
 from llamakiln.models.model import Model, read_model
-from llamakiln.store.abilities import known_to
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import known_to
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import MIB, listed, size, without_credentials
 from llamakiln.tui.dialogs import Ask, Asking, Dialog, Narrowing

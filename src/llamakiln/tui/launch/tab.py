@@ -14,7 +14,6 @@ from textual.widgets import OptionList, Static
 
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
-from llamakiln.fitting.files import downloaded_model
 from llamakiln.fitting.holders import machine_alone
 from llamakiln.fitting.sharing import GroupFit
 from llamakiln.housekeeping import profiles as files
@@ -35,6 +34,7 @@ from llamakiln.launch.preview import (
     preview_group,
 )
 from llamakiln.llamacpp import options
+from llamakiln.llamacpp.files import downloaded_model
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.groups import Group, list_groups
 from llamakiln.profiles.profile import Edits, Profile

@@ -74,10 +74,11 @@ def downloaded_model(settings: Settings) -> Path | None:
     """The model's own file, where it is on this machine or is said to be."""
     if not repository_of(settings):
         return settings.file(options.MODEL)
-    return _downloaded(settings)[0]
+    return downloaded_files_of(settings)[0]
 
 
-def _downloaded(settings: Settings) -> list[Path | None]:
+def downloaded_files_of(settings: Settings) -> list[Path | None]:
+    """Of its repository: the model, the projector and the draft."""
     here: Mapping[str, Path] = downloaded_files(repository_of(settings), environment_of(settings))
     return [here[name] if name else None for name in picked_from(here, settings)]
 
@@ -95,7 +96,7 @@ def files_of(settings: Settings) -> ModelFiles:
         settings.file(option) for option in (options.MODEL, options.PROJECTOR, options.DRAFT_MODEL)
     )
     if repository_of(settings):
-        pairs = zip(_downloaded(settings), _header_files(settings), strict=True)
+        pairs = zip(downloaded_files_of(settings), _header_files(settings), strict=True)
         model, its_projector, its_draft = (whole or header for whole, header in pairs)
         projector, draft = projector or its_projector, draft or its_draft
     if not model:

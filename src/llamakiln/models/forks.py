@@ -1,0 +1,23 @@
+"""The forks of llama.cpp that are known by name. What a build can do is read from the build."""
+
+from typing import NamedTuple
+
+from llamakiln.findings import Fix
+
+
+class Fork(NamedTuple):
+    name: str
+    url: str
+    prefix: str
+    """Of its builds' names."""
+    own_type: str
+    """A type of tensor that it alone has, by which its binaries are told."""
+
+
+IK = Fork("ik_llama.cpp", "https://github.com/ikawrakow/ik_llama.cpp", "ik", "IQ4_KS")
+
+FORKS = {fork.name: fork for fork in (IK,)}
+
+
+def building(fork: Fork) -> Fix:
+    return Fix.by("build", f"Build {fork.name}, and give the profile that build.", source=fork.url)
