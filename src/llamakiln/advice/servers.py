@@ -25,7 +25,7 @@ from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
 from llamakiln.machine.order import selected
-from llamakiln.models.model import read_model
+from llamakiln.models.model import Model, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import list_profiles, load_profile
 from llamakiln.server import servers
@@ -38,13 +38,17 @@ from llamakiln.server.servers import is_swap
 from llamakiln.server.supervisor.records import FAILED_RESTART_LOG, Server
 from llamakiln.store import builds
 from llamakiln.store.builds import get_build, readable_build
-from llamakiln.store.manifest import PDL_PATCH, Build
-from llamakiln.store.model_support import knows_architecture
+from llamakiln.store.choosing import why_unloadable
+from llamakiln.store.manifest import PDL_PATCH, Build, Source
+from llamakiln.store.model_support import can_load, knows_architecture
 from llamakiln.store.verdicts import GpuVerdict, judge_build, missing_instructions
 from llamakiln.toolbox.text import listed
 
 _PDL_CHECK = "ggml_cuda_kernel_can_use_pdl"
 _PDL_SWITCH = "GGML_CUDA_PDL"
+
+_NOTHING_CARRIED: dict[str, Any] = {"patches": (), "options": {}, "programs": ()}
+"""To another source, where they may mean nothing."""
 
 _SMALLEST_CONTEXT = 512
 _CONTEXT_STEP = 256
@@ -122,12 +126,16 @@ def _serves(case: Case, build: Build) -> bool:
     )
 
 
-def _knows_model(case: Case, build: Build) -> bool | None:
+def _model(case: Case) -> Model | None:
     try:
-        model = read_model(files_of(case.profile.settings).model)
+        return read_model(files_of(case.profile.settings).model)
     except KilnError:
         return None
-    return knows_architecture(build, model.architecture)
+
+
+def _knows_model(case: Case, build: Build) -> bool | None:
+    model = _model(case)
+    return knows_architecture(build, model.architecture) if model else None
 
 
 def _knows_the_name(case: Case) -> bool:
@@ -195,6 +203,21 @@ def newer_build(case: Case) -> Iterator[Fix]:
     yield from case.rebuild("Build the latest llama.cpp", latest=True)
 
 
+def other_quants(case: Case) -> Iterator[Finding | Fix]:
+    """No newer llama.cpp helps a fork's quant."""
+    model = _model(case)
+    why = why_unloadable(model, case.build) if case.build and model else None
+    if not (model and model.fork and why):
+        yield from last_good(case)
+        yield from newer_build(case)
+        return
+    yield why.about(case.name).replace(evidence=case.root.evidence)
+    stored = list(case.other_build(lambda one: can_load(one, model) and _serves(case, one)))
+    source = Source(location=model.fork.url)
+    anew = case.rebuild(f"Build {model.fork.name}", latest=True, source=source, **_NOTHING_CARRIED)
+    yield from stored or anew
+
+
 def other_layout(case: Case) -> Iterator[Fix]:
     """A damaged file is as bad on every build, but a whole one may suit another."""
     if case.root.fix.action == "upgrade":
@@ -204,7 +227,7 @@ def other_layout(case: Case) -> Iterator[Fix]:
 
 def by_layer(case: Case) -> Iterator[Fix]:
     mode = case.profile.settings.split_mode
-    if mode in ("row", "tensor") and not _unserved(case, case.build):
+    if mode in ("row", "tensor", "graph") and not _unserved(case, case.build):
         layer = Argument.of(options.SPLIT_MODE, "layer")
         yield case.with_argument(f"Split by layer instead of by {mode}", layer)
 
@@ -356,7 +379,7 @@ _ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "library-missing": (library, last_good),
     "cpu-illegal-instruction": (instructions, last_good),
     "model-arch-unknown": (newer_build, last_good),
-    "model-quant-unknown": (last_good, newer_build),
+    "model-quant-unknown": (other_quants,),
     "no-gpu-visible": (missing_gpus,),
     "gpu-out-of-memory": (less_memory,),
     "host-out-of-memory": (less_memory,),

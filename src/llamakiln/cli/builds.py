@@ -223,20 +223,25 @@ def log(name: BuildName = "current", as_json: Json = False) -> None:
 @builds.command(
     epilog=examples(
         "llamakiln builds adopt ~/llama.cpp/build --name mine",
+        "llamakiln builds adopt ~/.llama-app/llama",
         "llamakiln builds adopt /usr/bin/llama-server --name packaged",
     )
 )
 def adopt(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A llama-server, or its build folder.")
-    ],
+        Path | None,
+        typer.Argument(
+            metavar="[PATH]",
+            help="A llama-server or llama, or its build folder. Default: the one installed.",
+        ),
+    ] = None,
     name: NewName = None,
     as_json: Json = False,
 ) -> None:
     """Take in an existing llama-server. Your own is copied; a package's stays in place."""
     from llamakiln.store import adopt as adoption
 
-    build = adoption.adopt(path, name)
+    build = adoption.adopt(path or adoption.only_installed(), name)
     _done(build, adoption.adoption_message(build), as_json)
 
 

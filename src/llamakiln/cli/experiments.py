@@ -76,7 +76,10 @@ def upgrade(
     check: Annotated[bool, switch("Only show what is new.", "--check", "--dry-run")] = False,
     model: Annotated[list[Path] | None, option("FILE", "Say which tag knows this model.")] = None,
     profile: Profiles = None,
-    source: Annotated[str | None, option("URL|DIR", "Default: the current build's.")] = None,
+    build: Annotated[
+        str, option("NAME", "Upgrade this one, such as a fork, for the profiles that name it.")
+    ] = "current",
+    source: Annotated[str | None, option("URL|DIR", "Default: that build's.")] = None,
     ref: Annotated[
         str | None,
         option(
@@ -117,7 +120,8 @@ def upgrade(
         orders = records.orders_to_resume(UpgradeOrders)
     else:
         orders = UpgradeOrders(
-            choices=choices_from({**context.params, "ref": None}, procedure.upgrade_choices()),
+            choices=choices_from({**context.params, "ref": None}, procedure.upgrade_choices(build)),
+            build=build,
             ref=ref,
             jobs=jobs,
             profiles=tuple(profile or ()),

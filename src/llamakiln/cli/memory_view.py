@@ -79,6 +79,8 @@ def _show_forecast(forecast: Forecast) -> None:
         return
     output.show_table(("tok/s", "generation", "prompt"), map(speed_row, forecast.speeds), indent=2)
     output.show(f"  For one request at a time: {speed_sources(forecast.speeds)}.", "dim")
+    if forecast.is_for_upstream:
+        output.show("  That is upstream's speed. This fork's is known once it has served.", "dim")
 
 
 def _show_choices(fits: Sequence[Fit], *, at_depth: bool) -> None:

@@ -61,6 +61,7 @@ _ECHO_TO_LINE_END = any_of(
     r"\b(prompt token|cache token|next token:) +\d+",
     r'\bprompt(=| = )["\[]',
     r"\| (old|new): \.\.\. ",
+    r' params=\{"',
     r" at pos \d+: |last read: '",
 )
 _ECHO_OF_MANY_LINES = any_of(
@@ -69,6 +70,7 @@ _ECHO_OF_MANY_LINES = any_of(
     r"\b(chat_template|example_format): ",
     r"\bunparsed [\w -]+ output: |output triggering error:",
     r"\b(Prompt|Grammar( \(\w*\))?|Converted grammar|JSON schema): ",
+    r"(?m:^(cache |prompt)): ",
     r"\[LM STUDIO SERVER\] (Accumulated|Generated prediction)",
 )
 _NEXT_LOG_LINE = any_of(
@@ -76,6 +78,7 @@ _NEXT_LOG_LINE = any_of(
     r"\d\.\d\d\.\d{3}\.\d{3} [DIWE] ",
     r'"level":|\blevel=[A-Z]',
     r"\bmain: ",
+    r"\] [^|\n]* \| tid=",
     r"Pars(ed message|ing (PEG )?input|ing chat message)",
     r"terminate called after",
 )
@@ -83,7 +86,7 @@ _HARMLESS = any_of(
     r"fatal: (not a git repository|detected dubious ownership|No names found)",
     r"warning: (failed to (mlock|munlock|VirtualLock)|(posix_)?madvise|munmap failed)",
     r"failed to (allocate|register) [\d.]+ Mi?B of pinned memory",
-    r"failed to fit params",
+    r"failed to fit params|Free memory \d+ MiB on device \d+ is less the",
     r"failed to find (free space in the KV cache|a memory slot|ggml_backend_(init|score))",
     r"failed to (set (process|thread) priority|set affinity|truncate tokens)",
     r"- kv +\d+: ",  # the model's own metadata

@@ -162,7 +162,7 @@ def usual_builds() -> list[str]:
 
 def compare(orders: CompareOrders, machine: Machine, watcher: Watcher) -> Comparison:
     among = [builds.get_build(name) for name in orders.builds or usual_builds() or ["current"]]
-    profiles = chosen_profiles(orders.profiles, watcher.tell, any_build=True)
+    profiles = chosen_profiles(orders.profiles, watcher.tell, None)
     if not profiles:
         fix = Fix.by("new-profile", "Make one.")
         raise BadInput("profile-missing", "There is no profile to compare builds on.", fix)

@@ -16,7 +16,6 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.server.router import router_limits
 from llamakiln.store import builds
-from llamakiln.store.builds import CURRENT
 from llamakiln.store.manifest import Build
 
 
@@ -46,9 +45,9 @@ def triable(name: str) -> Servable:
 
 
 def chosen_profiles(
-    named: Sequence[str], tell: ExperimentListener, *, any_build: bool = False
+    named: Sequence[str], tell: ExperimentListener, build: str | None
 ) -> dict[str, Servable]:
-    """Those named, or else every profile and group that can run and follows the current build."""
+    """Those named, or else every profile and group that can run and has that build, if any."""
     if named:
         return {name: triable(name) for name in named}
     found = {}
@@ -58,7 +57,7 @@ def chosen_profiles(
         except KilnError as failure:
             why, kind = failure.finding, "group" if is_group(name) else "profile"
             tell(warning(why.cause, f"The {kind} {name} is left out. {why.message}"))
-    return {name: one for name, one in found.items() if any_build or one.build == CURRENT}
+    return {name: one for name, one in found.items() if build in (None, one.build)}
 
 
 def choices_like(build: Build | None) -> Choices:

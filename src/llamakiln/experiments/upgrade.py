@@ -1,7 +1,7 @@
 """A newer llama.cpp, made current only once it has passed on the saved profiles."""
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -22,11 +22,13 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
 from llamakiln.models.model import read_model
-from llamakiln.profiles.groups import Servable, load_servable
+from llamakiln.profiles.groups import Servable, load_servable, profiles_in
+from llamakiln.profiles.saved import edit_profile
 from llamakiln.server.launch import Launch
 from llamakiln.server.router import prepare
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import fork_of
 from llamakiln.values import Value
 from llamakiln.verify.requests import TrialPlan
 
@@ -36,10 +38,12 @@ Verdict = Literal["upgraded", "up-to-date", "available", "failed", "slower", "no
 class UpgradeOrders(BuildingOrders):
     kind = "upgrade"
 
+    build: str = builds.CURRENT
+    """The one to upgrade. If it is not current, the profiles that name it are what moves."""
     ref: str | None = None
-    """Of the source in `choices`, or else of the current build's."""
+    """Of the source in `choices`, or else of that build's."""
     profiles: tuple[str, ...] = ()
-    """None named: all that follow the current build."""
+    """None named: all that use that build."""
     all_profiles: bool = False
     """Those as well as the ones named."""
     may_be_first: bool = False
@@ -94,6 +98,8 @@ class Upgrade(Value):
     verdict: Verdict
     old: str | None
     new: str | None = None
+    is_current: bool = True
+    """Whether the old build was. If not, the new one does not become so either."""
     news: News
     absorbed: tuple[str, ...] = ()
     """Patches that the newer source has already."""
@@ -130,9 +136,15 @@ class Upgrade(Value):
         return Fix.by("bisect", "Find the commit.", **details)
 
 
-def upgrade_choices() -> Choices:
-    """The current recipe, with its source left for the upgrade to find."""
-    return subjects.choices_like(builds.get_build()).replace(source=None)
+def upgrade_choices(build: str = builds.CURRENT) -> Choices:
+    """Its recipe, with the source left for the upgrade to find."""
+    return subjects.choices_like(builds.get_build(build)).replace(source=None)
+
+
+def fork_to_upgrade(name: str) -> str:
+    """That build, if upgrading the current one would never bring its code. Else the current one."""
+    build, current = builds.readable_build(name), builds.readable_build(builds.CURRENT)
+    return name if build and current and fork_of(build) is not fork_of(current) else builds.CURRENT
 
 
 def check_for_upgrade(
@@ -178,6 +190,7 @@ def check_for_upgrade(
         when=datetime.now(UTC),
         verdict="up-to-date" if up_to_date else "available",
         old=old.name if old else None,
+        is_current=_followed(orders) == builds.CURRENT,
         news=news,
         plan=orders.plan,
     )
@@ -193,11 +206,11 @@ def upgrade(
         return outcome
     old, news, profiles = _old(orders), outcome.news, _profiles(orders, watcher)
     if not profiles:
-        untried = Fix.by(
-            "build", "Or build it with no trial.", like="current", ref=news.source.ref or "latest"
-        )
+        ref = news.source.ref or "latest"
+        untried = Fix.by("build", "Or build it with no trial.", like=orders.build, ref=ref)
         fix = untried.after(Fix.by("retry", "Name one to try it on.", profile="NAME"))
-        message = "No profile follows the current build, so there is nothing to try a new one on."
+        how = "follows the current build" if outcome.is_current else f"names {outcome.old}"
+        message = f"No profile {how}, so there is nothing to try a new one on."
         raise Refused("profile-missing", message, fix)
     orders = orders.replace(choices=orders.choices.replace(source=news.source), ref=news.source.ref)
     depends_on = (outcome.old, news.commit, profiles, orders.recorded()["choices"])
@@ -219,19 +232,38 @@ def upgrade(
         )
         running.unsettled = outcome.verdict == "not-tested"
         if outcome.verdict == "upgraded":
-            builds.use_build(new.name)
-            running.pause.end(lambda launch: _moved(launch, profiles, old, new))
+            followed = _move_to(new, _followed(orders), profiles)
+            running.pause.end(lambda launch: _moved(launch, profiles, old, new, followed))
         records.keep_outcome(orders.kind, outcome)
         return outcome
 
 
 def _old(orders: UpgradeOrders) -> Build | None:
-    return builds.build_if_any(builds.CURRENT) if orders.may_be_first else builds.get_build()
+    return (builds.build_if_any if orders.may_be_first else builds.get_build)(orders.build)
+
+
+def _followed(orders: UpgradeOrders) -> str:
+    """What the profiles that move have as their build."""
+    old = _old(orders)
+    return old.name if old and old.name != builds.current_name() else builds.CURRENT
 
 
 def _profiles(orders: UpgradeOrders, watcher: Watcher) -> dict[str, Servable]:
-    others = subjects.chosen_profiles((), watcher.tell) if orders.all_profiles else {}
-    return subjects.chosen_profiles(orders.profiles, watcher.tell) | others
+    on = _followed(orders)
+    others = subjects.chosen_profiles((), watcher.tell, on) if orders.all_profiles else {}
+    return subjects.chosen_profiles(orders.profiles, watcher.tell, on) | others
+
+
+def _move_to(new: Build, followed: str, passed: Mapping[str, Servable]) -> str:
+    """Returns what those profiles have as their build from now on."""
+    if followed == builds.CURRENT:
+        builds.use_build(new.name)
+        return followed
+    for name, servable in passed.items():
+        for member, profile in profiles_in(name, servable).items():
+            if profile.build == followed:
+                edit_profile(member, {"build": new.name})
+    return new.name
 
 
 def _same_recipe(choices: Choices, build: Build) -> bool:
@@ -295,7 +327,9 @@ def _try_profile(
     return so_far()
 
 
-def _moved(launch: Launch, passed: Collection[str], old: Build | None, new: Build) -> Launch | None:
+def _moved(
+    launch: Launch, passed: Collection[str], old: Build | None, new: Build, followed: str
+) -> Launch | None:
     """A stopped server's launch on the new build, if it was just a profile that has passed."""
     if old is None or launch.build != old.name or launch.profile not in passed:
         return None
@@ -303,6 +337,6 @@ def _moved(launch: Launch, passed: Collection[str], old: Build | None, new: Buil
     at_once = Settings.of(launch.argv)[options.MODELS_AT_ONCE] or 1
     before, after = (prepare(launch.profile, servable, one, at_once) for one in (old, new))
     is_edited = (before.argv, before.preset) != (launch.argv, launch.preset)
-    if is_edited or servable.build != builds.CURRENT:
+    if is_edited or servable.build != followed:
         return None
     return after.replace(cwd=launch.cwd, restart=launch.restart)

@@ -42,6 +42,7 @@ CauseId = Literal[
     "import-unsupported", "import-windows", "profile-changed", "profile-invalid", "profile-missing",
     "profile-running", "secret-left-out", "secret-put-away", "already-running",
     "build-without-cuda", "card-order-assumed", "fit-unknown", "gave-up-to-fit", "flag-translated",
+    "flags-unread", "fork-chosen",
     "key-exposed", "left-to-llama-cpp", "memory-inexact", "model-not-downloaded", "open-to-network",
     "rpc-unauthenticated", "setting-overridden", "split-too-long", "stray-settings",
     "stray-variable", "supervisor-failed", "worker-memory-unknown", "cpu-fallback", "crash-loop",

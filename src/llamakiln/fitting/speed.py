@@ -29,6 +29,8 @@ class Forecast(Value):
     """With an empty cache, and then with a deeper one."""
     why_not: str = ""
     """Why there are none."""
+    is_for_upstream: bool = False
+    """The build is a fork, on which the formulas have not been checked."""
 
     def speed(self, *, at_depth: bool) -> Speed | None:
         return self.speeds[-1 if at_depth else 0] if self.speeds else None
@@ -69,7 +71,10 @@ def forecast_of(workload: Workload, depth: int | None = None) -> Forecast:
     if reason := why_no_forecast(workload):
         return Forecast(why_not=reason)
     deep = working_depth(workload.load) if depth is None else min(depth, _slot(workload))
-    return Forecast(speeds=_curve(workload, {0, deep}, corrected=True).speeds)
+    speeds = _curve(workload, {0, deep}, corrected=True).speeds
+    is_fork = workload.load.setup.rules.checked_on is not None
+    is_untried = all(one.generation_basis == "formulas" for one in speeds)
+    return Forecast(speeds=speeds, is_for_upstream=is_fork and is_untried)
 
 
 def expected_of(workload: Workload) -> Curve | None:

@@ -127,7 +127,7 @@ def _check_secret_files(launch: Launch, profile: Profile) -> Iterator[Finding]:
 
 
 def check_parser(launch: Launch, build: Build) -> list[Finding]:
-    """A help that was written by hand does not tell every value, so the program has the last word."""
+    """A help written by hand does not tell every value, so the program has the last word."""
     if not flags_of(build).by_hand or errors_in(launch.findings):
         return []
     # It opens files and contacts workers as it reads its arguments. Those have their own checks.

@@ -27,6 +27,7 @@ from llamakiln.launch.quants import Recommendation, judged_rows, recommend
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Argument
 from llamakiln.machine.model import Machine
+from llamakiln.models.forks import building
 from llamakiln.models.model import Model, projector_mismatch, read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.toolbox.downloading import Transfer
@@ -102,7 +103,9 @@ def choose(repository: Repository, conditions: Conditions) -> ChosenQuant:
     if not quant:
         message = f"No quant of {repository.name} can be recommended. {why}"
         fix = Fix.by("get-model", "Name one anyway.", repository.name_of(quants[0]))
-        raise Refused("quant-unsuited", message, fix)
+        models = (row.prospect.model for row in rows if row.prospect and row.prospect.needs)
+        fork = next((model.fork for model in models if model and model.fork), None)
+        raise Refused("quant-unsuited", message, fix.after(building(fork)) if fork else fix)
     prospect = next(row.prospect for row in rows if row.quant == quant) or Prospect()
     too_large = prospect.fit.estimate.too_large if prospect.fit else None
     doubts = filter(None, (prospect.problem, too_large, conditions.doubt_about(prospect)))

@@ -21,6 +21,7 @@ from llamakiln.server.router import aliases_in
 from llamakiln.server.servers import port_for
 from llamakiln.store.adopt import adopt, adoption_message
 from llamakiln.store.builds import build_if_any
+from llamakiln.store.choosing import fork_build_for
 from llamakiln.toolbox.files import checked_name
 
 if TYPE_CHECKING:
@@ -47,6 +48,12 @@ def propose(
     except BadInput:  # its size is not known, so llama.cpp fits it at launch
         return profile, unread
     model = read_model(path)
+    build = build_if_any(profile.build)
+    other = None if "build" in given else fork_build_for(model, build)
+    if other and other != build:
+        profile, build = profile.changed(build=other.name), other
+        message = f"This quant needs a fork, so the profile is on build {other.name}."
+        remarks.append(note("fork-chosen", message))
     if profile.value("model") and not profile.value("mmproj"):
         projector = with_projector(model).projector
         profile = profile.changed(mmproj=str(projector)) if projector else profile
@@ -57,7 +64,7 @@ def propose(
     keep |= {setting for setting in given_settings(profile) if setting in given}
     if profile.settings.keeps_to_cpu:
         keep |= {"gpu_layers", "gpus"}
-    fit = Fitting(profile, machine, build_if_any(profile.build), keep).fit("balanced")
+    fit = Fitting(profile, machine, build, keep).fit("balanced")
     too_large = [fit.estimate.too_large.as_warning()] if fit.estimate.too_large else []
     if too_large or fit.gave_up:
         remarks += other_programs(machine, [use.uuid for use in fit.estimate.devices])

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamakiln.findings import BadInput, Finding, Fix, KilnError, warning
+from llamakiln.findings import BadInput, Finding, KilnError, warning
 from llamakiln.fitting.choosing import Fit, Fitting
 from llamakiln.fitting.holders import machine_alone
 from llamakiln.launch.editing import PROPOSED
 from llamakiln.machine.model import Machine
 from llamakiln.models.forecast import Speed
+from llamakiln.models.forks import building
 from llamakiln.models.model import Model, read_model, whole_header, whole_number
-from llamakiln.models.tensor_types import TYPE_NAMES
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import get_starter
+from llamakiln.store.choosing import fork_build_for, newer_than
 from llamakiln.store.manifest import Build
 from llamakiln.store.model_support import knows_architecture
 
@@ -26,6 +27,8 @@ class Prospect:
     known_to_build: bool | None = None
     problem: Finding | None = None
     """Why there is no fit."""
+    fork_build: Build | None = None
+    """For a fork's quant, the build that would serve it."""
 
     @property
     def fits(self) -> bool:
@@ -46,9 +49,11 @@ class Prospect:
         return bool(estimate and (estimate.host.layers or estimate.moved_to_host))
 
     @property
-    def has_foreign_types(self) -> bool:
-        """Of a fork, or of a llama.cpp that is newer than our tables."""
-        return bool(self.model and set(self.model.tensor_types) - TYPE_NAMES)
+    def needs(self) -> str:
+        """The fork that it cannot do without, where no build here has its types of tensor."""
+        if self.model and self.model.fork and not self.fork_build:
+            return self.model.fork.name
+        return "a fork" if self.model and self.model.has_unknown_types else ""
 
 
 @dataclass(frozen=True)
@@ -63,23 +68,29 @@ class Conditions:
     """Running profiles, whose memory counts as free."""
 
     def prospect(self, path: Path, projector: Path | None = None) -> Prospect:
-        model = known = None
+        model = known = fork_build = None
         try:
             model = read_model(path)
-            known = knows_architecture(self.build, model.architecture) if self.build else None
+            fork_build = fork_build_for(model, self.build)
+            build = fork_build or self.build
+            known = knows_architecture(build, model.architecture) if build else None
             profile = starting_profile(model).changed(model=str(path))
             profile = profile.changed(mmproj=str(projector)) if projector else profile
             profile = profile.changed(context=self.context) if self.context else profile
-            fit = Fitting(profile, self.machine, self.build, probe=False).fit("balanced")
+            fit = Fitting(profile, self.machine, build, probe=False).fit("balanced")
         except KilnError as failure:
-            return Prospect(model, None, known, failure.finding)
-        return Prospect(model, fit, known)
+            return Prospect(model, None, known, failure.finding, fork_build)
+        return Prospect(model, fit, known, fork_build=fork_build)
 
     def doubt_about(self, prospect: Prospect) -> Finding | None:
-        if not (self.build and prospect.model and prospect.known_to_build is False):
+        model, build = prospect.model, prospect.fork_build or self.build
+        if model and model.fork and not prospect.fork_build:
+            message = f"This quant needs {model.fork.name}."
+            return warning("model-quant-unknown", message, building(model.fork))
+        if not (build and model and prospect.known_to_build is False):
             return None
-        message = f"Build {self.build.name} does not know {prospect.model.architecture}."
-        return warning("model-arch-unknown", message, Fix.by("upgrade", "Make a newer build."))
+        message = f"Build {build.name} does not know {model.architecture}."
+        return warning("model-arch-unknown", message, newer_than(build))
 
 
 def starter_for(model: Model) -> str | None:

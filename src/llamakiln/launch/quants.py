@@ -133,11 +133,11 @@ def _best(candidates: list[_Candidate], fitting: list[_Candidate]) -> tuple[_Can
 
 
 def _loadable(rows: Sequence[Row]) -> list[_Candidate]:
-    """By their bits. A fork's types of tensor are beyond any build of llama.cpp's own."""
+    """By their bits."""
     candidates = []
     for row in rows:
         one = row.prospect
-        if one and one.model and one.fit and not one.has_foreign_types:
+        if one and one.model and one.fit and not one.needs:
             bits = 8 * row.quant.size / one.model.parameters
             tps = one.speed.generation_tps if one.speed else None
             figures = (bits, one.fits, one.context, tps, one.uses_cpu)
@@ -195,6 +195,7 @@ def _faster_than(sound: _Candidate, fitting: Sequence[_Candidate]) -> tuple[_Can
 def _why_none(rows: Sequence[Row], candidates: Sequence[_Candidate]) -> str:
     if candidates:
         return f"Even the smallest, {candidates[0].quant.name}, does not fit."
-    if any(row.prospect and row.prospect.has_foreign_types for row in rows):
-        return "They need a fork of llama.cpp, or a newer one."
+    if needed := next((row.prospect for row in rows if row.prospect and row.prospect.needs), None):
+        fork = needed.model and needed.model.fork
+        return f"They need {fork.name if fork else 'a fork of llama.cpp, or a newer one'}."
     return "None could be read as a model."

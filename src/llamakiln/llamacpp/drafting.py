@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from llamakiln.findings import KilnError
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags
+from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument, Settings
 from llamakiln.llamacpp.values import kinds_of_draft
 from llamakiln.models.model import whole_header
@@ -14,7 +16,7 @@ ORDINARY_DRAFT = "draft-simple"
 _HEADS = {"dflash": "draft-dflash", "eagle": "draft-eagle3", "assistant": "draft-mtp"}
 """From a word in a draft's architecture to its kind."""
 
-_KEYS = {
+_KEYS: dict[Option[Any], str] = {
     options.DRAFT_MOST: "n_max",
     options.DRAFT_FEWEST: "n_min",
     options.DRAFT_CONFIDENCE: "p_min",

@@ -93,7 +93,7 @@ class Attachment:
         self._rounds: BackgroundCall[Round] = BackgroundCall()
         self._pulse: BackgroundCall[bool] = BackgroundCall()
         self._has_pulse: bool | None = None
-        """Whether /health answers, asked only while a round is slow to come back."""
+        """Whether it answers at all, asked only while a round is slow to come back."""
         self._progress_stream: BackgroundCall[None] = BackgroundCall()
         self._progress: float | None = None
         self._queued: int | None = None

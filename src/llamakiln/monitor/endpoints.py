@@ -19,11 +19,13 @@ from llamakiln.server.launch import Member, accepted_key, is_loopback, url_of
 from llamakiln.server.supervisor.health import UNIX_SCHEME
 from llamakiln.server.supervisor.identity import TRIAL_VARIABLE, ProcessId
 from llamakiln.server.supervisor.records import Server
+from llamakiln.store.manifest import APP
 from llamakiln.toolbox.files import is_name
 from llamakiln.toolbox.text import plain, suggestion, without_credentials
 
 # What people have on their clipboard is more often an endpoint than the server's root.
 _ENDPOINT = re.compile(r"(/v1(/.*)?|/health|/slots|/metrics|/props|/completions?|/models)?/*$")
+_SERVING = (["serve"], ["server"])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +99,7 @@ def other_endpoints() -> list[Endpoint]:
 
 def _is_server(argv: list[str]) -> bool:
     program = Path(argv[0]).name if argv else ""
-    return program.startswith("llama-server") or (program == "llama" and argv[1:2] == ["serve"])
+    return program.startswith("llama-server") or (program == APP and argv[1:2] in _SERVING)
 
 
 def _is_trial(process: psutil.Process) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -21,6 +21,7 @@ _VERBOSE = re.compile(
     r"\b(?:request|response): +[{\[]|converted request|launching slot|prompt token +\d|next token:"
     r"|Parsing (?:PEG )?input|data stream, to_send|streamed chunk|^[\d.]+ D "
 )
+_OWN_LINE = re.compile(r" ?(INFO|WARN|ERR|VERB) \[")
 _LOADING_DOTS = re.compile(rb"\.{1,100}")
 _CARDS_EVERY_SECONDS = 0.9
 _FAMILY_EVERY_SECONDS = 10
@@ -31,7 +32,7 @@ _STIRRING_SHARE = 0.08
 class LogFollower:
     def __init__(self, path: Path, show: Callable[[list[str]], object] | None) -> None:
         self._tail, self._reader, self._show = Tail(path), LogReader(), show
-        self._verbose = False
+        self._verbose = self._in_a_quote = False
 
     def events(self) -> list[LogEvent]:
         """Those of the new lines, which are shown as well."""
@@ -41,8 +42,17 @@ class LogFollower:
             if not self._verbose and any(map(_VERBOSE.search, lines)):
                 self._verbose = True
                 self._show([WITHHELD])
-            self._show([line for line, event in parsed if event or not self._verbose])
+            shown = (line for line, event in parsed if event or not self._verbose)
+            self._show(list(self._without_quotes(shown)))
         return [event for _, event in parsed if event]
+
+    def _without_quotes(self, lines: Iterable[str]) -> Iterator[str]:
+        """Even when not verbose, ik_llama.cpp quotes a prompt where it parts from the cache."""
+        for line in lines:
+            goes_on = self._in_a_quote and not _OWN_LINE.match(line)
+            self._in_a_quote = goes_on or line.startswith(("cache : ", "prompt: "))
+            if not self._in_a_quote:
+                yield line.partition(' params={"')[0]
 
     @property
     def loading_progress(self) -> float | None:

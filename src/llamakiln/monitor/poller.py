@@ -91,12 +91,18 @@ def _name(value: Any) -> str | None:
     return " ".join(plain(value[:500]).split()) if isinstance(value, str) else None
 
 
+def _is_busy(entry: Any) -> Any:
+    """ik_llama.cpp gives a state, which stays 0 for as long as it reads the prompt."""
+    state = _count(_at(entry, "state"))
+    return _at(entry, "is_processing") if state is None else state > 0
+
+
 def parse_slots(reply: Any) -> tuple[SlotReply, ...] | None:
     if not isinstance(reply, list) or len(reply) > MOST_SLOTS:
         return None
     slots = {}
     for entry in reply:
-        number, busy = _count(_at(entry, "id")), _at(entry, "is_processing")
+        number, busy = _count(_at(entry, "id")), _is_busy(entry)
         if number is None or not isinstance(busy, bool):
             return None
         token = entry.get("next_token")
@@ -209,9 +215,9 @@ class Poller:
         return self._props is not None
 
     def answers(self) -> bool:
-        """Whether its HTTP side is alive. Unlike /slots, /health never waits for a batch."""
+        """Whether its HTTP side is alive. /slots waits for a batch, as does a fork's /health."""
         try:
-            self.client.text("/health", _QUICK_SECONDS)
+            self.client.text("/props", _QUICK_SECONDS)
         except KilnError as failure:
             return isinstance(failure, RequestFailed)
         return True

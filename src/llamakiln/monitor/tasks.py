@@ -152,6 +152,9 @@ class Task:
                 done = 0 if self._batch_end is None else self._batch_end - (self.cached or 0)
                 self._batch_end = event.tokens
                 self.prompt_reached(now, max(done, 0))
+            case "reached":
+                self.cached = event.tokens if self.cached is None else self.cached
+                self.prompt_reached(now, max(event.tokens - self.cached, 0))
             case "pace":
                 self.phase, self.generated = "generating", max(self.generated or 0, event.tokens)
             case "prompt":

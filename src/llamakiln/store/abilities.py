@@ -2,7 +2,7 @@
 
 import functools
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
 from llamakiln import paths
@@ -38,11 +38,11 @@ def flags_of(build: Build, used: Iterable[str] = ()) -> Flags:
     return flags
 
 
-def ask(build: Build, arguments: Iterable[str], env: Mapping[str, str] | None = None) -> Outcome:
+def ask(build: Build, arguments: Iterable[str]) -> Outcome:
     """In an empty folder, since merely reading its arguments can make a fork write a log."""
     with tempfile.TemporaryDirectory() as folder:
-        command, env = [build.server, *arguments], build.environment(env)
-        return run(command, timeout=_HELP_SECONDS, env=env, cwd=Path(folder))
+        env = build.environment()
+        return run([build.server, *arguments], timeout=_HELP_SECONDS, env=env, cwd=Path(folder))
 
 
 def gives_help(outcome: Outcome) -> bool:

@@ -11,13 +11,14 @@ from pathlib import Path
 from llamakiln.cuda import elf, loader
 from llamakiln.cuda.architectures import Architecture, merged, parse_architectures
 from llamakiln.cuda.binaries import Binary, head_of, is_nvidia_library
-from llamakiln.findings import BadInput, KilnError, Refused
+from llamakiln.findings import BadInput, Fix, KilnError, Refused
 from llamakiln.llamacpp import options
 from llamakiln.machine.model import Compiler, Toolkit
 from llamakiln.store import builds
 from llamakiln.store.cmake_cache import CACHE, compiler_facts, is_on, read_cache
 from llamakiln.store.evidence import contents_of, described
 from llamakiln.store.manifest import (
+    APP,
     SERVER,
     UPSTREAM,
     Architectures,
@@ -31,6 +32,7 @@ from llamakiln.store.model_support import architectures_of_tree, found_in_binari
 from llamakiln.toolbox.files import is_name, user_path
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.staging import check_room, staging
+from llamakiln.toolbox.text import listed
 from llamakiln.values import Version
 
 # Options that people choose, with llama.cpp's defaults. Only a departure is part of the recipe.
@@ -65,6 +67,9 @@ _TEXTS = {
 }
 
 _PROGRAM = re.compile(r"llama(-[\w-]+)?|(ggml-)?rpc-server")
+_SIGN_OF_THE_APP = b"<command> --help' for command-specific usage"
+_APP_COMMANDS = {SERVER: "serve", "llama-fit-params": "fit-params"}
+_INSTALLERS_PLACES = (".local/bin/llama", ".llama-app/llama")
 _PACKAGE_ROOTS = ("/usr", "/bin", "/nix", "/gnu", "/snap", "/var/lib/flatpak", "/home/linuxbrew")
 _VERSION = re.compile(r"version: (?:(\d+) \((\w+)\)|\S+ \(build (\d+), commit (\w+)\))")
 
@@ -78,7 +83,7 @@ def recipe_from_cache(folder: Path, cache: dict[str, str], evidence: Manifest) -
         toolkit=_toolkit(folder, cache, evidence) if is_cuda else None,
         host_compiler=_compiler(folder, cache),
         architectures=_architectures(cache, evidence.architectures) if is_cuda else (),
-        programs=tuple(name for name in programs if not name.startswith("lib") and name != "llama"),
+        programs=tuple(name for name in programs if not name.startswith("lib") and name != APP),
         options=_options(cache),
         compress=cache.get("GGML_CUDA_COMPRESSION_MODE") != "none",
     )
@@ -137,7 +142,8 @@ def adopt(path: Path, name: str | None = None) -> Build:
     is_script = not head_of(server).startswith(elf.MAGIC)
     with staging(builds.builds_dir()) as folder:
         (folder / "bin").mkdir()
-        if is_script or (not build_folder and _is_packaged(server.resolve())):
+        is_packaged = not build_folder and _is_packaged(server.resolve())
+        if is_script or (is_packaged and not is_app(server)):  # `llama update` overwrites itself
             manifest = _refer(outline, server, folder)
         else:
             manifest = _copy(outline, server.resolve(), build_folder, folder)
@@ -152,20 +158,65 @@ def find_server(path: Path) -> Path:
     path = user_path(path)
     if not path.exists():
         raise BadInput("file-missing", f"There is nothing at {path}.", "Check the path.")
-    fix = "Name a llama-server, or the build folder that holds bin/llama-server."
+    fix = f"Name a {SERVER}, llama.cpp's own {APP}, or the build folder that holds one."
     if path.is_dir():
-        places = (path / folder / SERVER for folder in ("", "bin", "build/bin"))
+        folders = ("", "bin", "build/bin")
+        places = (path / folder / name for name in (SERVER, APP) for folder in folders)
         server = next((place for place in places if place.is_file()), None)
         if not server:
             raise BadInput("file-missing", f"There is no {SERVER} in {path}.", fix)
         path = server
     is_program = head_of(path).startswith((elf.MAGIC, b"#!")) and ".so" not in path.suffixes
-    if not is_program or "server" not in (path.name + path.resolve().name).lower():
+    is_named = "server" in (path.name + path.resolve().name).lower()
+    if not (is_program and is_named) and not is_app(path):
         raise BadInput("file-unsupported", f"{path} is not a {SERVER}.", fix)
     return path
 
 
+def is_app(program: Path) -> bool:
+    """Other projects also have a program named llama."""
+    if not head_of(program).startswith(elf.MAGIC) or "server" in program.resolve().name:
+        return False
+    with contextlib.suppress(elf.Damaged), program.open("rb") as file:
+        return elf.Elf(file).mentions(_SIGN_OF_THE_APP)
+    return False
+
+
+def installed_servers() -> list[Path]:
+    """Those on PATH and where llama.cpp's installer puts its own, less any that was adopted."""
+    on_path = filter(None, map(shutil.which, (SERVER, APP)))
+    places = [*map(Path, on_path), *(Path.home() / place for place in _INSTALLERS_PLACES)]
+    adopted = {
+        build.manifest.adopted_from
+        for build in builds.list_builds()[0]
+        if _is_unchanged_since(build.manifest.adopted_from, build.manifest.created)
+    }
+    apps = [place for place in places if is_app(place)]  # the installer makes two copies
+    servers = [place for place in places if place.name == SERVER]
+    found = [*servers, *(apps[:1] if adopted.isdisjoint(apps) else ())]
+    return [
+        one
+        for one in found
+        if one not in adopted and builds.builds_dir() not in one.resolve().parents
+    ]
+
+
+def only_installed() -> Path:
+    found = installed_servers()
+    if len(found) == 1:
+        return found[0]
+    message = f"No {SERVER} or {APP} is installed that has not been adopted."
+    message = f"There are {listed(found)}." if found else message
+    raise BadInput("usage", message, Fix.by("adopt", "Name the one to adopt."))
+
+
+def _is_unchanged_since(program: Path | None, moment: datetime) -> bool:
+    return bool(program and program.exists() and program.stat().st_ctime < moment.timestamp())
+
+
 def name_for(server: Path) -> str:
+    if is_app(server) and not _build_folder(server.resolve()):
+        return builds.free_name("llama-app")
     telling = (part for part in server.parent.parts[::-1] if part not in ("bin", "build"))
     return builds.free_name(next(filter(is_name, telling), "adopted"))
 
@@ -184,6 +235,8 @@ def _is_packaged(server: Path) -> bool:
 
 
 def _programs(server: Path) -> dict[str, Path]:
+    if is_app(server):
+        return {APP: server}
     beside = (path for path in sorted(server.parent.iterdir()) if _PROGRAM.fullmatch(path.name))
     programs = {path.name: path for path in beside if head_of(path).startswith(elf.MAGIC)}
     return programs | {SERVER: server}
@@ -212,7 +265,8 @@ def _copy(outline: Manifest, server: Path, build_folder: Path | None, folder: Pa
         _copy_binary(binary, folder / "bin" / name, {one.path.parent for one in own.values()})
     cache = read_cache(build_folder) if build_folder else {}
     outline = outline.replace(library_dirs=_toolkit_folders(others))
-    files = {f"bin/{name}": folder / "bin" / name for name in sorted(own)}
+    scripts = _write_commands(folder / "bin") if SERVER not in own else ()
+    files = {f"bin/{name}": folder / "bin" / name for name in sorted((*own, *scripts))}
     manifest = described(outline, files, cache)
     if not build_folder or not cache:
         return manifest
@@ -226,6 +280,14 @@ def _copy(outline: Manifest, server: Path, build_folder: Path | None, folder: Pa
     )
 
 
+def _write_commands(folder: Path) -> Iterable[str]:
+    """Scripts with the usual programs' names, so that a launch or an export can start those."""
+    for name, command in _APP_COMMANDS.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec "${{0%/*}}/{APP}" {command} "$@"\n')
+        (folder / name).chmod(0o755)
+    return _APP_COMMANDS
+
+
 def _own_binaries(server: Path, home: Path) -> tuple[dict[str, Binary], list[Binary]]:
     """What to copy, by the name that each copy needs, and the libraries that stay outside."""
     own: dict[str, Binary] = {}
@@ -233,9 +295,9 @@ def _own_binaries(server: Path, home: Path) -> tuple[dict[str, Binary], list[Bin
     for name, program in _programs(server).items():
         loaded = loader.load_program(program, [server.parent, *_users_library_path()])
         lost = [library for library in loaded.missing if loader.is_ggml_family(library)]
-        if name == SERVER and loaded.unreadable:
+        if program == server and loaded.unreadable:
             raise BadInput.of(loaded.unreadable)
-        if name == SERVER and lost:
+        if program == server and lost:
             message = f"{server} needs {lost[0]}, which is neither beside it nor on its path."
             raise Refused("library-missing", message, "Finish that build, then adopt it.")
         if lost:

@@ -40,6 +40,13 @@ def build_that_loads(model: Model, like: Build) -> Build | None:
     return next((one for one in able if fork_of(one) is model.fork and can_load(one, model)), None)
 
 
+def fork_build_for(model: Model, build: Build | None) -> Build | None:
+    """For a fork's quant: this build, or else a stored one, if it has those types of tensor."""
+    if not model.fork or not build:
+        return None
+    return build_that_loads(model, build) if lacking_types(build, model.tensor_types) else build
+
+
 def why_unloadable(model: Model, build: Build) -> Finding | None:
     if model.is_projector:
         message = f"{model.path} is a projector, not a model."
@@ -65,7 +72,7 @@ def _other_build(model: Model, build: Build) -> Fix:
         return newer_than(build)
     if model.fork:
         return building(model.fork)
-    return Fix.by("build", "Build upstream, and give the profile that build.", source=UPSTREAM)
+    return Fix.by("build", "Build upstream's llama.cpp.", source=UPSTREAM)
 
 
 def newer_than(build: Build, **details: object) -> Fix:

@@ -167,10 +167,14 @@ def _upgrade_headline(upgrade: Upgrade) -> tuple[str, str]:
     has_more = any(one.cause == "newer-line" for one in upgrade.news.findings)
     on_its_line = " on the line that you follow" if has_more else f", at {upgrade.news.label}"
     stays = f" {upgrade.old} stays current." if upgrade.old else ""
+    now = "is now the current build"
+    if not upgrade.is_current:
+        stays = f" The profiles stay on {upgrade.old}."
+        now = f"takes the place of {upgrade.old} in those profiles"
     failed = listed(one.profile for one in upgrade.results if one.new.is_bad)
     slower = listed(one.profile for one in upgrade.results if one.is_slower)
     return {
-        "upgraded": ("ok", f"{upgrade.new} passed, and is now the current build."),
+        "upgraded": ("ok", f"{upgrade.new} passed, and {now}."),
         "up-to-date": ("ok", f"{upgrade.old} is up to date{on_its_line}."),
         "available": ("note", news_summary(upgrade.news)),
         "failed": ("error", f"{upgrade.new} is refused: it fails with {failed}.{stays}"),

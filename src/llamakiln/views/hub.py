@@ -83,8 +83,10 @@ def _remarks(row: Row, prospect: Prospect, choice: Recommendation | None) -> lis
         remarks.append(f"{100 * row.bytes_here // row.quant.size}% here")
     if prospect.problem:
         remarks.append("cannot be used")
-    if prospect.has_foreign_types:
-        remarks.append("needs a fork")
+    if prospect.needs:
+        remarks.append(f"needs {prospect.needs}")
+    elif prospect.fork_build:
+        remarks.append(f"on {prospect.fork_build.name}")
     return [*remarks, *(prospect.fit.gave_up_briefly if prospect.fit else ())]
 
 
@@ -94,7 +96,7 @@ def prospect_sentence(prospect: Prospect) -> str:
         return prospect.problem.message if prospect.problem else ""
     if not prospect.fits:
         return next(iter(prospect.fit.estimate.findings)).message
-    if prospect.has_foreign_types:
+    if prospect.model and prospect.model.has_unknown_types:
         return "It holds types of tensor that need a fork of llama.cpp, or a newer one."
     no_speed = prospect.fit.forecast.why_not
     return " ".join([*prospect.fit.gave_up, no_speed]).strip() or "It gives up nothing to fit."

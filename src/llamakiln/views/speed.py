@@ -67,8 +67,9 @@ def speed_line(forecast: Forecast, room: int) -> str:
     """In one line, with as many of the ranges as there is room for."""
     if not forecast.speeds:
         return f"not forecast. {forecast.why_not}"
-    lines = (_line(forecast.speeds, ranges) for ranges in (4, 2, 1))
-    return next((line for line in lines if len(line) <= room), _line(forecast.speeds, 0))
+    whose = "upstream's: " if forecast.is_for_upstream else ""
+    lines = [whose + _line(forecast.speeds, ranges) for ranges in (4, 2, 1, 0)]
+    return next((line for line in lines if len(line) <= room), lines[-1])
 
 
 def _line(speeds: Sequence[Speed], ranges: int) -> str:

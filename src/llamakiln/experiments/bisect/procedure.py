@@ -14,10 +14,10 @@ from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_e
 from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
 from llamakiln.experiments.subjects import backends, builds_behind, triable
-from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, upgrade
+from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, fork_to_upgrade, upgrade
 from llamakiln.findings import BadInput, Refused
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.groups import Servable
+from llamakiln.profiles.groups import Servable, load_servable
 from llamakiln.toolbox.text import counted
 
 _MARKS = {"good": "ok", "bad": "error", "skip": "warning"}
@@ -165,6 +165,7 @@ def revert_culprit(
     patches = dict.fromkeys((*found.choices.patches, f"revert:{found.first_bad}"))
     orders = UpgradeOrders(
         choices=found.choices.replace(source=source, patches=list(patches)),
+        build=fork_to_upgrade(load_servable(found.profile).build),
         ref=ref,
         profiles=(found.profile,),
         all_profiles=True,

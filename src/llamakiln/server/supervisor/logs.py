@@ -17,13 +17,17 @@ _LONGEST_LINE = 4096
 # Older servers log every poll, which would bury everything else within the hour.
 POLL_LINE = re.compile(
     rb"^[^\n]{0,80}(?:update_slots: all slots are idle"
-    rb"|request: GET \S{0,80}/(?:slots|health|props|metrics|models) \S+ (?:200|50[13]))\n",
+    rb"|request: GET \S{0,80}/(?:slots|health|props|metrics|models) \S+ (?:200|50[13])"
+    rb"|\] (?:all slots are idle|slot data) \| tid=[^\n]*"
+    rb'|\] request \| tid=[^\n]* status=(?:200|50[13]) method="GET" '
+    rb'path="/(?:slots|health|props|metrics|models)" params={})\n',
     re.MULTILINE,
 )
 
 Kind = Literal[
-    "started", "prompt-size", "reused", "batch", "pace", "prompt", "generation", "draft", "released"
-]
+    "started", "prompt-size", "reused", "batch", "reached", "pace", "prompt", "generation", "draft",
+    "released",
+]  # fmt: skip
 
 
 class RotatingLog:
@@ -114,7 +118,10 @@ class Tail:
 
 @dataclass(frozen=True)
 class LogEvent:
-    """started: a slot took a task. batch: a part of the prompt is about to be computed."""
+    """started: a slot took a task.
+
+    batch and reached: a part of the prompt is about to be computed, up to or from `tokens`.
+    """
 
     kind: Kind
     slot: int
@@ -144,6 +151,16 @@ _WORDINGS: dict[Kind, str] = {
     "released": rf"stop processing: (?:n_past|n_tokens) = {_COUNT}",
 }
 _PATTERNS = {kind: re.compile(rf" *{wording}") for kind, wording in _WORDINGS.items()}
+# ik_llama.cpp says these as WHAT | key=value …
+_FIELDS = re.compile(
+    r"INFO \[[ \w]+\] (.{1,40}) \| tid=.{0,60} id_slot=(\d{1,6}) id_task=(\d{1,12})"
+)
+_FIELD_WORDINGS: dict[str, Kind] = {
+    "slot is processing task": "started",
+    "kv cache rm [p0, end)": "reached",
+    "slot released": "released",
+}
+_FIELD_TOKENS = re.compile(rf" (?:p0|n_past)={_COUNT}")
 # A router puts a child's port before its lines; some builds put a time and a level.
 _PREFIX = re.compile(r"(?:\[ *(\d{1,5})\] )?(?:[\d.]+ [A-Z] )?")
 
@@ -155,6 +172,9 @@ class LogReader:
         self._about: dict[int | None, tuple[int, int]] = {}
 
     def event(self, line: str) -> LogEvent | None:
+        if (fields := _FIELDS.match(line)) and fields[1] in _FIELD_WORDINGS:
+            tokens = int(count[1]) if (count := _FIELD_TOKENS.search(line)) else 0
+            return LogEvent(_FIELD_WORDINGS[fields[1]], int(fields[2]), int(fields[3]), tokens)
         prefix, slot = _PREFIX.match(line), _SLOT.search(line, 0, 160)
         assert prefix
         port, lead = int(prefix[1]) if prefix[1] else None, slot or prefix

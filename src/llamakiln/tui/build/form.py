@@ -17,8 +17,9 @@ from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, errors_in
 from llamakiln.machine.model import Machine, read_machine
+from llamakiln.models.forks import FORKS
 from llamakiln.store.builds import check_new_name
-from llamakiln.store.manifest import SERVER, Recipe, Source
+from llamakiln.store.manifest import SERVER, UPSTREAM, Recipe, Source
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
 from llamakiln.tui.build.dialogs import ArchitecturesDialog, PatchesDialog
@@ -165,6 +166,12 @@ class _Typed(NamedTuple):
     read: Callable[[EditedRecipe, str], EditedRecipe]
 
 
+_SOURCES = [
+    ("A git URL, a checkout or an archive…", ""),
+    ("llama.cpp, from upstream", UPSTREAM),
+    *((f"{fork.name}, {fork.good_for}", fork.url) for fork in FORKS.values()),
+]
+
 _TYPED = {
     "source": _Typed(
         "Source",
@@ -253,16 +260,10 @@ class RecipeList(RowList, Asking):
 
     def edit(self, row: str) -> None:
         recipe = self.recipe
-        if row in _TYPED:
-            title, hint, current, read = _TYPED[row]
-            self.ask(
-                title,
-                lambda typed: self._take(read(recipe, typed)),
-                value=current(recipe),
-                hint=hint,
-                check=lambda typed: read(recipe, typed),
-                path=row == "source",
-            )
+        if row == "source":
+            self.choose("Source", _SOURCES, self._set_source)
+        elif row in _TYPED:
+            self._type(row)
         elif row == "architectures":
             self.open(ArchitecturesDialog(recipe), self._set_architectures)
         elif row == "patches":
@@ -274,6 +275,23 @@ class RecipeList(RowList, Asking):
             tools = [(_judged(recipe, label, made), made) for label, made in _tools(recipe, row)]
             planners = (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row])
             self.choose(row.title(), [planners, *tools], self._change)
+
+    def _type(self, row: str) -> None:
+        recipe, (title, hint, current, read) = self.recipe, _TYPED[row]
+        self.ask(
+            title,
+            lambda typed: self._take(read(recipe, typed)),
+            value=current(recipe),
+            hint=hint,
+            check=lambda typed: read(recipe, typed),
+            path=row == "source",
+        )
+
+    def _set_source(self, location: str) -> None:
+        if location:
+            self._take(_read_source(self.recipe, location))
+        else:
+            self._type("source")
 
     def _set_architectures(self, typed: str) -> None:
         self._change({"architectures": typed, "cpu": False} if typed else {"architectures": None})

@@ -12,6 +12,7 @@ from textual.binding import Binding
 from llamakiln.builder.progress import Event
 from llamakiln.builder.runtimes import supply_runtime
 from llamakiln.diagnose.reader import excerpt
+from llamakiln.experiments.upgrade import fork_to_upgrade
 from llamakiln.findings import BadInput, Finding, Fix, KilnError
 from llamakiln.housekeeping import removing
 from llamakiln.machine.model import Machine, read_machine
@@ -19,7 +20,7 @@ from llamakiln.models.model import read_model
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import list_profiles
 from llamakiln.store import archive, builds
-from llamakiln.store.adopt import adopt, adoption_message, find_server, name_for
+from llamakiln.store.adopt import adopt, adoption_message, find_server, installed_servers, name_for
 from llamakiln.store.choosing import make_current, objections_to
 from llamakiln.store.inspection import Inspection, inspect_build, inspect_named
 from llamakiln.store.manifest import Build
@@ -42,6 +43,7 @@ from llamakiln.tui.keys import spare_key
 from llamakiln.tui.log import KEPT_LINES
 from llamakiln.tui.messages import RebuildLike, SetStatus
 from llamakiln.tui.tab import LOADING, KilnTab
+from llamakiln.tui.text import with_tilde
 from llamakiln.tui.widgets.findings import EmptyState
 from llamakiln.verify.verification import Verification, profile_for_model, verify
 from llamakiln.views.builds import BuildRow, differences, now_current, overview
@@ -345,7 +347,8 @@ class BuildsTab(KilnTab):
 
     def action_upgrade(self) -> None:
         typed, self._for_upgrade = self._for_upgrade, {}
-        starting.upgrade(self, typed)
+        chosen = fork_to_upgrade(self.build.name) if self.build and not typed else builds.CURRENT
+        starting.upgrade(self, {"build": chosen} | typed)
 
     def action_bisect(self) -> None:
         starting.bisect(self, self.build.name if self.build else None)
@@ -372,7 +375,8 @@ class BuildsTab(KilnTab):
         self.ask(
             "Adopt a llama-server",
             name_it,
-            hint="The program, or its build folder. Yours is copied; a package's stays in place.",
+            value=with_tilde(str(next(iter(installed_servers()), ""))),
+            hint="The program, llama, or a build folder. A package's llama-server is not copied.",
             check=lambda typed: find_server(Path(typed)),
             path=True,
         )

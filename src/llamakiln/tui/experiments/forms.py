@@ -116,16 +116,18 @@ def _some(picks: Picks, what: str) -> tuple[str, ...]:
 
 
 def upgrade_form(choosable: Choosable, typed: dict[str, str]) -> Form[UpgradeOrders]:
-    following = [name for name, one in choosable.profiles.items() if one.build == builds.CURRENT]
+    build = typed.get("build", builds.CURRENT)
+    following = [name for name, one in choosable.profiles.items() if one.build == build]
     profiles, trial = Picks(list(choosable.profiles), following), TrialFields()
     ref = Line(typed.get("ref", ""), "the newest on your line; or stable, nightly or any ref")
-    source = Line(usual="the current build's", path=True)
+    source = Line(usual="that of the build", path=True)
     model = Line(typed.get("model", ""), "none; or a file, to see which tag knows it", path=True)
 
     def read() -> UpgradeOrders:
         named = source_from(source.typed) if source.typed else None
         return UpgradeOrders(
-            choices=upgrade_choices().replace(source=named),
+            choices=upgrade_choices(build).replace(source=named),
+            build=build,
             ref=checked_ref(ref.typed) if ref.typed else None,
             profiles=() if profiles.ticked == following else _some(profiles, "profile"),
             models=(user_path(model.typed),) if model.typed else (),
@@ -134,7 +136,9 @@ def upgrade_form(choosable: Choosable, typed: dict[str, str]) -> Form[UpgradeOrd
 
     fields: Fields = {"Ref": ref, "Source": source, "Model": model}
     fields |= ({"Try on": profiles} if choosable.profiles else {}) | trial.fields
-    hint = f"First see what is new. {choosable.current} stays current unless the new build passes."
+    stays = "stays current" if build == builds.CURRENT else "stays in its profiles"
+    old = choosable.current if build == builds.CURRENT else build
+    hint = f"First see what is new. {old} {stays} unless the new build passes."
     return Form("Upgrade", hint, fields, read, "See what is new")
 
 
