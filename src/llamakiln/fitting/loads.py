@@ -47,7 +47,7 @@ def load_of(
         draft_shape = read_shape(files.draft) if files.draft else None
     speculation = _speculation(settings, draft_shape)
     setup = _setup(settings, shape, rules, speculation)
-    doubts = _doubts(settings, setup, devices, has_draft=bool(files.draft))
+    doubts = _doubts(settings, setup, devices, latent=shape.latent, has_draft=bool(files.draft))
     try:
         projector = _projector(settings, files.projector, devices, rules)
     except KilnError:
@@ -120,10 +120,16 @@ def _setup(settings: Settings, shape: Shape, rules: Rules, speculation: str) -> 
         swa_full=bool(settings[options.SWA_FULL]) or not rules.windows,
         kv_offload=settings.or_default(options.KV_OFFLOAD),
         op_offload=settings.or_default(options.OP_OFFLOAD),
+        copies_tied=rules.is_fork and not _is_mapped(settings),
         mtp=_MTP in speculation and shape.mtp_layers > 0,
         drafted=settings.or_default(options.DRAFT_MOST) if rolls_back else 0,
         rules=rules,
     )
+
+
+def _is_mapped(settings: Settings) -> bool:
+    unmapped = settings[options.LOAD_MODE] in ("none", "mlock") or settings[options.MMAP] is False
+    return not unmapped and not settings[options.RUN_TIME_REPACK]
 
 
 def _context(settings: Settings, parallel: int, rules: Rules) -> int | None:
@@ -237,17 +243,26 @@ def _draft(settings: Settings, main: Setup, shape: Shape | None, speculation: st
     return Draft(shape, setup, tuple(named.split(",")) if named and shape else None)
 
 
+def _unmodelled_in_forks(settings: Settings, *, latent: bool) -> Iterator[str]:
+    for one in settings.in_order:
+        if one.option in _UNMODELLED_IN_FORKS and one.text != "off":
+            yield one.flag
+    if settings.speculation not in ("", "none"):
+        yield options.SPECULATION.flag
+    if latent and settings[options.LATENT_ATTENTION] not in (None, _USUAL_LATENT_MODE):
+        yield options.LATENT_ATTENTION.flag
+    if latent and settings[options.FLASH_ATTENTION] == "off":
+        yield f"{options.FLASH_ATTENTION.flag} off"
+
+
 def _doubts(
-    settings: Settings, setup: Setup, devices: tuple[Device, ...], *, has_draft: bool
+    settings: Settings, setup: Setup, devices: tuple[Device, ...], *, latent: bool, has_draft: bool
 ) -> list[str]:
     unmodelled = [one.flag for one in settings.in_order if one.option in _UNMODELLED]
     if settings.split_mode not in ("layer", "none") and len(devices) > 1:
         unmodelled.append(f"{options.SPLIT_MODE.flag} {settings.split_mode}")
-    if setup.rules.checked_on is not None:
-        is_its_own = (one for one in settings.in_order if one.option in _UNMODELLED_IN_FORKS)
-        unmodelled += (one.flag for one in is_its_own if one.text != "off")
-        if settings[options.LATENT_ATTENTION] not in (None, _USUAL_LATENT_MODE):
-            unmodelled.append(options.LATENT_ATTENTION.flag)
+    if setup.rules.is_fork:
+        unmodelled += _unmodelled_in_forks(settings, latent=latent)
     if has_draft and not setup.rules.lean_graphs:
         unmodelled.append("this older build's way of sizing a draft")
     has_own_file = any(kind in settings.speculation for kind in _ROLLING_BACK if kind != _MTP)

@@ -72,7 +72,7 @@ def forecast_of(workload: Workload, depth: int | None = None) -> Forecast:
         return Forecast(why_not=reason)
     deep = working_depth(workload.load) if depth is None else min(depth, _slot(workload))
     speeds = _curve(workload, {0, deep}, corrected=True).speeds
-    is_fork = workload.load.setup.rules.checked_on is not None
+    is_fork = workload.load.setup.rules.is_fork
     is_untried = all(one.generation_basis == "formulas" for one in speeds)
     return Forecast(speeds=speeds, is_for_upstream=is_fork and is_untried)
 

@@ -251,13 +251,13 @@ DEFRAG_THRESHOLD = Option("-dt --defrag-thold", text)
 _ik: Callable[..., Option[Any]] = partial(Option, fork=IK)
 _ik_tuning = partial(_ik, only_tunes=True)
 LATENT_ATTENTION = _ik_tuning("-mla --mla-use", _count)
+RUN_TIME_REPACK = _ik_tuning("-rtr --run-time-repack", switch)
 SWA_COMPRESS = _ik_tuning("--swa-compress", switch)
 CACHE_TYPES_BY_LAYER = (
     _ik("-ctk-first --cache-type-k-first", text), _ik("-ctk-last --cache-type-k-last", text),
     _ik("-ctv-first --cache-type-v-first", text), _ik("-ctv-last --cache-type-v-last", text))
 _IKS_OTHERS = (
     _ik_tuning("-amb --attention-max-batch", _count),
-    _ik_tuning("-rtr --run-time-repack", switch),
     _ik_tuning("-fmoe --fused-moe", switch, off="-no-fmoe --no-fused-moe"),
     _ik_tuning("-no-fug --no-fused-up-gate", switch),
     _ik_tuning("-no-mmad --no-fused-mul-multiadd", switch),

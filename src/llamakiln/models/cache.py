@@ -61,7 +61,7 @@ def _layer_bytes(shape: Shape, setup: Setup, layer: Layer, mtp: bool) -> int:
     else:  # transposed values need the same width in every layer
         value_width = max(other.value_width for other in shape.kinds)
     cells = _window_cells(shape, setup, streams) if layer.sliding else setup.cells
-    count += cells * streams * cell_bytes(setup, layer.key_width, value_width)
+    count += cells * streams * cell_bytes(setup, layer.key_width, value_width, layer.kv_heads)
     return count + rotation_bytes(setup, layer.key_length, layer.value_length if value_width else 0)
 
 
@@ -71,9 +71,9 @@ def _side_bytes(cache: SideCache, setup: Setup, streams: int) -> int:
     return stored + rotation_bytes(setup, *lengths, always=cache.rotated)
 
 
-def cell_bytes(setup: Setup, key_width: int, value_width: int) -> int:
+def cell_bytes(setup: Setup, key_width: int, value_width: int, heads: int = 1) -> int:
     keys, values = CACHE_TYPES[setup.cache_type_k], CACHE_TYPES[setup.cache_type_v]
-    return keys.size(key_width) + values.size(value_width)
+    return keys.size(key_width, heads) + values.size(value_width, heads)
 
 
 def rotation_bytes(

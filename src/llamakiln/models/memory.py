@@ -221,7 +221,7 @@ def _add_weights(ledger: _Ledger, run: Run, indexes: dict[str, int]) -> None:
         ledger[where]["weights"] += count
     for name, count in weights.pinned.items():
         ledger[indexes.get(name or "")]["weights"] += count
-    if run.places[-1] is not None:
+    if run.places[-1] is not None or run.setup.copies_tied:
         ledger[run.places[-1]]["weights"] += weights.tied
 
 

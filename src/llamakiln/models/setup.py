@@ -42,6 +42,10 @@ class Rules:
     checked_on: tuple[str, ...] | None = field(default=None, repr=False)
     """For a fork: the architectures whose memory was compared with its own, on the CPU alone."""
 
+    @property
+    def is_fork(self) -> bool:
+        return self.checked_on is not None
+
 
 NEWEST = Rules()
 APRIL_2026 = Rules(
@@ -56,7 +60,10 @@ APRIL_2026 = Rules(
 _UNFITTED = replace(APRIL_2026, fits_itself=False, output_first=False, pads_to_256=False)
 AUGUST_2025 = replace(_UNFITTED, latent_values=True, full_when_unset=False, keeps_prompts=False)
 FORKED_IN_2024 = replace(_UNFITTED, windows=False, streams=False, checked_on=())
-IK_LLAMA = replace(FORKED_IN_2024, checked_on=("llama",))
+IK_LLAMA = replace(
+    FORKED_IN_2024,
+    checked_on=("deepseek2", "gemma3", "gpt-oss", "llama", "muse-glimmer", "qwen3", "qwen3moe"),
+)
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,8 @@ class Setup:
     kv_offload: bool = True
     op_offload: bool = field(default=True, repr=False)
     """The first card runs a prompt's batches through the weights that are on the host."""
+    copies_tied: bool = field(default=False, repr=False)
+    """Embeddings that also serve as the output are held twice, even on the host."""
     mtp: bool = False
     """The model's own MTP blocks draft tokens."""
     drafted: int = 0

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _BETWEEN_BATCHES_SECONDS = 300
 _QUICK_SECONDS = 5
 _COUNTERS_EVERY_SECONDS = 0.9
+_ENDINGS = ("stopped_eos", "stopped_word", "stopped_limit")
 _LOADING, _TURNED_OFF = 503, (403, 404, 501)
 
 _BOOT = time.time() - time.monotonic()
@@ -42,6 +43,8 @@ class SlotReply:
     """Prompt tokens computed so far. Only the newest servers give this and the next two."""
     cached: int | None = None
     held: int | None = None
+    may_be_reading: bool = False
+    """ik_llama.cpp shows a slot that reads a prompt just like one whose request was cancelled."""
 
 
 @dataclass(frozen=True)
@@ -91,18 +94,13 @@ def _name(value: Any) -> str | None:
     return " ".join(plain(value[:500]).split()) if isinstance(value, str) else None
 
 
-def _is_busy(entry: Any) -> Any:
-    """ik_llama.cpp gives a state, which stays 0 for as long as it reads the prompt."""
-    state = _count(_at(entry, "state"))
-    return _at(entry, "is_processing") if state is None else state > 0
-
-
 def parse_slots(reply: Any) -> tuple[SlotReply, ...] | None:
     if not isinstance(reply, list) or len(reply) > MOST_SLOTS:
         return None
     slots = {}
     for entry in reply:
-        number, busy = _count(_at(entry, "id")), _is_busy(entry)
+        number, state = _count(_at(entry, "id")), _count(_at(entry, "state"))
+        busy = _at(entry, "is_processing") if state is None else state > 0
         if number is None or not isinstance(busy, bool):
             return None
         token = entry.get("next_token")
@@ -117,6 +115,7 @@ def parse_slots(reply: Any) -> tuple[SlotReply, ...] | None:
             processed=_count(entry.get("n_prompt_tokens_processed")),
             cached=_count(entry.get("n_prompt_tokens_cache")),
             held=_count(entry.get("n_prompt_tokens")),
+            may_be_reading=state == 0 and not any(_at(token, end) for end in _ENDINGS),
         )
     return tuple(slots.values())
 

@@ -77,8 +77,11 @@ class Meter:
         if slot.busy:
             task = self._task(now, slot.task, slot.id)
             return task.see(now, slot, leftover=(last.decoded or 0) if last else None)
-        if slot.task in self._tasks or (last and last.task != slot.task):
-            task = self._tasks.get(slot.task) or self._task(now, slot.task, slot.id)
+        known = self._tasks.get(slot.task)
+        if slot.may_be_reading and not (known and known.phase == "generating"):
+            return None  # only the log tells which
+        if known or (last and last.task != slot.task):
+            task = known or self._task(now, slot.task, slot.id)
             if task.ended is None:
                 if last and last.task != slot.task:  # it came and went between two polls
                     self._worked_at = now
