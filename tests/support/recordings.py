@@ -15,9 +15,10 @@ from pathlib import Path
 from llamakiln.findings import Cancelled
 from llamakiln.server import servers
 from llamakiln.server.supervisor.logs import Tail
+from support import lab
 from support.serving import generate, launch_for, together
 
-GENERATIONS = ("aug", "apr", "dec")
+GENERATIONS = ("aug", "apr", "dec", "ik")
 FOLDER = Path(__file__).parents[1] / "data/replies"
 SECRET_PROMPT = "The glaze recipe is a family secret. "
 
@@ -67,11 +68,8 @@ def _record(client, tail, work):
     return {"frames": frames, "timings": [each.model_dump() for each in timings.result()]}
 
 
-def main(generation):
-    from support import lab
-
-    program = lab.component(f"server-{generation}") / "bin/llama-server"
-    launch = launch_for(program, lab.model_file(), "-np", 4, "-b", 128, "--slots", "--metrics")
+def record(generation, program, *flags):
+    launch = launch_for(program, lab.model_file(), "-np", 4, "-b", 128, "--metrics", *flags)
     with servers.trial_server(launch) as server:
         client = servers.client_for(servers.wait_ready(server))
         tail = Tail(server.log, backlog=0)
@@ -82,4 +80,4 @@ def main(generation):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    record(sys.argv[1], lab.component(f"server-{sys.argv[1]}") / "bin/llama-server", "--slots")

@@ -211,11 +211,12 @@ def other_quants(case: Case) -> Iterator[Finding | Fix]:
         yield from last_good(case)
         yield from newer_build(case)
         return
-    yield why.about(case.name).replace(evidence=case.root.evidence)
     stored = list(case.other_build(lambda one: can_load(one, model) and _serves(case, one)))
     source = Source(location=model.fork.url)
     anew = case.rebuild(f"Build {model.fork.name}", latest=True, source=source, **_NOTHING_CARRIED)
-    yield from stored or anew
+    fixes: list[Fix] = stored or list(anew)
+    yield why.replace(evidence=case.root.evidence, fix="" if fixes else why.about(case.name).fix)
+    yield from fixes
 
 
 def other_layout(case: Case) -> Iterator[Fix]:

@@ -50,7 +50,7 @@ def cmake_arguments(recipe: Recipe, tree: Tree) -> tuple[str, ...]:
     if set(recipe.programs) & set(RPC_WORKERS):
         wanted["GGML_RPC"] = "ON"
     if tree.words and tree.mentions(_IKS_KERNELS):  # GCC 12 prints 95 MB of false ones about them
-        wanted["GGML_ALL_WARNINGS"] = "OFF"
+        wanted["LLAMA_ALL_WARNINGS"] = "OFF"
     if not recipe.compress:
         wanted[COMPRESSION] = "none"
     values |= {name: value for name, value in wanted.items() if tree.mentions(name)}

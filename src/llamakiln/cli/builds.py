@@ -1,5 +1,6 @@
 """`builds`: the store of finished builds."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -62,13 +63,15 @@ def list_builds(machine: MachineFile = None, as_json: Json = False) -> None:
     """List the builds, newest first, and how each stands with this machine."""
     from llamakiln.cli import output
     from llamakiln.machine.detect import machine_from
+    from llamakiln.store.adopt import installed_servers
     from llamakiln.views.builds import overview
 
     entries = overview(machine_from(machine, gpus_only=True))
     if as_json:
         output.print_json(entries)
     elif not entries:
-        output.show("No builds yet. Run llamakiln build, or llamakiln builds adopt PATH.")
+        found = shlex.quote(str(next(iter(installed_servers()), "PATH")))
+        output.show(f"No builds yet. Run llamakiln build, or llamakiln builds adopt {found}")
     else:
         rows = []
         for one in entries:

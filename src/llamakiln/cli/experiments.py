@@ -162,7 +162,10 @@ def _finish_upgrade(outcome: "Upgrade", as_json: bool, request: str | None = Non
     if fix := outcome.bisect_fix:
         same_request = f" --request {shlex.quote(str(request))}" if request else ""
         output.show(f"  Find the commit with: {command_for(fix)}{same_request}")
-    if outcome.verdict == "upgraded" and outcome.old:
+    if not outcome.is_current and outcome.new:
+        verb, build = ("Go back", outcome.old) if outcome.ok else ("Use it anyway", outcome.new)
+        output.show(f"  {verb} with: llamakiln profile set NAME build={build}")
+    elif outcome.verdict == "upgraded" and outcome.old:
         output.show("  Go back at any time with: llamakiln builds rollback")
     elif not outcome.ok:
         output.show(f"  Use it all the same with: llamakiln builds use {outcome.new}")

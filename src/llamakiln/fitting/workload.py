@@ -10,9 +10,9 @@ from typing import Self
 
 from llamakiln.cuda import VISIBLE_DEVICES
 from llamakiln.findings import Finding, Fix, error, note, warning
-from llamakiln.fitting.loads import load_of
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import files_of
+from llamakiln.llamacpp.loads import load_of
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.llamacpp.translation import with_cache_types_of
 from llamakiln.machine.model import Gpu, Machine

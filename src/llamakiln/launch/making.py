@@ -21,7 +21,7 @@ from llamakiln.server.router import aliases_in
 from llamakiln.server.servers import port_for
 from llamakiln.store.adopt import adopt, adoption_message
 from llamakiln.store.builds import build_if_any
-from llamakiln.store.choosing import fork_build_for
+from llamakiln.store.choosing import fork_build_for, why_unloadable
 from llamakiln.toolbox.files import checked_name
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ def propose(
         profile, build = profile.changed(build=other.name), other
         message = f"This quant needs a fork, so the profile is on build {other.name}."
         remarks.append(note("fork-chosen", message))
+    elif build and model.fork and (why := why_unloadable(model, build)):
+        remarks.append(why.as_warning())
     if profile.value("model") and not profile.value("mmproj"):
         projector = with_projector(model).projector
         profile = profile.changed(mmproj=str(projector)) if projector else profile

@@ -6,15 +6,14 @@ Every rule asks the build what it accepts. None looks at a version number or a n
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from llamakiln.findings import Finding, KilnError, note, warning
+from llamakiln.findings import Finding, note, warning
 from llamakiln.llamacpp import drafting, options
 from llamakiln.llamacpp.drafting import ORDINARY_DRAFT
-from llamakiln.llamacpp.files import downloaded_files_of, files_of
+from llamakiln.llamacpp.files import downloaded_files_of
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Argument, Settings, as_written, shell_line
+from llamakiln.llamacpp.splitting import with_the_same_places
 from llamakiln.llamacpp.values import NO, YES, cache_type
-from llamakiln.models.model import read_model
-from llamakiln.models.placement import EXPERTS
 from llamakiln.models.tensor_types import IK_CACHE_TYPES, UNQUANTISED_CACHE_TYPES
 
 EVERY_LAYER = "999"
@@ -212,27 +211,8 @@ def _cache(argument: Argument, _settings: Settings, flags: Flags) -> list[Argume
     return [Argument(argument.flag, (_NEAREST_CACHE_TYPE if is_lacking else str(kind),))]
 
 
-def _first_experts(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
-    """ik_llama.cpp takes some from each card, which would undo a split that counts on the first."""
-    if argument.option is not options.CPU_MOE_LAYERS or not flags.by_hand:
-        return None
-    count = Settings((argument,))[options.CPU_MOE_LAYERS]
-    if not count or not splits_by_layers(settings):
-        return None
-    blocks = "|".join(map(str, range(min(count, round(sum(settings[options.TENSOR_SPLIT] or ()))))))
-    return [Argument.of(options.TENSOR_OVERRIDE, rf"^blk\.({blocks}){EXPERTS}=CPU")]
-
-
-def splits_by_layers(settings: Settings) -> bool:
-    """Whether its split is each card's count of layers, as a fit writes it."""
-    shares, layers = settings[options.TENSOR_SPLIT] or (), settings[options.GPU_LAYERS]
-    if len(shares) < 2 or settings.split_mode != "layer":
-        return False
-    try:
-        every = (read_model(files_of(settings).model).layers or 0) + 1
-    except KilnError:
-        return False
-    return sum(shares) == (min(layers, every) if isinstance(layers, int) and layers > 0 else every)
+def _placement(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:
+    return with_the_same_places(argument, settings) if flags.by_hand else None
 
 
 def _layers(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
@@ -298,7 +278,7 @@ def _needless(argument: Argument, _settings: Settings, flags: Flags) -> list[Arg
 
 _RULES: tuple[_Rule, ...] = (
     *(_repository, _stage, _web_ui, _renamed, _off_switch, _switch, _own_fit, _layers),
-    *(_split_mode, _cache, _first_experts, _loading, _scaled, _needless),
+    *(_split_mode, _cache, _placement, _loading, _scaled, _needless),
 )
 
 
