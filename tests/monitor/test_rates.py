@@ -1,4 +1,4 @@
-"""Rates from what real servers of three generations answered, replayed without a clock."""
+"""Rates from what real servers of three generations and a fork answered, replayed without a clock."""
 
 import dataclasses
 import statistics
@@ -66,7 +66,8 @@ def test_each_of_four_slots_has_its_own_rate_and_context(generation):
     assert sum(slot.generation_tps for slot in middle.slots) == pytest.approx(
         middle.generation_tps, rel=0.1
     )
-    assert all(14 < slot.context_used < 200 for slot in middle.slots)
+    for used in (slot.context_used for slot in middle.slots):
+        assert used is None if generation == "ik" else 14 < used < 200
     assert len(timings) == 4
 
 
@@ -97,7 +98,17 @@ def test_recent_requests_carry_the_servers_timings_and_cache_reuse(generation):
     assert latest.generation_tps == pytest.approx(own["predicted_per_second"], abs=0.01)
 
 
-@each_generation
+def test_a_fork_that_calls_a_reading_slot_idle_is_seen_to_read_by_its_log():
+    meter, samples, [own] = replay("ik", "cancelled")
+    reading = [sample for sample in samples if sample.slots[0].phase == "prompt"]
+    assert len(reading) >= 2
+    assert {sample.state for sample in reading} == {"busy"}
+    assert 0.5 < reading[-1].prompt_tps / own["prompt_per_second"] < 2
+    assert [one.complete for one in meter.requests()] == [True, False]
+    assert replay("ik", "cancelled", ("slots",))[1][-1].state == "idle"
+
+
+@pytest.mark.parametrize("generation", GENERATIONS[:3])
 @pytest.mark.parametrize("sources", [EVERYTHING, ("slots",)])
 def test_a_cancelled_requests_count_is_not_taken_for_the_next_ones(generation, sources):
     meter, samples, [own] = replay(generation, "cancelled", sources)

@@ -50,7 +50,7 @@ def test_damaged_replies_in_any_order_give_sane_rates(damages):
 
 @pytest.mark.parametrize(
     ("generation", "sleeping", "lets_sleep"),
-    [("aug", None, False), ("apr", False, False), ("dec", False, True)],
+    [("aug", None, False), ("apr", False, False), ("dec", False, True), ("ik", None, False)],
 )
 def test_each_generation_is_told_by_what_it_offers(generation, sleeping, lets_sleep):
     recorded = recording(generation)

@@ -17,11 +17,13 @@ from support.serving import eventually
 
 
 @pytest.fixture
-def installed(lab):
+def installed(lab, tmp_path, monkeypatch):
     """The installer's is linked statically, and ours has its libraries beside it."""
+    programs = lab("server-dec") / "bin"
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
     for folder in (Path.home() / ".llama-app", Path.home() / ".local/bin"):
         ignore = shutil.ignore_patterns("llama-*", "ggml-*")
-        shutil.copytree(lab("server-dec") / "bin", folder, symlinks=True, ignore=ignore)
+        shutil.copytree(programs, folder, symlinks=True, ignore=ignore)
     compile_c(Path.home() / ".local/bin/llama-swap")
     return Path.home() / ".local/bin/llama"
 

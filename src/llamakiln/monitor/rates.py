@@ -79,7 +79,9 @@ class Meter:
             return task.see(now, slot, leftover=(last.decoded or 0) if last else None)
         known = self._tasks.get(slot.task)
         if slot.may_be_reading and not (known and known.phase == "generating"):
-            return None  # only the log tells which
+            if known:  # the log has told of its start, and will tell of its end
+                known.phase = "prompt"
+            return None
         if known or (last and last.task != slot.task):
             task = known or self._task(now, slot.task, slot.id)
             if task.ended is None:

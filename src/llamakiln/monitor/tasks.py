@@ -153,7 +153,6 @@ class Task:
                 self._batch_end = event.tokens
                 self.prompt_reached(now, max(done, 0))
             case "reached":
-                self.phase = "prompt" if self.phase == "working" else self.phase
                 self.cached = event.tokens if self.cached is None else self.cached
                 self.prompt_reached(now, max(event.tokens - self.cached, 0))
             case "pace":
