@@ -28,7 +28,7 @@ AT_A_BOUNDARY = (
 )
 OUR_OWN_AFFAIRS = {"judge-failed", "server-failed", "source-unreachable", "result-not-kept"}
 OUR_OWN_AFFAIRS |= {"download-failed", "download-damaged", "toolchain-unavailable", "source-stale"}
-OUR_OWN_AFFAIRS |= {"web-ui-missing", "member-crashed"}
+OUR_OWN_AFFAIRS |= {"web-ui-missing", "member-crashed", "flags-unread"}
 READ_FROM_LOGS = [
     cause for cause in causes().values() if cause.signs or cause.unless_retried or cause.symptoms
 ]

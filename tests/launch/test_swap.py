@@ -12,6 +12,7 @@ from llamakiln.findings import Cancelled, Refused
 from llamakiln.launch.checking import check_launch
 from llamakiln.launch.run import launch
 from llamakiln.profiles.saved import edit_profile, load_profile
+from llamakiln.server import servers
 from llamakiln.server.history import running_server
 from llamakiln.server.launch import spare_port
 from llamakiln.server.pausing import paused_for
@@ -168,6 +169,21 @@ def test_an_interrupted_swap_restores_it(stuck_swap, home, ending):
         eventually(lambda: running_names() == {"big": "loading"})
         os.killpg(swap.pid, ending)
     assert settles(home, {"chat": "ready"})
+
+
+def test_an_interrupt_at_the_very_start_of_the_newcomer_restores_it(stuck_swap, home, monkeypatch):
+    start = servers.start
+
+    def interrupted(planned, *arguments, **more):
+        server = start(planned, *arguments, **more)
+        if planned.profile == "big":
+            raise KeyboardInterrupt
+        return server
+
+    monkeypatch.setattr(servers, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        launch("big", swap=True)
+    assert running_names() == {"chat": "ready"}
 
 
 def test_a_swap_killed_between_the_two_restores_it(tmp_path, home):

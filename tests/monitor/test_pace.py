@@ -40,6 +40,10 @@ def generating(tps, depth=100):
     return Slot(0, "generating", context_used=depth, generation_tps=tps)
 
 
+def test_an_answer_of_unknown_depth_is_not_judged():
+    assert after(pace_of(), 9, Slot(0, "generating", generation_tps=1)) == ""
+
+
 def test_only_a_lasting_shortfall_of_one_request_counts():
     assert "generated at 30.0 tok/s, where 80 to 119" in after(pace_of(), 5, generating(30))
     assert not after(pace_of(), 2, generating(30))

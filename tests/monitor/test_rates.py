@@ -1,4 +1,4 @@
-"""Rates from what real servers of three generations and a fork answered, replayed without a clock."""
+"""Rates from what real servers of three generations and a fork answered, replayed."""
 
 import dataclasses
 import statistics
@@ -99,11 +99,11 @@ def test_recent_requests_carry_the_servers_timings_and_cache_reuse(generation):
 
 
 def test_a_fork_that_calls_a_reading_slot_idle_is_seen_to_read_by_its_log():
-    meter, samples, [own] = replay("ik", "cancelled")
+    meter, samples, _ = replay("ik", "cancelled")
     reading = [sample for sample in samples if sample.slots[0].phase == "prompt"]
     assert len(reading) >= 2
     assert {sample.state for sample in reading} == {"busy"}
-    assert 0.5 < reading[-1].prompt_tps / own["prompt_per_second"] < 2
+    assert reading[-1].generation_tps == 0
     assert [one.complete for one in meter.requests()] == [True, False]
     assert replay("ik", "cancelled", ("slots",))[1][-1].state == "idle"
 

@@ -135,7 +135,7 @@ def test_a_unit_may_go_through_a_shell_a_script_and_an_environment_file(tmp_path
 
 
 def test_a_llama_swap_entry_with_macros():
-    assert [*import_text(SWAP).models] == ["a-model", "b-model", "c-model"]
+    assert [*import_text(SWAP).models] == ["a-model", "b-model"]  # the third is no llama-server
     profile = import_text(SWAP, entry="b-model").profile
     assert (profile.model, profile.port, profile.context) == ("/m/b-model x.gguf", 7001, 4096)
     assert (profile.args, profile.env) == (("-fa", "on"), {"CUDA_VISIBLE_DEVICES": "1"})

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -80,7 +81,7 @@ def launch(
     others = checked.in_the_way.servers if swap else ()
     leaving = [*others, own] if own else list(others)
     machine = checked.machine if swap or not checked.in_the_way.servers else machine_for(name)
-    with _making_way(leaving, name, on_progress):
+    with _making_way(leaving, name, on_progress), _stopped_if_interrupted(name):
         with claimed(checked.build, "run"):
             server = _start(checked, machine)
         try:
@@ -91,9 +92,6 @@ def launch(
         except KilnError as failure:
             servers.end(server)
             raise advise_server(name, machine, failure, build=build) from None
-        except KeyboardInterrupt:
-            servers.stop(server)
-            raise
     if fallback and not any(finding.cause in CPU_FALLBACK for finding in findings):
         findings.append(fallback)
         on_finding(fallback)
@@ -127,6 +125,18 @@ def _making_way(
         pause.end()
         raise
     pause.keep_stopped()
+
+
+@contextlib.contextmanager
+def _stopped_if_interrupted(name: str) -> Iterator[None]:
+    """By its name, since it is there a moment before whoever starts it holds its record."""
+    began = time.time()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if (server := running_server(name)) and server.run.started >= began:
+            servers.stop(server)
+        raise
 
 
 @contextlib.contextmanager

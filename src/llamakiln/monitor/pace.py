@@ -54,7 +54,8 @@ class Pace:
 
     def concerns(self, sample: Sample, cards: Sequence[GpuReading]) -> list[Finding]:
         busy = [slot for slot in sample.slots if slot.phase != "idle"]
-        if len(busy) == 1 and busy[0].context_used is not None:  # ik_llama.cpp does not tell
+        # ik_llama.cpp does not tell how deep an answer is, and the depth decides its speed.
+        if len(busy) == 1 and (busy[0].context_used is not None or busy[0].phase != "generating"):
             self._depth = busy[0].context_used or self._depth
             self._judge(busy[0], sample, cards)
         else:

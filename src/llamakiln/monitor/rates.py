@@ -101,6 +101,9 @@ class Meter:
         self._has_log, self.progressed_at = True, now
         task = self._task(now, event.task, event.slot)
         task.hear(now, event)
+        showing = self._slots.get(event.slot)
+        if showing and showing.task == task.id and showing.may_be_reading:
+            task.phase = "prompt" if task.phase == "working" else task.phase
         self._keep_company(task, event)
         if event.kind in ("released", "generation"):
             task.ended = task.ended or now

@@ -376,7 +376,7 @@ class BuildsTab(KilnTab):
             "Adopt a llama-server",
             name_it,
             value=with_tilde(str(next(iter(installed_servers()), ""))),
-            hint="The program, llama, or a build folder. A package's llama-server is not copied.",
+            hint="The program, llama, or a build folder. Yours is copied; a package's stays.",
             check=lambda typed: find_server(Path(typed)),
             path=True,
         )
