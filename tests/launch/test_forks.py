@@ -178,11 +178,20 @@ def causes(build, tmp_path, machine=CPU_ONLY, **settings):
         ({"cache_type_k": "q8_KV", "cache_type_v": "q6_0"}, {}),
         ({"args": "-sm row"}, {"flag-invalid": "error"}),
         ({"args": "-ser 7"}, {"flag-invalid": "error"}),
+        ({"args": "-mla x"}, {"flag-invalid": "error"}),
+        ({"args": "--spec-type ngram-simple,ngram-mod"}, {"flag-invalid": "error"}),
+        ({"cache_type_v": "q8_KV"}, {"kv-type-unsupported": "error"}),
         ({"cache_type_k": "f8_e4m3"}, {"kv-type-unsupported": "error"}),
     ],
 )
 def test_the_program_has_the_last_word_on_a_value(tmp_path, settings, found):
     assert causes(stored_ik(), tmp_path, **settings) == found
+
+
+def test_a_flag_of_its_own_leads_to_the_build_that_is_here(upstream, tmp_path):
+    stored_ik()
+    create_profile("p", Profile(model=str(write_model(tmp_path / "m.gguf")), args="-ser 7,1"))
+    assert "profile set p build=ik" in call("run", "p", "--dry-run", status=1).stderr
 
 
 def test_on_cards_its_own_defaults_and_kernels_count(tmp_path):

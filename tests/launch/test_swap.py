@@ -5,17 +5,20 @@ import signal
 import subprocess
 import sys
 import threading
+import urllib.request
 
 import pytest
 
 from llamakiln.findings import Cancelled, Refused
 from llamakiln.launch.checking import check_launch
 from llamakiln.launch.run import launch
-from llamakiln.profiles.saved import edit_profile, load_profile
+from llamakiln.profiles.profile import Profile
+from llamakiln.profiles.saved import create_profile, edit_profile, load_profile
 from llamakiln.server import servers
 from llamakiln.server.history import running_server
 from llamakiln.server.launch import spare_port
 from llamakiln.server.pausing import paused_for
+from llamakiln.store.adopt import adopt
 from support.builds import stored
 from support.cli import ask, call
 from support.failing import saved_profile
@@ -29,6 +32,7 @@ from support.groups import (
     running_names,
     streamed,
 )
+from support.lab import model_file
 from support.machines import described_machine
 from support.models import sample_model
 from support.serving import eventually
@@ -251,3 +255,22 @@ def test_an_edit_shows_until_a_restart_and_a_failed_restart_goes_back(tmp_path):
     assert [(one["build"], one["edited"]) for one in ask("ps")] == [("good", True)]
     with open(failed["log"]) as log:  # noqa: PTH123
         assert "out of memory" in log.read()
+
+
+def test_closed_connections_delay_only_a_server_that_binds_otherwise(lab):
+    """August's server, like ik_llama.cpp's, has SO_REUSEPORT, and later ones SO_REUSEADDR."""
+    port = spare_port()
+    for name in ("aug", "apr"):
+        adopt(lab(f"server-{name}") / "bin/llama-server", name)
+        create_profile(name, Profile(model=str(model_file()), build=name, port=port, context=512))
+    first = launch("aug").server
+    urllib.request.urlopen(f"{first.url}/health").read()
+    told = []
+    assert launch("aug", again=True, on_progress=told.append).server.pid != first.pid
+    assert not any("Waiting" in line for line in told)
+
+    cancel = threading.Event()
+    with pytest.raises(Cancelled, match="aug is running again"):
+        launch(
+            "apr", swap=True, cancel=cancel, on_progress=lambda s: "Waiting" in s and cancel.set()
+        )

@@ -69,6 +69,9 @@ def test_no_flag_of_the_fork_means_something_else_upstream():
         ("--n-gpu-layers 20 --alias a --n-predict 9", SAME, SAME),
         ("-mla 3 -amb 512 -rtr -c 512", SAME, "-c 512"),
         ("-fmoe -no-ooae", "-no-ooae", ""),
+        ("--cache-reuse 256 --prio 2 --no-op-offload", "", SAME),
+        ("-lv 4", "--verbosity 4", SAME),
+        ("-gap f32 -crs 0.5 -fidx", SAME, ""),
         ("-fa", "-fa on", "-fa on"),
         ("-fa true", "-fa on", SAME),
         ("-no-fa", SAME, "-fa off"),
@@ -116,6 +119,22 @@ def test_a_larger_cache_than_was_asked_for_is_a_warning(tmp_path):
     assert (finding.severity, "larger" in finding.message) == ("warning", True)
 
 
+def test_variables_reach_it_as_flags_since_it_reads_few_and_those_otherwise(ik, tmp_path):
+    env = {"FLASH_ATTN": "on", "N_GPU_LAYERS": "all", "CACHE_TYPE_K": "q6_0", "EMBEDDINGS": "1"}
+    profile = Profile(model="m.gguf", env={f"LLAMA_ARG_{k}": v for k, v in env.items()})
+    launch = prepare_launch("p", profile, ik)
+    assert "-ngl 999 -fa on -ctk q6_0 --embedding -m" in " ".join(launch.argv)
+    assert not any(name.startswith("LLAMA_ARG_") for name in launch.env)
+    upstream = prepare_launch("p", profile, recording_build(tmp_path, "dec"))
+    assert upstream.argv[:3] == ("-ctk", "q8_0", "-m")
+    assert upstream.env["LLAMA_ARG_FLASH_ATTN"] == "on"
+
+
+def test_a_kind_of_draft_that_upstream_lacks_is_caught(tmp_path):
+    [finding] = errors_in(on(recording_build(tmp_path, "dec"), "--spec-type suffix:n_max=16")[1])
+    assert "does not accept --spec-type suffix" in finding.message
+
+
 def test_a_draft_is_given_its_kind_and_its_settings(ik, tmp_path):
     draft = f"-md {write_model(tmp_path / 'draft.gguf')}"
     assert on(ik, draft)[0] == f"{draft} --spec-type draft"
@@ -129,7 +148,7 @@ def test_a_draft_is_given_its_kind_and_its_settings(ik, tmp_path):
         ("-mla", "-mla takes 1 value"),
         ("-rtr 1", "-rtr takes no value"),
         ("-mtp", "no longer accepts -mtp. Use --spec-type mtp:n_max=1"),
-        ("--sleep-idle-seconds 5", "has no flag"),
+        ("--sleep-idle-seconds 5", "has no flag --sleep-idle-seconds. Remove it"),
     ],
 )
 def test_what_it_would_reject_is_caught(ik, typed, told):

@@ -10,6 +10,9 @@ from llamakiln.monitor.endpoints import other_endpoints
 from llamakiln.profiles.saved import load_profile
 from llamakiln.server.launch import spare_port
 from llamakiln.store import builds
+from llamakiln.store.adopt import adopt
+from llamakiln.transfer.importing import import_text
+from support import miniature
 from support.builds import compile_c
 from support.cli import ask, call
 from support.lab import model_file
@@ -74,3 +77,13 @@ def test_another_projects_llama_is_not_taken_for_it(tmp_path):
     script.write_text("#!/usr/bin/env python\n")
     for other in (script, compile_c(tmp_path / "binary/llama")):
         assert "is not a llama-server" in call("builds", "adopt", other, status=2).stderr
+
+
+def test_a_program_that_was_adopted_is_known_again_until_it_changes(tmp_path):
+    server = miniature.ready_server(tmp_path)
+    adopt(server, "mine")
+    assert import_text(f"{server} -m m.gguf").profile.build == "mine"
+    exported = f"LD_LIBRARY_PATH={builds.get_build().bin}:/mine {builds.get_build().server} -m m"
+    assert import_text(exported).profile.env == {"LD_LIBRARY_PATH": "/mine"}
+    server.touch()
+    assert import_text(f"{server} -m m.gguf").program == server

@@ -25,9 +25,10 @@ import json, sys
 given, answers = " ".join(sys.argv[1:]), map(json.loads, open({answers!r}))
 if given == "--help":
     sys.exit(print(open({help!r}).read()) or 1)
-for arguments, status, said in answers:
-    if status and f" {{arguments}} " in f" {{given}} ":
-        sys.exit(said)
+for arguments, said in answers:
+    if f" {{arguments}} " in f" {{given}} ":
+        print(said, file=sys.stderr)
+sys.exit(1)
 """
 
 

@@ -29,7 +29,8 @@ from support.models import sample_model
 from support.serving import generate, launch_for
 
 _UNLISTED = ("--n-predict", "--logit-bias", "--no-such-flag", "-mtp", "--spec-ngram-size-n")
-_VALUES = ("-sm row", "-sm attn", "-sm graph", "-fa true", "-ngl all", "-ser 7")
+_VALUES = ("-sm row", "-sm attn", "-sm graph", "-fa true", "-ngl all", "-ser 7", "-mla x")
+_VALUES += ("--spec-type ngram-simple --spec-type ngram-mod",)
 _SETTINGS = ("-c 5000 -np 3", "-c 16384 -ctk q8_0 -ctv q6_0", "-c 4096 -ctk q8_KV -np 2")
 _SMALL_ONES_ONLY = ("-c 3000 -fa off", "-c 4096 -rtr", "-c 4096 --no-mmap", "-np 2")
 
@@ -38,10 +39,10 @@ def _parser(server, text):
     listed = parse_help(text)
     names = {*listed.by_name, *options.BY_FLAG, *_UNLISTED} - {"--help", "-h", "--usage"}
     asked = [probe_for(name) for name in sorted(names) if listed.is_in_doubt(name)]
-    asked += [(*pair.split(), options.VERSION.flag) for pair in _VALUES]
+    asked += [(*pair.split(), options.HELP.flag) for pair in _VALUES]
     for words in asked:
         done = subprocess.run([server, *words], capture_output=True, text=True)
-        yield " ".join(words[:-1]), done.returncode, done.stderr.strip()
+        yield " ".join(words[:-1]), done.stderr.strip()
 
 
 def _types(server):

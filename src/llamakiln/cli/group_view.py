@@ -5,6 +5,7 @@ from typing import Any
 
 from llamakiln.cli import output
 from llamakiln.cli.memory_view import fit_document
+from llamakiln.cli.profile_view import say_how_to_start
 from llamakiln.findings import Finding, worst_first
 from llamakiln.fitting.sharing import GroupFit
 from llamakiln.launch.groups import first_look_at_group
@@ -41,7 +42,7 @@ def show_saved(
         return output.print_json({"ok": True, **document, **extra, "findings": found})
     output.show(output.marked("ok", f"{verb} {name}: {group_path(name)}"))
     output.show_findings(found, output.err)
-    return output.say(f"Start it with: llamakiln run {name}", "dim")
+    return say_how_to_start(name, found)
 
 
 def show_list(groups: Mapping[str, Group], broken: Mapping[str, Finding], as_json: bool) -> None:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from llamakiln.cli import output
-from llamakiln.findings import Finding, worst_first
+from llamakiln.findings import Finding, errors_in, worst_first
 from llamakiln.llamacpp.settings import arguments_in, as_written
 from llamakiln.llamacpp.translation import command_for_no_build
 from llamakiln.llamacpp.values import spelled
@@ -58,7 +58,7 @@ def show_saved(
         )
     output.show(output.marked("ok", f"{verb} {name}: {profile_path(name)}"))
     output.show_findings(found, output.err)
-    return output.say(f"Start it with: llamakiln run {name}", "dim")
+    return say_how_to_start(name, found)
 
 
 def show_list(
@@ -85,3 +85,12 @@ def _row(name: str, values: Mapping[str, Any]) -> tuple[str, ...]:
     model = values["hf"] or PurePath(values["model"] or "").name
     context = f"{values['context']:,}" if values["context"] else ""
     return name, model, context, values["build"], f"{values['host']}:{values['port']}"
+
+
+def say_how_to_start(name: str, findings: Sequence[Finding]) -> None:
+    from llamakiln.server.servers import server_for
+
+    if server_for(name):
+        output.say(f"It is running. For edits to take effect: llamakiln restart {name}", "dim")
+    elif not errors_in(findings):
+        output.say(f"Start it with: llamakiln run {name}", "dim")

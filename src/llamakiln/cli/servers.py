@@ -254,6 +254,7 @@ def ps(
 ) -> None:
     """List the running servers."""
     from llamakiln.cli import output
+    from llamakiln.profiles.saved import group_names, profile_names
     from llamakiln.server.endings import member_crashes, summary_of_crashes
     from llamakiln.server.router import edited_since
     from llamakiln.server.servers import list_servers
@@ -279,7 +280,8 @@ def ps(
         output.show("No server is running. Start one with: llamakiln run PROFILE")
     for server in known:
         output.show_findings([*member_crashes(server), *edited_since(server)])
-        if server.crashes and server.state != "stopped":
+        is_saved = server.profile in (*profile_names(), *group_names())
+        if server.crashes and server.state != "stopped" and (is_saved or server.alive):
             fix = f"See why with: llamakiln logs {server.profile} --explain"
             output.show_findings([summary_of_crashes(server).replace(severity="warning", fix=fix)])
     return None

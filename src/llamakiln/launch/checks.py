@@ -1,11 +1,12 @@
 """Everything that can be known to go wrong with a launch, before it is tried."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from llamakiln import diagnose
 from llamakiln.findings import Finding, Fix, KilnError, error, errors_in, note, warning, worst_first
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.overrides import check_overrides
@@ -17,6 +18,7 @@ from llamakiln.launch.feature_checks import check_features
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import downloaded_model, environment_of, files_of
 from llamakiln.llamacpp.help import Flags
+from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Settings, arguments_in, as_written
 from llamakiln.machine.model import Machine
 from llamakiln.machine.order import whatever_the_order
@@ -31,6 +33,9 @@ from llamakiln.store.abilities import ask, flags_of
 from llamakiln.store.choosing import why_unloadable
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed, size
+
+_REFUSAL = re.compile(r"error: |sto[a-z]{1,3}$")
+"""The second is all that is said of a word where a number belongs."""
 
 
 @dataclass
@@ -131,11 +136,17 @@ def check_parser(launch: Launch, build: Build) -> list[Finding]:
     if not flags_of(build).by_hand or errors_in(launch.findings):
         return []
     # It opens files and contacts workers as it reads its arguments. Those have their own checks.
-    ours = (one for one in arguments_in(launch.argv) if one.option and not one.option.is_path)
-    words = as_written(one for one in ours if one.option is not options.RPC)
-    said = "\n".join(ask(build, (*words, options.VERSION.flag)).stderr.splitlines()[:3])
-    causes = (one for one in diagnose.explain_text(said) if one.cause == "flag-invalid")
-    return [one.replace(line=None) for one in causes]
+    asked = [one for one in arguments_in(launch.argv) if one.option and not _is_opened(one.option)]
+    said = ask(build, (*as_written(asked), options.HELP.flag)).stderr
+    refused = next(filter(_REFUSAL.match, said.splitlines()), "")
+    named = (str(one) for one in asked if refused.endswith(f": {one.flag}"))
+    message = f"Build {build.name} does not accept {next(named, 'these arguments')}."
+    fix = "Correct that. Its own help lists what it takes."
+    return [error("flag-invalid", message, fix, refused)] if refused else []
+
+
+def _is_opened(option: Option[Any]) -> bool:
+    return option is options.RPC or (option.is_path and option is not options.DRAFT_MODEL)
 
 
 def check_other_settings(profile: Profile, flags: Flags) -> list[Finding]:

@@ -147,6 +147,9 @@ def check_kernels(
     if flags.by_hand and (lacking := lacking_types(build, (keys, values))):
         message = f"Build {build.name} has no cache type {lacking[0]}."
         findings.append(error("kv-type-unsupported", message, f"{_MATCHING}."))
+    if values == "q8_KV":
+        message = "q8_KV is a type for K alone, and the server aborts with it for V."
+        findings.append(error("kv-type-unsupported", message, "Use q8_0 for V."))
     if not on_gpus:
         return findings
     split = flags.of(options.SPLIT_MODE)

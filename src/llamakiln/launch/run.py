@@ -83,6 +83,7 @@ def launch(
     machine = checked.machine if swap or not checked.in_the_way.servers else machine_for(name)
     with _making_way(leaving, name, on_progress), _stopped_if_interrupted(name):
         with claimed(checked.build, "run"):
+            servers.wait_for_port(checked.launch, on_progress, cancel)
             server = _start(checked, machine)
         try:
             server = _ready(server, checked, on_progress, cancel)

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,7 @@ from llamakiln.llamacpp import options
 from llamakiln.llamacpp.options import Option
 from llamakiln.llamacpp.settings import Argument
 from llamakiln.llamacpp.values import NO, YES
-from llamakiln.models.forks import building
+from llamakiln.models.forks import Fork, building
 from llamakiln.toolbox.text import MIB, counted, listed, plain, suggestion
 from llamakiln.values import Value
 
@@ -49,6 +49,8 @@ class Flag(Value):
 
     @property
     def choices(self) -> tuple[str, ...]:
+        if self.hint.startswith("none,"):
+            return tuple(self.hint.split(","))
         listing = _CHOICE_HINT.fullmatch(self.hint) or _ALLOWED.search(self.description)
         return tuple(re.findall(r"[\w-]+", listing[listing.lastindex or 1])) if listing else ()
 
@@ -125,19 +127,30 @@ def _flags_in(lines: Sequence[str], opening: re.Pattern[str]) -> tuple[Flag, ...
     )
 
 
-def check_flags(arguments: Sequence[Argument], flags: Flags, build: str) -> list[Finding]:
+def check_flags(
+    arguments: Sequence[Argument],
+    flags: Flags,
+    build: str,
+    way_to: Callable[[Fork], Fix] = building,
+) -> list[Finding]:
     if not flags.flags:
         message = f"The flags of build {build} could not be read, so none is checked or translated."
         fix = "If it does not start, compare the command with its own help."
         return [warning("flags-unread", message, fix)]
-    return [problem for argument in arguments if (problem := _problem(argument, flags, build))]
+    problems = (_problem(argument, flags, build, way_to) for argument in arguments)
+    return list(filter(None, problems))
 
 
-def _problem(argument: Argument, flags: Flags, build: str) -> Finding | None:
+def _problem(
+    argument: Argument, flags: Flags, build: str, way_to: Callable[[Fork], Fix]
+) -> Finding | None:
     flag = flags.get(argument.flag)
     if not argument.flag:
         fix = "Put a flag before it, or remove it from args."
         return error("flag-invalid", f"The argument {argument.value!r} follows no flag.", fix)
+    if flag is None and argument.option and (fork := argument.option.fork):
+        message = f"Build {build} has no flag {argument.flag}, which is one of {fork.name}."
+        return error("flag-invalid", message, Fix(text="Or remove it.").after(way_to(fork)))
     if flag is None:
         return error(
             "flag-invalid", f"Build {build} has no flag {argument.flag}.", _nearest(argument, flags)
@@ -163,17 +176,18 @@ def _problem(argument: Argument, flags: Flags, build: str) -> Finding | None:
 def _nearest(argument: Argument, flags: Flags) -> Fix | str:
     if argument.option is options.RPC:
         return Fix.by("build", "Make a build with RPC.", define="GGML_RPC=ON")
-    if argument.option and (fork := argument.option.fork):
-        return building(fork).after(f"It is a flag of {fork.name}. Remove it from args.")
     names = {name.lstrip("-"): name for name in flags.by_name if flags.accepts(name)}
-    near = difflib.get_close_matches(argument.flag.lstrip("-").lower(), names, n=1, cutoff=0.7)
+    # On a fork, a flag of upstream's is likelier than a slip.
+    typed, cutoff = argument.flag.lstrip("-").lower(), 0.86 if flags.by_hand else 0.7
+    near = [] if argument.option else difflib.get_close_matches(typed, names, n=1, cutoff=cutoff)
     otherwise = "remove it from args, or choose a build that has it."
     return f"Did you mean {names[near[0]]}? If not, {otherwise}" if near else otherwise.capitalize()
 
 
 def _wrong_value(argument: Argument, flag: Flag, build: str) -> Finding | None:
     accepted = (*flag.choices, *YES, *NO, "-1") if "on" in flag.choices else flag.choices
-    if accepted and argument.value not in accepted:
+    given = argument.value.split(",") if argument.option is options.SPECULATION else argument.values
+    if accepted and not set(given) <= set(accepted):
         return error(
             "kv-type-unsupported" if "cache-type" in " ".join(flag.names) else "flag-invalid",
             f"Build {build} does not accept {argument}.",

@@ -247,8 +247,8 @@ def _unmodelled_in_forks(settings: Settings, *, latent: bool) -> Iterator[str]:
     for one in settings.in_order:
         if one.option in _UNMODELLED_IN_FORKS and one.text != "off":
             yield one.flag
-    if settings.speculation not in ("", "none"):
-        yield options.SPECULATION.flag
+    if _MTP in settings.speculation:
+        yield "drafting by MTP"
     if latent and settings[options.LATENT_ATTENTION] not in (None, _USUAL_LATENT_MODE):
         yield options.LATENT_ATTENTION.flag
     if latent and settings[options.FLASH_ATTENTION] == "off":
@@ -264,7 +264,8 @@ def _doubts(
     if setup.rules.is_fork:
         unmodelled += _unmodelled_in_forks(settings, latent=latent)
     if has_draft and not setup.rules.lean_graphs:
-        unmodelled.append("this older build's way of sizing a draft")
+        whose = "fork" if setup.rules.is_fork else "older build"
+        unmodelled.append(f"this {whose}'s way of sizing a draft")
     has_own_file = any(kind in settings.speculation for kind in _ROLLING_BACK if kind != _MTP)
     if has_own_file and options.REPOSITORY in settings and not has_draft:
         unmodelled.append("the repository's own draft")

@@ -176,8 +176,9 @@ MAIN_GPU = Option("-mg --main-gpu", _count, "MAIN_GPU")
 OWN_FIT = Option("-fit --fit", values.on_off_or_auto, "FIT", needless="off")
 OWN_FIT_MARGINS: Option[tuple[float, ...]] = Option(
     "--fit-target -fitt --fit-margin", values.shares, "FIT_TARGET", default=(1024,))
-OWN_FIT_CONTEXT = Option("--fit-ctx -fitc", _count, "FIT_CTX", default=4096)
-OP_OFFLOAD = Option("--op-offload", switch, off="--no-op-offload", default=True, needless="on")
+OWN_FIT_CONTEXT = Option("--fit-ctx -fitc", _count, "FIT_CTX", default=4096, only_tunes=True)
+OP_OFFLOAD = Option(
+    "--op-offload", switch, off="--no-op-offload", default=True, needless="on", only_tunes=True)
 MOE_CACHE = Option("--moe-cache-mib", _count, "MOE_CACHE_MIB")
 METADATA_OVERRIDE = Option("--override-kv -okv", text, adds_up=True)
 
@@ -197,7 +198,7 @@ LOAD_MODE = Option("--load-mode -lm", text, "LOAD_MODE")
 MMAP = Option("--mmap", switch, off="--no-mmap", needless="on")
 MLOCK = Option("--mlock", switch)
 DIRECT_IO = Option("--direct-io -dio", switch, off="-ndio --no-direct-io", needless="off")
-REPACK = Option("--repack", switch, off="--no-repack -nr", needless="on")
+REPACK = Option("--repack", switch, off="--no-repack -nr", needless="on", only_tunes=True)
 
 # The projector.
 PROJECTOR_AUTO = Option(
@@ -237,9 +238,11 @@ SSL_KEY_FILE = Option("--ssl-key-file", text, "SSL_KEY_FILE", is_path=True)
 SSL_CERT_FILE = Option("--ssl-cert-file", text, is_path=True)
 METRICS = Option("--metrics", switch, "ENDPOINT_METRICS")
 SLOTS_ENDPOINT = Option("--slots", switch, "ENDPOINT_SLOTS", off="--no-slots", needless="on")
+REUSE_PORT = Option("--reuse-port", switch)
 SLEEP_SECONDS = Option("--sleep-idle-seconds", _count_or_auto, "SLEEP_IDLE_SECONDS")
 LOG_FILE = Option("--log-file", text, "LOG_FILE")
 LOG_OFF = Option("--log-disable", switch)
+LOG_ON = Option("--log-enable", switch)
 LOG_COLOURS = Option("--log-colors", values.on_off_or_auto)
 JINJA = Option("--jinja", switch, off="--no-jinja", needless="off")
 PROMPT = Option("-p --prompt", text, is_private=True)
@@ -283,6 +286,18 @@ _IKS_OTHERS = (
     _ik_tuning("--defer-experts", switch),
     _ik_tuning("--prefetch-experts", switch),
     _ik_tuning("--spec-autotune", switch),
+    _ik_tuning("--prefetch-experts-threads", _count),
+    _ik_tuning("-gap --graph-attn-precision", text),
+    _ik_tuning("-gfm --gpu-fit-margin", text),
+    _ik_tuning("-crs --cache-ram-similarity", text),
+    _ik_tuning("-cram-n-min --cache-ram-n-min", _count),
+    _ik_tuning("-ctx-ckpt-i --ctx-checkpoints-interval", text),
+    _ik_tuning("-ctx-ckpt-t --ctx-checkpoints-tolerance", text),
+    _ik_tuning("-ctx-ckpt-e --ctx-checkpoints-eviction", text),
+    _ik_tuning("-fidx --fused-indexer-topk", switch),
+    _ik_tuning("-rcache --rope-cache", switch),
+    _ik_tuning("-tm --threads-mtmd", text),
+    _ik_tuning("--spec-ckpt-mode --recurrent-ckpt-mode", text),
     _ik("-ser --smart-expert-reduction", text),
     _ik("-dsa --dsa", switch),
     _ik("-ictk --indexer-cache-type-k", text),
@@ -300,7 +315,15 @@ QUESTIONS = (
 # Those that are only translated, checked or kept private.
 _OTHERS: tuple[Option[Any], ...] = (
     Option("--control-vector", text, adds_up=True, is_path=True),
-    Option("--ctx-size-draft -cd", _count),
+    Option("--ctx-size-draft -cd", _count, only_tunes=True),
+    Option("--cache-reuse", _count, only_tunes=True),
+    Option("--no-host", switch, only_tunes=True),
+    Option("--prio", text, only_tunes=True),
+    Option("--prio-batch", text, only_tunes=True),
+    Option("--poll", text, only_tunes=True),
+    Option("--poll-batch", text, only_tunes=True),
+    Option("--spec-default", switch, only_tunes=True),
+    Option("-lv --log-verbosity --verbosity", text),
     Option("--threads-draft --spec-draft-threads", text),
     Option("--threads-batch-draft --spec-draft-threads-batch", text),
     Option("--cpu-moe-draft --spec-draft-cpu-moe", switch),

@@ -13,7 +13,7 @@ from llamakiln.llamacpp.files import downloaded_files_of
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Argument, Settings, as_written, shell_line
 from llamakiln.llamacpp.splitting import with_the_same_places
-from llamakiln.llamacpp.values import NO, YES, cache_type
+from llamakiln.llamacpp.values import NO, YES, cache_type, switch
 from llamakiln.models.tensor_types import IK_CACHE_TYPES, UNQUANTISED_CACHE_TYPES
 
 EVERY_LAYER = "999"
@@ -68,8 +68,29 @@ def for_the_newest(settings: Settings) -> list[Argument]:
     return [*settings.arguments, *_kind_of_ordinary_draft(settings)]
 
 
+def with_variables_as_flags(flags: Flags, settings: Settings) -> Settings:
+    """Where a variable would be misread or ignored, so that it is translated like any flag."""
+    variables = settings.in_order[: len(settings.in_order) - len(settings.arguments)]
+    moved = [one for one in variables if flags.by_hand or _cache(one, settings, flags)]
+    own = {name for one in moved if one.option for name in one.option.variables}
+    own |= {name.replace(options.VARIABLE_PREFIX, f"{options.VARIABLE_PREFIX}NO_") for name in own}
+    env = {name: value for name, value in settings.env.items() if name not in own}
+    arguments = (new for one in moved for new in _bare(one))
+    return Settings((*arguments, *settings.arguments), env, settings.cwd)
+
+
+def _bare(variable: Argument) -> list[Argument]:
+    """A switch's variable has a value, and its flag has none."""
+    option = variable.option
+    if not option or option.read is not switch or not variable.values:
+        return [variable]
+    names = option.on_flags if switch(variable.value) else option.off_flags
+    return [Argument(name) for name in names[:1]]
+
+
 def with_cache_types_of(flags: Flags, settings: Settings) -> Settings:
     """What a launch's memory is worked out for."""
+    settings = with_variables_as_flags(flags, settings)
     typed = (new for old in settings.arguments for new in _applied(_cache, old, settings, flags))
     return replace(settings, arguments=tuple(typed))
 
@@ -82,6 +103,8 @@ def _applied(rule: _Rule, argument: Argument, settings: Settings, flags: Flags) 
 def _note(argument: Argument, result: list[Argument]) -> Finding:
     if argument.option and argument.option.only_tunes and not result:
         return note("flag-translated", f"Left out {argument}, a tuning that this build lacks.")
+    if argument.option is options.OWN_FIT and argument.text == "on" and not result:
+        return note("flag-translated", f"Left out {argument}: other settings place the tensors.")
     if argument.option in _CACHE_TYPES and result[0].value.lower() != argument.value.lower():
         message = f"This build lacks {argument}, so it gets {result[0].value}, which is larger."
         return warning("flag-translated", message)

@@ -209,6 +209,8 @@ def _without_nul(value: str) -> str:
 
 def spelled(value: object) -> str:
     """A value as llama-server takes it."""
+    if isinstance(value, bool):
+        return str(value).lower()
     if isinstance(value, tuple):
         return ",".join(map(spelled, value))
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

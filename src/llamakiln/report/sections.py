@@ -21,6 +21,7 @@ from llamakiln.models.model import read_model
 from llamakiln.profiles.secrets import api_keys_of, secret_variables_of
 from llamakiln.report.privacy import Scrubber, without_private_values
 from llamakiln.report.subject import STAND_INS, Subject, last_bisection, refused_upgrade
+from llamakiln.store.model_support import fork_of
 from llamakiln.store.verdicts import judge_build
 from llamakiln.toolbox.processes import run
 from llamakiln.toolbox.text import counted, plain, size
@@ -179,7 +180,8 @@ def _build(subject: Subject) -> Iterator[Part]:
     if not subject.build:
         return
     manifest = subject.build.manifest
-    yield Facts({"Revision": "unknown", "Patches": "none"} | recipe_facts(manifest))
+    fork = {"Fork": named.name} if (named := fork_of(subject.build)) else {}
+    yield Facts(fork | {"Revision": "unknown", "Patches": "none"} | recipe_facts(manifest))
     env = subject.build.environment()
     version = run([subject.build.server, options.VERSION.flag], timeout=_VERSION_SECONDS, env=env)
     yield Code(f"$ llama-server {options.VERSION.flag}\n{version.output[-_LONGEST_VERSION:]}")

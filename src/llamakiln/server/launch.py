@@ -62,6 +62,8 @@ class Launch(Value):
     """UUIDs in the server's own order, where that is known."""
     expects_gpu: bool = False
     restart: bool = False
+    reuses_port: bool = Field(default=False, exclude_if=operator.not_)
+    """It binds with SO_REUSEPORT, where newer servers have SO_REUSEADDR."""
     expected: Curve | None = Field(default=None, exclude_if=lambda curve: curve is None)
     """Its speed as it was forecast at the launch."""
     predicted_bytes: dict[str, int] = Field(default={}, exclude_if=operator.not_)
@@ -143,12 +145,11 @@ def port_problem(host: str, port: int) -> Finding | None:
     if host.endswith(".sock"):
         return None
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(address)
+        _bind(host, port, socket.SO_REUSEADDR)
     except (OSError, UnicodeError, OverflowError) as failure:
         if getattr(failure, "errno", None) == errno.EADDRINUSE:
+            if _is_only_closing(port):
+                return None
             fix = Fix.by(
                 "list-servers", "Give the profile another port, or stop what listens there.", all=""
             )
@@ -158,6 +159,34 @@ def port_problem(host: str, port: int) -> Finding | None:
         fix = Fix(text="Give the profile an address of this machine, and a port above 1023.")
         return error("address-invalid", message, fix, evidence=str(failure))
     return None
+
+
+def must_wait_for_port(launch: Launch) -> bool:
+    """For a minute, closed connections bar a server that binds otherwise than theirs did."""
+    if launch.host.endswith(".sock"):
+        return False
+    try:
+        way = socket.SO_REUSEPORT if launch.reuses_port else socket.SO_REUSEADDR
+        _bind(launch.host, launch.port, way)
+    except (OSError, UnicodeError, OverflowError) as failure:
+        return getattr(failure, "errno", None) == errno.EADDRINUSE and _is_only_closing(launch.port)
+    return False
+
+
+def _bind(host: str, port: int, *ways: int) -> None:
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    with socket.socket(family, kind) as probe:
+        for way in ways:
+            probe.setsockopt(socket.SOL_SOCKET, way, 1)
+        probe.bind(address)
+
+
+def _is_only_closing(port: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        here = (one for one in psutil.net_connections("tcp") if one.laddr)
+        states = {one.status for one in here if one.laddr and one.laddr.port == port}
+        return bool(states) and states.isdisjoint((psutil.CONN_LISTEN, psutil.CONN_ESTABLISHED))
+    return False
 
 
 def _by_whom(port: int) -> str:
@@ -179,4 +208,8 @@ def free_port_from(host: str, first: int, taken: Collection[int] = ()) -> int | 
 def spare_port() -> int:
     """Any port that is free on the loopback address, below those that connections are given."""
     ports = random.sample(_SPARE_PORTS, _PORTS_TRIED)
-    return next((port for port in ports if not port_problem(DEFAULT_HOST, port)), ports[0])
+    for port in ports:
+        with contextlib.suppress(OSError):
+            _bind(DEFAULT_HOST, port)  # with no option, so that a server of any kind can
+            return port
+    return ports[0]

@@ -172,6 +172,7 @@ def _start(launch: Launch) -> Finding:
     if server and server.state == "stopping":
         server = servers.stop(server)
     if not (server and server.alive):
+        servers.wait_for_port(launch)
         server = servers.start(launch)
     server = _loaded(server)
     if not server.alive:

@@ -5,11 +5,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from llamakiln.findings import Finding, Fix, KilnError, error
+from llamakiln.findings import Finding, Fix, KilnError, error, warning
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.help import Flags, check_flags
 from llamakiln.llamacpp.settings import Argument, Settings
-from llamakiln.llamacpp.translation import translate
+from llamakiln.llamacpp.translation import translate, with_variables_as_flags
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.secrets import (
     copied_keys_path,
@@ -20,8 +20,21 @@ from llamakiln.profiles.secrets import (
 )
 from llamakiln.server.launch import KEY_FILE_VARIABLE, Launch, is_loopback
 from llamakiln.store.abilities import flags_of
+from llamakiln.store.choosing import way_to
 from llamakiln.store.manifest import Build
+from llamakiln.store.model_support import mentions
 from llamakiln.toolbox.files import short_hash
+from llamakiln.toolbox.text import listed
+
+
+def settings_for(settings: Settings, build: Build) -> tuple[Settings, list[Finding]]:
+    """With those variables as flags that the build would not read as they are meant."""
+    flags = flags_of(build)
+    settings = with_variables_as_flags(flags, settings)
+    named = [name for name in settings.env if name.startswith(options.VARIABLE_PREFIX)]
+    unread = [name for name in named if flags.by_hand and mentions(build, name) is False]
+    message = f"Build {build.name} does not read {listed(unread)}."
+    return settings, [warning("stray-variable", message, "Give it as a flag.")] if unread else []
 
 
 def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], list[Finding]]:
@@ -31,7 +44,7 @@ def arguments_for(settings: Settings, build: Build) -> tuple[list[Argument], lis
     arguments, notes = translate(settings, flags)
     to_check = [one for one in arguments if not _needs_a_download(one, flags)]
     lacking = [_cannot_download(one.value, build) for one in arguments if one not in to_check]
-    return arguments, [*lacking, *check_flags(to_check, flags, build.name), *notes]
+    return arguments, [*lacking, *check_flags(to_check, flags, build.name, way_to), *notes]
 
 
 def _needs_a_download(argument: Argument, flags: Flags) -> bool:
@@ -61,6 +74,7 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
     if any(map(is_misread, key_files)) and (keys := _keys_in(key_files)):
         key_file, secrets = copy, secrets.replace(api_keys=(*secrets.api_keys, *keys))
         settings = _with_key_file(settings, copy)
+    settings, unread = settings_for(settings, build)
     arguments, findings = arguments_for(settings, build)
     guarded = is_loopback(settings.host) or bool(key_file)
     arguments += polled_endpoints(settings, flags_of(build), guarded=guarded)
@@ -84,9 +98,16 @@ def prepare_launch(name: str, profile: Profile, build: Build) -> Launch:
         expects_gpu=build.has_cuda and not settings.keeps_to_cpu,
         restart=profile.restart,
         fingerprint=fingerprint_of(profile),
-        findings=tuple(findings),
+        findings=tuple(one.about(name) for one in (*findings, *unread)),
+        reuses_port=reuses_port(build),
         secrets=secrets,
     )
+
+
+def reuses_port(build: Build) -> bool:
+    """Before that became an option, every server did."""
+    flags = flags_of(build)
+    return bool(flags.flags) and not flags.of(options.REUSE_PORT)
 
 
 def fingerprint_of(profile: Profile) -> str:
@@ -110,7 +131,9 @@ def _with_key_file(settings: Settings, file: Path) -> Settings:
 def _without_trace_log(settings: Settings, flags: Flags) -> list[Argument]:
     """Forks from 2024 leave a llama.log in the working folder. Their output is the same without."""
     flag = flags.of(options.LOG_OFF)
-    is_asked_for = any(argument.flag.startswith("--log-") for argument in settings.arguments)
+    is_asked_for = any(
+        one in settings for one in (options.LOG_FILE, options.LOG_ON, options.LOG_OFF)
+    )
     is_litter = flag and "trace" in flag.description and not is_asked_for
     return [Argument.of(options.LOG_OFF)] if is_litter else []
 

@@ -141,7 +141,8 @@ def _wrong_builds(name: str, loaded: LoadedGroup, build: Build | None) -> Iterat
         yield error("router-unsupported", message, _llama_swap(name).after("Give them one build."))
     elif build and not _has_router(build):
         message = f"Build {build.name} has no router, so it cannot serve a group."
-        fix = _llama_swap(name).after(Fix.by("upgrade", "Make a newer build."))
+        newer = Fix.by("upgrade", "Make a newer build.")
+        fix = _llama_swap(name).after("Give them another." if flags_of(build).by_hand else newer)
         yield error("router-unsupported", message, fix)
 
 

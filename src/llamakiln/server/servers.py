@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -39,6 +39,7 @@ from llamakiln.server.launch import (
     Launch,
     accepted_key,
     free_port_from,
+    must_wait_for_port,
     port_problem,
     process_environment,
     url_of,
@@ -50,11 +51,13 @@ from llamakiln.server.supervisor.timings import TimingOrders
 from llamakiln.store.builds import build_names
 from llamakiln.store.results import new_result
 from llamakiln.toolbox.files import remove_tree, write_atomically
+from llamakiln.toolbox.processes import raise_if_cancelled
 from llamakiln.toolbox.text import listed, suggestion
 
 if TYPE_CHECKING:
     from llamakiln.server.client import Client
 
+_CLOSING_SECONDS = 130  # FIN_WAIT2 and then TIME_WAIT, a minute each
 _POLL_SECONDS = 0.05
 _WINDING_UP_SECONDS = 20
 _DYING_SECONDS = 2
@@ -83,6 +86,19 @@ def start(
     return _hand_over(
         replace(orders, history=history, restarts=policy, grace=grace, timings=timings)
     )
+
+
+def wait_for_port(
+    launch: Launch,
+    on_progress: Callable[[str], object] = lambda _: None,
+    cancel: threading.Event | None = None,
+) -> None:
+    if must_wait_for_port(launch):
+        on_progress(f"Waiting up to a minute for old connections to leave port {launch.port}")
+    deadline = time.monotonic() + _CLOSING_SECONDS
+    while must_wait_for_port(launch) and time.monotonic() < deadline:
+        raise_if_cancelled(cancel)
+        time.sleep(0.5)
 
 
 @contextlib.contextmanager

@@ -186,19 +186,10 @@ def installed_servers() -> list[Path]:
     """Those on PATH and where llama.cpp's installer puts its own, less any that was adopted."""
     on_path = filter(None, map(shutil.which, (SERVER, APP)))
     places = [*map(Path, on_path), *(Path.home() / place for place in _INSTALLERS_PLACES)]
-    adopted = {
-        build.manifest.adopted_from
-        for build in builds.list_builds()[0]
-        if _is_unchanged_since(build.manifest.adopted_from, build.manifest.created)
-    }
-    apps = [place for place in places if is_app(place)]  # the installer makes two copies
-    servers = [place for place in places if place.name == SERVER]
-    found = [*servers, *(apps[:1] if adopted.isdisjoint(apps) else ())]
-    return [
-        one
-        for one in found
-        if one not in adopted and builds.builds_dir() not in one.resolve().parents
-    ]
+    places = [one for one in places if builds.builds_dir() not in one.resolve().parents]
+    servers = [one for one in places if one.name == SERVER and not adopted_from(one)]
+    apps = list(filter(is_app, places))  # the installer makes two copies of one
+    return servers if any(map(adopted_from, apps)) else [*servers, *apps[:1]]
 
 
 def only_installed() -> Path:
@@ -210,8 +201,13 @@ def only_installed() -> Path:
     raise BadInput("usage", message, Fix.by("adopt", "Name the one to adopt."))
 
 
-def _is_unchanged_since(program: Path | None, moment: datetime) -> bool:
-    return bool(program and program.exists() and program.stat().st_ctime < moment.timestamp())
+def adopted_from(program: Path) -> Build | None:
+    """The build that this program became, unless the program has changed since."""
+    for build in builds.list_builds()[0] if program.exists() else ():
+        origin, made = build.manifest.adopted_from, build.manifest.created.timestamp()
+        if origin and origin.resolve() == program.resolve() and program.stat().st_ctime < made:
+            return build
+    return None
 
 
 def name_for(server: Path) -> str:

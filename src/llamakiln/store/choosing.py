@@ -2,7 +2,7 @@
 
 from llamakiln.findings import Finding, Fix, error
 from llamakiln.machine.detect import detect_gpus
-from llamakiln.models.forks import building
+from llamakiln.models.forks import Fork, building
 from llamakiln.models.model import Model
 from llamakiln.store import builds
 from llamakiln.store.manifest import UPSTREAM, Build
@@ -65,9 +65,19 @@ def why_unloadable(model: Model, build: Build) -> Finding | None:
     return None
 
 
+def way_to(fork: Fork) -> Fix:
+    """For a profile that needs it: the newest stored build of it, or else a new one."""
+    stored = next((one for one in builds.list_builds()[0] if fork_of(one) is fork), None)
+    return _giving(stored) if stored else building(fork)
+
+
+def _giving(build: Build) -> Fix:
+    return Fix.by("edit-profile", f"Give the profile build {build.name}.", build=build.name)
+
+
 def _other_build(model: Model, build: Build) -> Fix:
     if other := build_that_loads(model, build):
-        return Fix.by("edit-profile", f"Give the profile build {other.name}.", build=other.name)
+        return _giving(other)
     if fork_of(build) is model.fork:
         return newer_than(build)
     if model.fork:

@@ -89,6 +89,12 @@ def revision_label(build: Build) -> str:
     return f"{fork.name} {label}" if fork else label
 
 
+def mentions(build: Build, text: str) -> bool | None:
+    """Whether its server holds this constant. None for a script."""
+    constants = _constants(build.binary)
+    return _holds(constants, text) if constants else None
+
+
 def _types_in(binaries: Iterable[Path]) -> frozenset[str]:
     """Empty where none holds ggml's table."""
     each = (_types_named_in(path, stamps(path)) for path in _named(_HOLDS_TYPES, binaries))

@@ -26,7 +26,7 @@ from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.profiles.secrets import is_misread, key_files_of, secret_variables_of
 from llamakiln.server.launch import is_loopback
-from llamakiln.server.preparing import arguments_for, polled_endpoints
+from llamakiln.server.preparing import arguments_for, polled_endpoints, settings_for
 from llamakiln.store.abilities import flags_of
 from llamakiln.store.builds import CURRENT, build_if_any, current_link, current_name
 from llamakiln.store.manifest import Build
@@ -176,6 +176,9 @@ def export_profile(name: str, profile: Profile, form: str, build: Build | None) 
         raise BadInput("export-unsupported", f"There is no export named {form}.", fix)
     start, findings = start_of(name, profile, build)
     text, remarks = _WRITERS[form](start)
+    if form == "preset" and build and flags_of(build).by_hand:
+        message = f"It is in the words of build {build.name}, which has no router to read it."
+        remarks.append(warning("router-unsupported", message, "Export it for llama-swap."))
     return Export(
         text=text, findings=worst_first([*findings, *remarks, *secrets_left_out(profile)])
     )
@@ -187,7 +190,7 @@ def form_for(file: Path | None, usual: str = "script") -> str:
 
 
 def start_of(name: str, profile: Profile, build: Build | None) -> tuple[Start, list[Finding]]:
-    settings = profile.settings
+    settings, unread = settings_for(profile.settings, build) if build else (profile.settings, [])
     cwd, env = settings.cwd, dict(settings.env)
     if build is None:
         remark = note("build-missing", "There is no build, so it starts the llama-server on PATH.")
@@ -210,7 +213,7 @@ def start_of(name: str, profile: Profile, build: Build | None) -> tuple[Start, l
     if "LD_LIBRARY_PATH" in env:
         own = filter(None, [*libraries.split(":"), *env["LD_LIBRARY_PATH"].split(":")])
         env, libraries = env | {"LD_LIBRARY_PATH": ":".join(dict.fromkeys(own))}, ""
-    findings = [finding.as_warning() for finding in findings]
+    findings = [finding.as_warning() for finding in (*findings, *unread)]
     start = Start(name, str(program), arguments, env, libraries, cwd, profile.restart, polled)
     return start, findings
 

@@ -16,6 +16,7 @@ from llamakiln.llamacpp.settings import arguments_in
 from llamakiln.llamacpp.values import spelled
 from llamakiln.profiles.groups import Group
 from llamakiln.profiles.profile import TOP_KEYS, Profile
+from llamakiln.store.adopt import adopted_from
 from llamakiln.store.builds import builds_dir
 from llamakiln.toolbox.files import decode, read_text, user_path
 from llamakiln.toolbox.text import listed, plain, size, suggestion
@@ -63,6 +64,7 @@ _OTHER_LANGUAGES = (
 
 # A process's environment is mostly its owner's session. These are the parts that llama.cpp reads.
 _RELEVANT = ("LLAMA_", "GGML_", "CUDA_", "HF_", "MTMD_", "OMP_", "NCCL_", "LD_", "MODEL_ENDPOINT")
+_LIBRARIES = "LD_LIBRARY_PATH"
 
 
 class Imported(Value):
@@ -110,7 +112,12 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
     program = _program(command, folder, source)
     if program and program.parent.resolve().is_relative_to(builds_dir().resolve()):
         own = program.parent.parent.name  # a build's name, or current
-        profile, program = profile.changed(build=own), None
+        folders = profile.env.get(_LIBRARIES, "").split(":")
+        others = ":".join(one for one in folders if one and Path(one) != program.parent)
+        profile = profile.changed(build=own, **{f"env.{_LIBRARIES}": others or None})
+        program = None
+    elif program and (twin := adopted_from(program)):
+        profile, program = profile.changed(build=twin.name), None
     return Imported(
         profile=profile.changed(cwd=str(folder) if folder else None, restart=command.restart),
         form=form,

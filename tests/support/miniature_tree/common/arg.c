@@ -64,6 +64,7 @@ static struct flag { const char *names, *hint, *help, *value; } FLAGS[] = {
     {"--port", "PORT", "port to listen on (default: 9931)" NEXT "(env: LLAMA_ARG_PORT)"},
     {"--api-key", "KEY", "API key" NEXT "(env: LLAMA_API_KEY)"},
     {"--api-key-file", "FNAME", "file of API keys"},
+    {"--reuse-port", 0, "share the port (default: disabled)"},
     {"--metrics", 0, "serve /metrics (default: disabled)"},
     {"--slots, --no-slots", 0, "serve /slots (default: enabled)"},
     {"--jinja, --no-jinja", 0, "Jinja chat templates (default: enabled)"},
