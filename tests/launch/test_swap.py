@@ -274,3 +274,11 @@ def test_closed_connections_delay_only_a_server_that_binds_otherwise(lab):
         launch(
             "apr", swap=True, cancel=cancel, on_progress=lambda s: "Waiting" in s and cancel.set()
         )
+
+
+def test_an_edit_points_to_a_restart_only_while_it_runs(tmp_path):
+    saved_profile(tmp_path)
+    launch("chat")
+    assert "llamakiln restart chat" in call("profile", "set", "chat", "context=512").stderr
+    call("stop", "chat")
+    assert "llamakiln run chat" in call("profile", "set", "chat", "context=256").stderr

@@ -134,6 +134,17 @@ async def test_one_key_swaps_and_one_brings_a_members_edit_into_its_group():
         assert "ctx-size = 768" in running_server("desk").launch["preset"]
 
 
+async def test_a_server_started_from_a_shell_can_be_swapped_out(tmp_path):
+    saved_profile(tmp_path, "large", port=saved_profile(tmp_path).port)
+    async with opened("launch") as pilot:
+        await on(pilot, "chat", "can start")
+        launch("chat")
+        pilot.app.tabs["launch"].select("large")
+        await until(pilot, "is in use by chat")
+        await pilot.press("w")
+        await until(pilot, lambda: running_names() == {"large": "ready"})
+
+
 async def test_a_failed_swap_is_explained_with_the_old_server_back(tmp_path):
     stored("good")
     stored("bad", "out-of-memory")

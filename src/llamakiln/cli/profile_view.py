@@ -90,7 +90,7 @@ def _row(name: str, values: Mapping[str, Any]) -> tuple[str, ...]:
 def say_how_to_start(name: str, findings: Sequence[Finding]) -> None:
     from llamakiln.server.servers import server_for
 
-    if server_for(name):
+    if (server := server_for(name)) and server.alive:
         output.say(f"It is running. For edits to take effect: llamakiln restart {name}", "dim")
     elif not errors_in(findings):
         output.say(f"Start it with: llamakiln run {name}", "dim")

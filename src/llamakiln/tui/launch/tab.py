@@ -377,7 +377,9 @@ class LaunchTab(KilnTab):
 
     def _check(self) -> None:
         def done(previewed: Preview) -> None:
-            if shown == self._shown:
+            if not self.running.keys() >= set(previewed.in_the_way.names):  # started from a shell
+                self.reload()
+            elif shown == self._shown:
                 self.preview, self._last_seen[self.name_shown] = previewed, previewed.machine
                 self._show_outlook(previewed.outlook)
                 self.query_one("#command", Static).update(command_text(previewed.command))
