@@ -277,6 +277,7 @@ def test_closed_connections_delay_only_a_server_that_binds_otherwise(lab):
 
 
 def test_an_edit_points_to_a_restart_only_while_it_runs(tmp_path):
+    stored("good")
     saved_profile(tmp_path)
     launch("chat")
     assert "llamakiln restart chat" in call("profile", "set", "chat", "context=512").stderr

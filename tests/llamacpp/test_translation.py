@@ -80,6 +80,7 @@ def test_one_command_in_each_generations_words(typed, aug, apr, dec):
         ("dec", "--jinja true", "--jinja takes no value"),
         ("dec", "--top-k 4k", "needs a number"),
         ("apr", "-ctk f8_e4m3", "does not accept -ctk f8_e4m3"),
+        ("apr", "-ctk _é", "does not accept -ctk _é"),
         ("aug", "-sm tensor", "Use none, layer or row."),
         ("dec", "stray", "follows no flag"),
         ("dec", "--version", "exits"),

@@ -135,6 +135,7 @@ async def test_one_key_swaps_and_one_brings_a_members_edit_into_its_group():
 
 
 async def test_a_server_started_from_a_shell_can_be_swapped_out(tmp_path):
+    stored("good")
     saved_profile(tmp_path, "large", port=saved_profile(tmp_path).port)
     async with opened("launch") as pilot:
         await on(pilot, "chat", "can start")

@@ -13,10 +13,11 @@ from llamakiln.llamacpp.files import downloaded_files_of
 from llamakiln.llamacpp.help import Flags
 from llamakiln.llamacpp.settings import Argument, Settings, as_written, shell_line
 from llamakiln.llamacpp.splitting import with_the_same_places
-from llamakiln.llamacpp.values import NO, YES, cache_type, switch
+from llamakiln.llamacpp.values import NO, YES, switch
 from llamakiln.models.tensor_types import IK_CACHE_TYPES, UNQUANTISED_CACHE_TYPES
 
 EVERY_LAYER = "999"
+_IKS_CACHE_TYPES = {name.lower(): name for name in IK_CACHE_TYPES}
 _NEAREST_CACHE_TYPE = "q8_0"
 _CACHE_TYPES = (
     *(options.CACHE_TYPE_K, options.CACHE_TYPE_V),
@@ -193,10 +194,8 @@ def _switch(argument: Argument, settings: Settings, flags: Flags) -> list[Argume
 
 def _web_ui(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
     """ik_llama.cpp has several, and takes the name of one."""
-    flag = flags.of(options.WEB_UI)
-    if argument.flag not in options.WEB_UI.on_flags or bool(argument.values) == bool(
-        flag and flag.arity
-    ):
+    takes_a_name = bool((flag := flags.of(options.WEB_UI)) and flag.arity)
+    if argument.flag not in options.WEB_UI.on_flags or bool(argument.values) == takes_a_name:
         return None
     return [Argument(options.WEB_UI.off_flags[0])] if argument.value == "none" else []
 
@@ -225,13 +224,11 @@ def _split_mode(argument: Argument, _settings: Settings, flags: Flags) -> list[A
 
 
 def _cache(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
-    if argument.option not in _CACHE_TYPES or not argument.value.isidentifier():
-        return None
-    flag, kind = flags.of(options.CACHE_TYPE_K), cache_type(argument.value)
-    if not flag or kind not in IK_CACHE_TYPES:
+    flag, kind = flags.of(options.CACHE_TYPE_K), _IKS_CACHE_TYPES.get(argument.value.lower())
+    if argument.option not in _CACHE_TYPES or not flag or not kind:
         return None
     is_lacking = flag.choices and kind not in flag.choices
-    return [Argument(argument.flag, (_NEAREST_CACHE_TYPE if is_lacking else str(kind),))]
+    return [Argument(argument.flag, (_NEAREST_CACHE_TYPE if is_lacking else kind,))]
 
 
 def _placement(argument: Argument, settings: Settings, flags: Flags) -> list[Argument] | None:

@@ -131,10 +131,8 @@ def _with_key_file(settings: Settings, file: Path) -> Settings:
 def _without_trace_log(settings: Settings, flags: Flags) -> list[Argument]:
     """Forks from 2024 leave a llama.log in the working folder. Their output is the same without."""
     flag = flags.of(options.LOG_OFF)
-    is_asked_for = any(
-        one in settings for one in (options.LOG_FILE, options.LOG_ON, options.LOG_OFF)
-    )
-    is_litter = flag and "trace" in flag.description and not is_asked_for
+    given = (one in settings for one in (options.LOG_FILE, options.LOG_ON, options.LOG_OFF))
+    is_litter = flag and "trace" in flag.description and not any(given)
     return [Argument.of(options.LOG_OFF)] if is_litter else []
 
 
