@@ -138,7 +138,7 @@ async def test_a_server_started_from_a_shell_can_be_swapped_out(tmp_path):
     stored("good")
     saved_profile(tmp_path, "large", port=saved_profile(tmp_path).port)
     async with opened("launch") as pilot:
-        await on(pilot, "chat", "can start")
+        await on(pilot, "chat", "Ready.")
         launch("chat")
         pilot.app.tabs["launch"].select("large")
         await until(pilot, "is in use by chat")
