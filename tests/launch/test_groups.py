@@ -99,8 +99,11 @@ def test_a_crashed_member_comes_back_while_the_others_serve(generation, home):
     assert "coder has crashed 1 time" in call("ps").stdout
     assert streamed(url, "writer")
     for _ in range(2):
-        # April's router may dismiss the first successor of a member whose end it had missed.
         assert "Paris" in "".join(streamed(url, "coder", retries=2))
+        # April's router may dismiss the first successor of a member whose end it had missed.
+        if "stopping model" in get_server("desk").log.read_text().rpartition("with name=coder")[2]:
+            eventually(lambda: states()["coder"] == "unloaded")
+            assert "Paris" in "".join(streamed(url, "coder"))
         eventually(lambda: states()["coder"] == "ready")
         process_of("coder").kill()
         eventually(lambda: states()["coder"] == "crashed")
