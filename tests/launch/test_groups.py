@@ -30,6 +30,18 @@ def states():
     return {name: member.state for name, member in get_server("desk").members.items()}
 
 
+def crash(member):
+    before = get_server("desk").members[member].crashes
+    process_of(member).kill()
+    eventually(lambda: get_server("desk").members[member].crashes > before)
+
+
+def has_let_go_of(member):
+    """April's router may have to be told of a crash, and then to start and dismiss a successor."""
+    since_its_start = get_server("desk").log.read_text().rpartition(f"with name={member} on")[2]
+    return f"name={member} exited" in since_its_start and "unload: " not in since_its_start
+
+
 def process_of(member):
     children = psutil.Process(running_server("desk").pid).children()
     return next(one for one in children if member in one.cmdline())
@@ -94,19 +106,14 @@ def test_a_crashed_member_comes_back_while_the_others_serve(generation, home):
     real_build(generation)
     real_group()
     url = f"{launch('desk').server.url}/v1"
-    process_of("coder").kill()
-    eventually(lambda: states()["coder"] == "crashed")
+    crash("coder")
     assert "coder has crashed 1 time" in call("ps").stdout
     assert streamed(url, "writer")
     for _ in range(2):
-        assert "Paris" in "".join(streamed(url, "coder", retries=2))
-        # April's router may dismiss the first successor of a member whose end it had missed.
-        if "stopping model" in get_server("desk").log.read_text().rpartition("with name=coder")[2]:
-            eventually(lambda: states()["coder"] == "unloaded")
-            assert "Paris" in "".join(streamed(url, "coder"))
+        eventually(lambda: has_let_go_of("coder") and states()["coder"] in ("crashed", "unloaded"))
+        assert "Paris" in "".join(streamed(url, "coder"))
         eventually(lambda: states()["coder"] == "ready")
-        process_of("coder").kill()
-        eventually(lambda: states()["coder"] == "crashed")
+        crash("coder")
     eventually(lambda: not running_names() and not processes_of(home))
     assert "coder failed again and again" in call("logs", "desk", "--explain").stdout
 

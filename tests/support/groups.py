@@ -30,19 +30,19 @@ def real_group(name="desk", members=("coder", "writer"), **settings):
     return create_group(name, Group.of(members=members, **{"port": spare_port(), **settings}))
 
 
-def client_at(base_url, key="none", retries=0):
+def client_at(base_url, key="none"):
     return openai.OpenAI(
         base_url=base_url,
         api_key=key,
-        max_retries=retries,
+        max_retries=0,
         http_client=httpx.Client(trust_env=False),
     )
 
 
-def streamed(base_url, model, key="none", retries=0):
+def streamed(base_url, model, key="none"):
     """The pieces of an answer, through the official client."""
     asked = [{"role": "user", "content": "What is the capital of France?"}]
-    with client_at(base_url, key, retries) as client:
+    with client_at(base_url, key) as client:
         stream = client.chat.completions.create(
             model=model, messages=asked, max_tokens=12, temperature=0, stream=True
         )

@@ -87,7 +87,8 @@ def member_crashes(server: Server) -> list[Finding]:
     found = []
     for name, member in server.members.items() if server.alive else ():
         if member.crashes:
-            next_step = " Its next request loads it again." if member.state == "crashed" else ""
+            is_down = member.state in ("crashed", "unloaded")
+            next_step = " Its next request loads it again." if is_down else ""
             message = f"{name} has crashed {counted(member.crashes, 'time')}.{next_step}"
             fix = Fix.by("explain-profile", "See why.", server.profile)
             found.append(warning("member-crashed", message, fix))

@@ -50,13 +50,18 @@ class Members:
         self.are_ready = not self.records or bool(orders.launch.get("on_demand"))
         self._orders, self._router = orders, router
         self._lives: dict[str, _Life] = {}
+        self._reminded: set[str] = set()
         self._next_look = 0.0
 
     def hear(self, line: str) -> None:
         news = _NEWS.match(line) if self.records else None
         if not news:
             return
-        if (name := news["spawned"]) in self.records:
+        if news["exited"] in self._reminded:
+            # The reminder stands, and dismisses the next to start. Let that not be a client's.
+            self._reminded.remove(news["exited"])
+            self._tell_router("/models/load", news["exited"])
+        elif (name := news["spawned"]) in self.records:
             self._lives[name] = _Life(int(news["port"]))
             self._change(name, state="loading", port=int(news["port"]))
         elif news["dismissed"] in self._lives:
@@ -78,7 +83,9 @@ class Members:
                     self._change(name, state="ready")
             elif now - life.last_seen > _UNHEARD_SECONDS:
                 self._ended(name, 1)
-                self._remind_router_of(name)
+                # Some routers miss a member's end, and keep its requests waiting until told.
+                self._reminded.add(name)
+                self._tell_router("/models/unload", name)
         self.are_ready |= all(one.state == "ready" for one in self.records.values())
 
     def _ended(self, name: str, status: int) -> None:
@@ -104,10 +111,9 @@ class Members:
                     return ProcessId.of(pid)
         return None
 
-    def _remind_router_of(self, name: str) -> None:
-        """Some routers miss a member's end, and keep its requests waiting until it is unloaded."""
+    def _tell_router(self, path: str, name: str) -> None:
         keys = []
         with contextlib.suppress(OSError, TypeError):
             keys = Path(self._orders.launch["api_key_file"]).read_text().splitlines()
         key = next((key for key in keys if key and not key.startswith("#")), None)
-        post(self._orders.url, "/models/unload", json.dumps({"model": name}), key)
+        post(self._orders.url, path, json.dumps({"model": name}), key)
