@@ -87,3 +87,13 @@ def test_a_program_that_was_adopted_is_known_again_until_it_changes(tmp_path):
     assert import_text(exported).profile.env == {"LD_LIBRARY_PATH": "/mine"}
     server.touch()
     assert import_text(f"{server} -m m.gguf").program == server
+
+
+def test_importing_with_adopt_twice_shares_one_build(tmp_path):
+    server = miniature.ready_server(tmp_path)
+    script = tmp_path / "start.sh"
+    script.write_text(f"{server} -m m.gguf\n")
+    for name in ("one", "two"):
+        assert ask("profile", "import", script, "--name", name, "--adopt")["program"] == str(server)
+    [build] = builds.list_builds()[0]
+    assert load_profile("one").build == load_profile("two").build == build.name

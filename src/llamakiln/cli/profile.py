@@ -340,7 +340,7 @@ def import_(
         return _save_group(name, imported, adopt, as_json)
     adopting = _wants_adoption(imported, adopt, as_json)
     saved, findings = save_imported(name, imported, adopt_binary=adopting)
-    extra = {"form": imported.form, "program": imported.program}
+    extra = {"form": imported.form, "program": imported.program or imported.adopted_program}
     return show_saved(f"Imported the {imported.form} as", name, saved, as_json, findings, extra)
 
 

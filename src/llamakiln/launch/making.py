@@ -79,7 +79,7 @@ def save_imported(
     """With `adopt_binary`, the program that it ran becomes the profile's build."""
     check_new_name(name)
     profile, findings = imported.profile, list(imported.findings)
-    if adopt_binary and not imported.program:
+    if adopt_binary and not (imported.program or imported.adopted_program):
         message = "The binary that it runs is not on this machine, so it cannot be adopted."
         raise BadInput("file-missing", message, "Import it without adopting that.")
     if imported.program and adopt_binary:

@@ -73,6 +73,8 @@ class Imported(Value):
     form: str
     program: Path | None = None
     """The binary that it ran, if that is on this machine and could be adopted."""
+    adopted_program: Path | None = None
+    """Instead, if that was adopted before. The profile names the build that it became."""
     findings: tuple[Finding, ...] = ()
 
 
@@ -109,7 +111,7 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
     if secrets := [*(["the API key"] if typed.api_keys else []), *typed.variables]:
         message = f"Only you can read the files that will hold {listed(secrets)}."
         findings.append(note("secret-put-away", message))
-    program = _program(command, folder, source)
+    program, adopted = _program(command, folder, source), None
     if program and program.parent.resolve().is_relative_to(builds_dir().resolve()):
         own = program.parent.parent.name  # a build's name, or current
         folders = profile.env.get(_LIBRARIES, "").split(":")
@@ -117,11 +119,12 @@ def imported_from(command: Command, form: str, source: Path | None) -> Imported:
         profile = profile.changed(build=own, **{f"env.{_LIBRARIES}": others or None})
         program = None
     elif program and (twin := adopted_from(program)):
-        profile, program = profile.changed(build=twin.name), None
+        profile, program, adopted = profile.changed(build=twin.name), None, program
     return Imported(
         profile=profile.changed(cwd=str(folder) if folder else None, restart=command.restart),
         form=form,
         program=program,
+        adopted_program=adopted,
         findings=worst_first(findings),
     )
 
