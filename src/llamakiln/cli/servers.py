@@ -278,10 +278,14 @@ def ps(
         output.show_table(headers, lines)
     else:
         output.show("No server is running. Start one with: llamakiln run PROFILE")
+    saved = {*profile_names(), *group_names()}
     for server in known:
         output.show_findings([*member_crashes(server), *edited_since(server)])
-        is_saved = server.profile in (*profile_names(), *group_names())
-        if server.crashes and server.state != "stopped" and (is_saved or server.alive):
+        if (
+            server.crashes
+            and server.state != "stopped"
+            and (server.profile in saved or server.alive)
+        ):
             fix = f"See why with: llamakiln logs {server.profile} --explain"
             output.show_findings([summary_of_crashes(server).replace(severity="warning", fix=fix)])
     return None

@@ -48,8 +48,7 @@ def own_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 def in_flags(settings: Settings) -> Settings:
     """With the variables that stand for valued flags made into those, so that one rule serves."""
-    variables = settings.in_order[: len(settings.in_order) - len(settings.arguments)]
-    valued = [one for one in variables if one.option and one.option.read is not switch]
+    valued = [one for one in settings.variables() if one.option and one.option.read is not switch]
     folded = {name for one in valued if one.option for name in one.option.variables}
     env = {name: value for name, value in settings.env.items() if name not in folded}
     return Settings((*valued, *settings.arguments), env, settings.cwd)

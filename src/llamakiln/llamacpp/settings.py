@@ -143,9 +143,10 @@ class Settings:
     @cached_property
     def in_order(self) -> tuple[Argument, ...]:
         """As llama.cpp reads them: every variable first, and then the command line."""
-        return (*self._variables(), *self.arguments)
+        return (*self.variables(), *self.arguments)
 
-    def _variables(self) -> Iterator[Argument]:
+    def variables(self) -> Iterator[Argument]:
+        """Those of `env` that stand for a flag, each as that flag."""
         prefix = options.VARIABLE_PREFIX
         for option in options.OPTIONS if self.env else ():
             for name in option.variables:

@@ -71,8 +71,7 @@ def for_the_newest(settings: Settings) -> list[Argument]:
 
 def with_variables_as_flags(flags: Flags, settings: Settings) -> Settings:
     """Where a variable would be misread or ignored, so that it is translated like any flag."""
-    variables = settings.in_order[: len(settings.in_order) - len(settings.arguments)]
-    moved = [one for one in variables if flags.by_hand or _cache(one, settings, flags)]
+    moved = [one for one in settings.variables() if flags.by_hand or _cache(one, settings, flags)]
     own = {name for one in moved if one.option for name in one.option.variables}
     own |= {name.replace(options.VARIABLE_PREFIX, f"{options.VARIABLE_PREFIX}NO_") for name in own}
     env = {name: value for name, value in settings.env.items() if name not in own}
@@ -224,8 +223,8 @@ def _split_mode(argument: Argument, _settings: Settings, flags: Flags) -> list[A
 
 
 def _cache(argument: Argument, _settings: Settings, flags: Flags) -> list[Argument] | None:
-    flag, kind = flags.of(options.CACHE_TYPE_K), _IKS_CACHE_TYPES.get(argument.value.lower())
-    if argument.option not in _CACHE_TYPES or not flag or not kind:
+    kind = _IKS_CACHE_TYPES.get(argument.value.lower()) if argument.option in _CACHE_TYPES else None
+    if not kind or not (flag := flags.of(options.CACHE_TYPE_K)):
         return None
     is_lacking = flag.choices and kind not in flag.choices
     return [Argument(argument.flag, (_NEAREST_CACHE_TYPE if is_lacking else kind,))]
