@@ -131,6 +131,7 @@ def _recipe_facts(recipe: Recipe) -> dict[str, str]:
         "compiler": f"{compiler.label} ({compiler.cxx})" if compiler else "",
         "architectures": cmake_list(recipe.architectures),
         "patches": ", ".join(recipe.patches),
+        "tailored to": ", ".join(recipe.tailoring.names) if recipe.tailoring else "",
         "compression": "" if recipe.compress else "off",
         **recipe.options,
     }

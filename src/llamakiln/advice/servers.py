@@ -11,6 +11,7 @@ from llamakiln.advice.fixes import EditProfile, Rebuild, RollBack, with_fixes
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.builder.tree import UNDEMANDING, Tree
+from llamakiln.cuda import kernels
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
@@ -21,6 +22,7 @@ from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, with_workers
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import files_of
+from llamakiln.llamacpp.kernels import Reach, reach_of
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
@@ -186,6 +188,20 @@ def pdl(case: Case) -> Iterator[Fix]:
     elif manifest.recipe and PDL_PATCH not in manifest.recipe.patches:
         patches = (*manifest.recipe.patches, PDL_PATCH)
         yield from case.rebuild("Rebuild with PDL disabled", patches=patches)
+
+
+def more_kernels(case: Case) -> Iterator[Finding | Fix]:
+    """Adding kernels helps only where we can tell that the profile reaches the one named."""
+    try:
+        reach = reach_of(case.profile.settings)
+    except KilnError:
+        reach = Reach()
+    if kernels.among([case.root.subject or ""], {*reach.certain, *reach.possible}):
+        yield Fix.by("add-kernels", "Compile what is missing", case.name)
+    else:
+        yield case.root.replace(fix="")
+    yield from case.other_build(lambda one: not one.manifest.kernels and _serves(case, one))
+    yield from case.rebuild("Build every kernel", tailoring=None)
 
 
 def last_good(case: Case) -> Iterator[Fix]:
@@ -373,6 +389,7 @@ _ADVISERS: dict[CauseId, tuple[Adviser, ...]] = {
     "unknown": _CRASH,
     "server-failed": _CRASH,
     "assertion-failed": _CRASH,
+    "kernel-not-built": (more_kernels,),
     "split-mode-unsupported": (by_layer, last_good),
     "gpu-hang": (by_layer, last_good),
     "chat-template-failed": (with_jinja, last_good),

@@ -19,7 +19,7 @@ from llamakiln.machine.places import is_program, nvccs_in
 from llamakiln.machine.toolkits import probe_toolkit
 from llamakiln.store.builds import get_build
 from llamakiln.store.cmake_cache import is_on
-from llamakiln.store.manifest import SERVER, Build, Recipe, Source
+from llamakiln.store.manifest import SERVER, Build, Recipe, Source, Tailoring
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import is_secret_name, listed, suggestion
 from llamakiln.values import Value, Version
@@ -64,6 +64,7 @@ class Choices(Value):
     """Other machines to build for."""
     cpu_flags: tuple[str, ...] | None = None
     compress: bool = True
+    tailoring: Tailoring | None = None
     force: bool = False
 
     @classmethod
@@ -80,6 +81,7 @@ class Choices(Value):
             options=recipe.options,
             cpu_flags=recipe.cpu_flags,
             compress=recipe.compress,
+            tailoring=recipe.tailoring,
         )
 
     @classmethod
@@ -117,6 +119,7 @@ class Choices(Value):
             *(("define", f"{name}={value}") for name, value in self.options.items()),
             *(("gpu", str(index)) for index in self.gpus),
             *(("target", machine.file) for machine in self.machines),
+            *(("for", name) for name in (self.tailoring.names if self.tailoring else ())),
         ]
         details = tuple((name, str(value)) for name, value in named if value)
         return (("cpu", ""), *details) if self.cpu else details

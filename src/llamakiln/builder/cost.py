@@ -3,9 +3,10 @@
 import re
 
 from llamakiln.builder.tree import Tree
+from llamakiln.cuda import kernels
 from llamakiln.machine.model import System
 from llamakiln.store.cmake_cache import is_on
-from llamakiln.store.manifest import Backend, Recipe
+from llamakiln.store.manifest import Backend, Recipe, Tailoring
 
 # Processor seconds for one architecture, from a profile of a real build.
 _COSTS = tuple(
@@ -28,6 +29,13 @@ _USUAL_HOST_SECONDS, _USUAL_CUDA_SECONDS, _USUAL_LONGEST = 1300, 5400, 209
 _SECONDS_FOR_A_HOST_BYTE = 1 / 8200
 _USUAL_CACHE_PAIRS = 5  # of the dozens of fattn-vec files, unless all are asked for
 
+# Once it is tailored. For each kind of kernel: what one group costs, and how many there are.
+_SECONDS_FOR_A_GROUP = {kernels.ANY_MATRICES: (80, 25), kernels.ANY_HEAD_SIZE: (280, 7)}
+_EVERY_TAILORED_BUILD, _LONGEST_TAILORED, _HOST_SHARE_IN_BATCHES = 700, 110, 0.85
+FOR_A_USUAL_MODEL = Tailoring(
+    kernels=(*map(kernels.matrices, ("F32", "F16", "Q4_K", "Q6_K")), kernels.head_size(128))
+)
+
 
 def cost_of(step: str) -> float:
     return next((cost for pattern, cost in _COSTS if pattern.search(step)), _OTHER_STEP)
@@ -49,8 +57,24 @@ def seconds_to_compile(recipe: Recipe, tree: Tree, jobs: int) -> float:
         costs = [cost_of(f"/{name}.o") for name in tree.kernel_files if name not in left_out]
         host = round(tree.host_bytes * _SECONDS_FOR_A_HOST_BYTE)
         cuda, longest = round(sum(costs)), round(max(costs, default=0))
+    if recipe.tailoring and recipe.backend == "cuda" and tree.has_instances:
+        cuda = min(cuda, _tailored_seconds(recipe.tailoring))
+        host, longest = round(host * _HOST_SHARE_IN_BATCHES), min(longest, _LONGEST_TAILORED)
     times = len(recipe.architectures)
     return max((host + cuda * times) / jobs, longest * times)
+
+
+def _tailored_seconds(tailoring: Tailoring) -> int:
+    seconds = _EVERY_TAILORED_BUILD
+    for kind, (each, usual_count) in _SECONDS_FOR_A_GROUP.items():
+        named = kernels.among(tailoring.kernels, [kind])
+        seconds += each * (usual_count if kind in named else len(named))
+    return seconds
+
+
+def round_minutes(seconds: float) -> int:
+    minutes = max(round(seconds / 60), 1)
+    return minutes if minutes < 15 else 5 * round(minutes / 5)
 
 
 def in_round_words(seconds: float) -> str:
@@ -58,5 +82,5 @@ def in_round_words(seconds: float) -> str:
     if minutes < 2:
         return "a minute or less"
     if minutes < 90:
-        return f"about {minutes if minutes < 15 else 5 * round(minutes / 5)} minutes"
+        return f"about {round_minutes(seconds)} minutes"
     return f"about {round(minutes / 30) / 2:g} hours"

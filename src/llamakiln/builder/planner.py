@@ -16,7 +16,7 @@ from llamakiln.builder.choices import (
     unknown_programs,
 )
 from llamakiln.builder.cmake import cmake_arguments
-from llamakiln.builder.cost import in_round_words, job_count, seconds_to_compile
+from llamakiln.builder.cost import FOR_A_USUAL_MODEL, in_round_words, job_count, seconds_to_compile
 from llamakiln.builder.dead_ends import (
     compilers_to_download,
     downloads_that_work,
@@ -37,7 +37,7 @@ from llamakiln.builder.source import default_source
 from llamakiln.builder.targets import BuildTargets, TargetGpu, targets_of
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
 from llamakiln.builder.tree import Tree
-from llamakiln.cuda import architectures
+from llamakiln.cuda import architectures, kernels
 from llamakiln.cuda.architectures import Architecture, Capability
 from llamakiln.cuda.compatibility import Verdict, native_target
 from llamakiln.findings import Finding, Fix, Refused, error, errors_in, note, warning, worst_first
@@ -94,8 +94,15 @@ class Plan(Value):
     rejected: tuple[Rejection, ...] = ()
     downloads: tuple[Download, ...] = ()
     """What would mend it or make it whole: the one on offer, then others that would do."""
-    seconds: float | None = None
-    """About how long compiling it takes with nothing cached."""
+    seconds_in_full: float | None = None
+    """About how long compiling every kernel takes, with nothing cached."""
+    seconds_tailored: float | None = None
+    """As it is tailored, or else for one usual model."""
+
+    @property
+    def seconds(self) -> float | None:
+        is_tailored = self.recipe and self.recipe.tailoring
+        return self.seconds_tailored if is_tailored else self.seconds_in_full
 
     @property
     def ok(self) -> bool:
@@ -120,7 +127,10 @@ class Plan(Value):
     def outlook(self) -> str:
         if self.seconds is None:
             return ""
-        return f"With nothing cached, compiling takes {in_round_words(self.seconds)}."
+        takes = f"With nothing cached, compiling takes {in_round_words(self.seconds)}"
+        if self.seconds_in_full and self.seconds_in_full > self.seconds:
+            return f"{takes}. With every kernel, {in_round_words(self.seconds_in_full)}."
+        return f"{takes}."
 
     @property
     def passed_over(self) -> list[str]:
@@ -131,6 +141,16 @@ class Plan(Value):
             reasons.setdefault(one.host_compiler if one.nvcc == chosen else one.nvcc, one.message)
         said = {finding.message for finding in self.findings}
         return [reason for reason in dict.fromkeys(reasons.values()) if reason not in said]
+
+    def timed(self, tree: Tree, jobs: int) -> Self:
+        if self.recipe is None:
+            return self
+        tailoring = self.recipe.tailoring
+        in_full, tailored = (
+            seconds_to_compile(self.recipe.replace(tailoring=one), tree, jobs)
+            for one in (None, tailoring or FOR_A_USUAL_MODEL)
+        )
+        return self.replace(seconds_in_full=in_full, seconds_tailored=tailored)
 
     def as_json(self) -> dict[str, Any]:
         recipe = self.recipe or Recipe(backend=self.backend, programs=())
@@ -149,6 +169,8 @@ class Plan(Value):
             "rejected": self.rejected,
             "fetch": self.downloads[0].as_json() if self.needs_download else None,
             "estimated_seconds": self.seconds and round(self.seconds),
+            "estimated_seconds_in_full": self.seconds_in_full and round(self.seconds_in_full),
+            "tailoring": recipe.tailoring,
         }
 
 
@@ -192,13 +214,22 @@ def _completed(
         *unknown_programs(recipe, tree),
         *travel_warnings(recipe, machine, choices.machines),
         *about_libraries(recipe, machine, tree, len(proposed.cards)),
+        *_about_tailoring(recipe, choices),
     )
     return proposed.replace(
         recipe=recipe,
         findings=map(Finding.as_warning, findings) if choices.force else findings,
         cmake_args=cmake_arguments(recipe, tree),
-        seconds=seconds_to_compile(recipe, tree, job_count(machine.system, recipe.backend)),
-    )
+    ).timed(tree, job_count(machine.system, recipe.backend))
+
+
+def _about_tailoring(recipe: Recipe, choices: Choices) -> Iterator[Finding]:
+    if recipe.tailoring:
+        for doubt in recipe.tailoring.doubts:
+            yield note("built-in-full", f"{doubt} All that it might need is kept.")
+        yield note("tailoring-untried", kernels.UNTRIED)
+    elif choices.tailoring:
+        yield note("built-in-full", "A CPU build has no kernels to leave out, so it is whole.")
 
 
 def _with_offer(
@@ -221,6 +252,7 @@ def _recipe(backend: Backend, choices: Choices, tree: Tree) -> Recipe:
         patches=tuple(dict.fromkeys(choices.patches)),
         programs=programs_for(choices, tree),
         options=choices.options,
+        tailoring=choices.tailoring if backend == "cuda" else None,
     )
 
 

@@ -15,6 +15,7 @@ from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.progress import Listener, Output, Phase, ignore
 from llamakiln.builder.proving import try_toolchain
 from llamakiln.builder.source import Checkout, lay_out, open_repository
+from llamakiln.builder.tailoring.patch import TailoringPatch
 from llamakiln.builder.tree import UNDEMANDING, Tree, read_tree
 from llamakiln.builder.workspace import workspace
 from llamakiln.findings import Finding, warning, worst_first
@@ -31,6 +32,7 @@ class PreparedBuild:
     patches: tuple[PatchReport, ...]
     failed_pairs: FailedPairs
     test_compile_passed: bool
+    tailoring: TailoringPatch | None = None
 
 
 def cannot_start(machine: Machine, choices: Choices, *, remote_too: bool = True) -> bool:
@@ -98,6 +100,15 @@ def prepare_build(
         make_views(proposed.recipe)
     if checkout and proposed.recipe and GLIBC_PATCH in proposed.recipe.patches:
         patches += apply_patches([GLIBC_PATCH], checkout, proposed.recipe.toolkit)
+    tailoring = None
+    if checkout and proposed.recipe and proposed.recipe.tailoring and not conflicts:
+        tailoring = TailoringPatch(
+            checkout.root, proposed.recipe, proposed.recipe.tailoring.kernels
+        )
+        patches.append(tailoring.apply())
+        about_source += tailoring.findings
+        for finding in tailoring.findings:
+            listener(finding)
     passed_over = [
         warning(one.cause, one.message, evidence=one.evidence) for one in failed.values()
     ]
@@ -105,7 +116,7 @@ def prepare_build(
         (*conflicts, *about_source, *proposed.findings, *(passed_over if passed else ()))
     )
     proposed = proposed.replace(findings=findings)
-    return PreparedBuild(proposed, tree, checkout, tuple(patches), failed, passed)
+    return PreparedBuild(proposed, tree, checkout, tuple(patches), failed, passed, tailoring)
 
 
 def _untried(recipe: Recipe | None, failed: FailedPairs) -> Recipe | None:

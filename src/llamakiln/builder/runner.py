@@ -6,13 +6,14 @@ import shutil
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from llamakiln.builder import lines, web_ui
 from llamakiln.builder.choices import Choices, with_named_tools, would_ignore
 from llamakiln.builder.cmake import configure_command, tool
-from llamakiln.builder.cost import job_count, seconds_to_compile
+from llamakiln.builder.cost import job_count
 from llamakiln.builder.equipping import Outfitter
 from llamakiln.builder.fetching import Consent
 from llamakiln.builder.harvest import harvest
@@ -45,6 +46,7 @@ from llamakiln.store import builds
 from llamakiln.store.evidence import with_evidence
 from llamakiln.store.manifest import (
     SERVER,
+    TAILORING_PATCH,
     AppliedPatch,
     Architectures,
     Build,
@@ -62,6 +64,8 @@ from llamakiln.toolbox.text import MIB
 _ROOM_FOR_SOURCE = 300 * MIB
 _ROOM_FOR_A_KERNEL_FILE = 2 * MIB  # for each architecture: its object, and its share of the library
 _UNUSED_VARIABLES = re.compile(r"variables were not used by the project:\n\n((?: +\S+\n)+)")
+_FAILED_STEP = re.compile(r"^FAILED: (?:\[.*?\] )?(\S+)", re.MULTILINE)
+_MACHINES_FAULT = ("build-out-of-memory", "disk-full")
 
 
 def run_build(
@@ -105,20 +109,19 @@ def run_build(
         if checkout.repository and (line := checkout.repository.line_named(recipe.source.ref)):
             lines.remember(line)
         jobs = jobs or job_count(machine.system, recipe.backend)
-        seconds = seconds_to_compile(recipe, prepared.tree, jobs)
-        log(Planned(prepared.plan.replace(seconds=seconds)))
+        log(Planned(prepared.plan.timed(prepared.tree, jobs)))
         arguments = (
             *prepared.plan.cmake_args,
             *_identity(checkout.revision, prepared.tree, recipe),
         )
-        work = _Work(recipe, folder, log, cancel)
+        work = _Work(recipe, arguments, checkout, folder, log, cancel)
         check_room(folder, _room_to_compile(recipe, checkout), "Building")
-        work.configure(arguments, checkout)
+        work.configure()
         with web_ui.kept_for(checkout.revision, recipe, work.build_dir):
-            work.compile(jobs)
+            prepared = work.compile_what_it_can(prepared, jobs)
         log(Phase("verify"))
         planned = _manifest(name, recipe, prepared, checkout, arguments, time.monotonic() - started)
-        build = work.publish(planned, prepared, checkout, into, keep_name=name is not None)
+        build = work.publish(planned, prepared, into, keep_name=name is not None)
     for finding in shortcomings(build, len(prepared.plan.cards)):
         listener(finding)
     for target in choices.machines:
@@ -128,20 +131,46 @@ def run_build(
 
 class _Work:
     def __init__(
-        self, recipe: Recipe, folder: Path, log: BuildLog, cancel: threading.Event | None
+        self,
+        recipe: Recipe,
+        arguments: Sequence[str],
+        checkout: Checkout,
+        folder: Path,
+        log: BuildLog,
+        cancel: threading.Event | None,
     ) -> None:
-        self.recipe, self.log, self.cancel = recipe, log, cancel
+        self.recipe, self.arguments, self.source = recipe, arguments, checkout.root
+        self.log, self.cancel = log, cancel
         self.build_dir = folder / "build"
         self.env = build_environment(recipe, folder)
 
-    def configure(self, arguments: Sequence[str], checkout: Checkout) -> None:
+    def configure(self) -> None:
         self.log(Phase("configure"))
-        self._run(configure_command(arguments, checkout.root, self.build_dir), None)
+        self._run(configure_command(self.arguments, self.source, self.build_dir), None)
         unused = _UNUSED_VARIABLES.findall(self.log.path.read_text(errors="replace"))
         for option in self.recipe.options.keys() & set(" ".join(unused).split()):
             self.log(would_ignore(option))
 
-    def compile(self, jobs: int) -> None:
+    def compile_what_it_can(self, prepared: PreparedBuild, jobs: int) -> PreparedBuild:
+        """A part of the tailoring that does not compile must not fail a source that would."""
+        while True:
+            start = self.log.path.stat().st_size
+            try:
+                self._compile(jobs)
+                return prepared
+            except Refused as failure:
+                tailoring = prepared.tailoring
+                if not tailoring or failure.finding.cause in _MACHINES_FAULT:
+                    raise
+                said = self.log.path.read_bytes()[start:].decode(errors="replace")
+                if not (given_up := tailoring.take_back(_FAILED_STEP.findall(said))):
+                    raise
+            self.log(given_up)
+            others = (one for one in prepared.patches if one.id != TAILORING_PATCH)
+            prepared = replace(prepared, patches=(*others, tailoring.apply()))
+            self.configure()
+
+    def _compile(self, jobs: int) -> None:
         self.log(Phase("compile"))
         ninja_file = self.build_dir / "build.ninja"
         ninja_file.write_bytes(
@@ -156,7 +185,6 @@ class _Work:
         self,
         planned: Manifest,
         prepared: PreparedBuild,
-        checkout: Checkout,
         into: Path | None,
         *,
         keep_name: bool,
@@ -169,7 +197,7 @@ class _Work:
             for report in prepared.patches:
                 (staged / "patches").mkdir(exist_ok=True)
                 (staged / f"patches/{report.sha256}.diff").write_bytes(report.diff.encode())
-            manifest = with_evidence(planned, staged, checkout.root)
+            manifest = with_evidence(planned, staged, self.source)
             shutil.copyfile(self.log.path, staged / "build.log")
             raise_if_cancelled(self.cancel)
             if into:
@@ -223,6 +251,7 @@ def _manifest(
 ) -> Manifest:
     revision = checkout.revision
     backend = f"cuda{recipe.toolkit.version.release}" if recipe.toolkit else "cpu"
+    backend += "-tailored" if prepared.tailoring and prepared.tailoring.applies else ""
     patches = [
         AppliedPatch(id=one.id, sha256=one.sha256, state=one.state.replace("applies", "applied"))
         for one in prepared.patches

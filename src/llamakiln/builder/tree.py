@@ -9,6 +9,7 @@ from pathlib import Path
 from llamakiln.store.cmake_cache import is_on
 
 CUDA_SOURCES = "ggml/src/ggml-cuda"
+INSTANCES = f"{CUDA_SOURCES}/template-instances"
 NO_VMM = "GGML_CUDA_NO_VMM"
 """The option that spares a build from linking against the driver."""
 
@@ -45,6 +46,8 @@ class Tree:
     standard_headers: tuple[str, ...] = _USUAL_STANDARD_HEADERS
     """Those of C++ that nvcc has to read."""
     kernel_files: tuple[str, ...] = ()
+    has_instances: bool = True
+    """Whether its kernels are laid out as tailoring expects."""
     host_bytes: int | None = None
     """The size of the C++ that a server is made of."""
 
@@ -98,8 +101,13 @@ def read_tree(root: Path) -> Tree:
         requires_curl=bool(re.search(r"option\(\s*LLAMA_CURL\b.*\bON\s*\)", cmake)),
         standard_headers=tuple(sorted(standard)),
         kernel_files=tuple(sorted(path.name for path in (root / CUDA_SOURCES).rglob("*.cu"))),
+        has_instances=has_instances(root),
         host_bytes=sum(path.lstat().st_size for path in host),
     )
+
+
+def has_instances(root: Path) -> bool:
+    return (root / INSTANCES).is_dir() and (root / CUDA_SOURCES / "CMakeLists.txt").is_file()
 
 
 def _text(path: Path) -> str:

@@ -11,6 +11,7 @@ from llamakiln.cli.options import (
     Json,
     MachineFile,
     Verbose,
+    choices_given,
     examples,
     option,
     switch,
@@ -47,13 +48,12 @@ def plan(
 
     The source is fetched, and patches are tried on it, only when --source or --ref is given.
     """
-    from llamakiln.builder.choices import choices_from
     from llamakiln.builder.preparation import dry_run
     from llamakiln.cli import output
     from llamakiln.cli.progress_view import planning, show_prepared
     from llamakiln.machine.detect import machine_from
 
-    choices = choices_from(context.params)
+    choices = choices_given(context.params)
     machine = machine_from(machine_file)
     with planning() as listener:
         prepared = dry_run(machine, choices, test_compile=test_compile, listener=listener)
@@ -70,6 +70,7 @@ def plan(
         "llamakiln build",
         "llamakiln build --fetch --ref nightly",
         "llamakiln build --source ~/llama.cpp --name mine",
+        "llamakiln build --for chat --for ~/models/coder.gguf",
         "llamakiln build --source ik_llama.cpp",
         "llamakiln build --like current --ref master",
         "llamakiln build --target laptop.json --target server.json",
@@ -90,12 +91,11 @@ def build(
     On a terminal it offers to fetch a toolkit or a compiler that is missing.
     """
     from llamakiln.advice.builds import build_and_advise
-    from llamakiln.builder.choices import choices_from
     from llamakiln.cli import output
     from llamakiln.cli.progress_view import building, show_finished
     from llamakiln.machine.detect import detect
 
-    choices = choices_from(context.params)
+    choices = choices_given(context.params)
     with building(verbose=verbose) as view:
         consent = view.consent(given=fetch, for_helpers_alone=fetch)
         built = build_and_advise(

@@ -11,9 +11,13 @@ from llamakiln.cli.inspect import WithModel, WithProfile
 from llamakiln.cli.options import (
     BuildName,
     Fetch,
+    Jobs,
     Json,
     MachineFile,
+    ServableName,
+    Verbose,
     Yes,
+    build_option,
     complete_build,
     examples,
     option,
@@ -56,6 +60,34 @@ def _done(build: "Build", message: str, as_json: bool) -> None:
         output.print_json(_record(build))
     else:
         output.show(output.marked("ok", message))
+
+
+@builds.command("add-kernels", epilog=examples("llamakiln builds add-kernels coder"))
+def add_kernels(
+    profile: ServableName,
+    build: Annotated[str | None, build_option("Default: the one that it uses.")] = None,
+    name: NewName = None,
+    jobs: Jobs = None,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
+    """Compile the kernels that a profile needs and its tailored build lacks.
+
+    The rest comes from the compiler cache. The new build takes the old one's place.
+    """
+    from llamakiln.cli.progress_view import building
+    from llamakiln.launch.tailoring import build_in_place_of, choices_to_add
+    from llamakiln.machine.detect import detect
+    from llamakiln.profiles.groups import load_servable
+    from llamakiln.store.builds import get_build
+    from llamakiln.views.builds import kernels_added
+
+    servable = load_servable(profile)
+    old = get_build(build or servable.build)
+    choices = choices_to_add(profile, servable, old)
+    with building(verbose=verbose) as view:
+        new = build_in_place_of(old, detect(), choices, name=name, jobs=jobs, listener=view)
+    _done(new, kernels_added(old, new), as_json)
 
 
 @builds.command("list", epilog=examples("llamakiln builds list --machine laptop.json"))

@@ -13,6 +13,7 @@ from llamakiln.cli.options import (
     Jobs,
     Json,
     Verbose,
+    choices_given,
     complete_build,
     complete_profile,
     examples,
@@ -105,7 +106,6 @@ def upgrade(
     It is built with the current recipe. Each profile is then launched on the old build and the
     new, and sent real requests.
     """
-    from llamakiln.builder.choices import choices_from
     from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
     from llamakiln.experiments import upgrade as procedure
@@ -120,7 +120,9 @@ def upgrade(
         orders = records.orders_to_resume(UpgradeOrders)
     else:
         orders = UpgradeOrders(
-            choices=choices_from({**context.params, "ref": None}, procedure.upgrade_choices(build)),
+            choices=choices_given(
+                {**context.params, "ref": None}, procedure.upgrade_choices(build)
+            ),
             build=build,
             ref=ref,
             jobs=jobs,
@@ -215,7 +217,6 @@ def bisect(
 
     Both ends are confirmed first. Its builds are temporary, and your checkout is never changed.
     """
-    from llamakiln.builder.choices import choices_from
     from llamakiln.cli import output
     from llamakiln.cli.experiment_view import show_page, watching
     from llamakiln.experiments import records
@@ -237,7 +238,7 @@ def bisect(
                 good=good,
                 bad=bad,
                 profile=profile,
-                choices=choices_from(context.params, bisect_choices(good, bad)),
+                choices=choices_given(context.params, bisect_choices(good, bad)),
                 jobs=jobs,
                 plan=_plan_from(context.params),
                 repeats=repeats,

@@ -14,6 +14,7 @@ COMMANDS: dict[Action, str] = {
     "write-machine-file": "llamakiln detect --json > machine.json",
     "plan": "llamakiln plan",
     "build": "llamakiln build",
+    "add-kernels": "llamakiln builds add-kernels PROFILE",
     "fetch": "llamakiln build --fetch",
     "fetch-runtime": "llamakiln toolchain install --runtime-for BUILD",
     "list-toolchains": "llamakiln toolchain list",

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from llamakiln.builder.choices import Choices
 
 
 def complete_build(incomplete: str) -> list[str]:
@@ -137,6 +140,17 @@ _SHARED: dict[str, tuple[Any, Any, Any]] = {
         None,
     ),
     "cpu": (bool, switch("Build without CUDA.", "--cpu"), False),
+    "tailored_to": (
+        _Texts,
+        option(
+            "PROFILE|MODEL",
+            "Compile only the kernels that this can reach, in under half the time.",
+            "--for",
+            autocompletion=complete_profile,
+        ),
+        None,
+    ),
+    "all_kernels": (bool, switch("Drop the tailoring of the recipe.", "--all-kernels"), False),
     "force": (bool, switch("Go ahead although the plan says no.", "--force"), False),
     "request": (
         Path | None,
@@ -157,7 +171,17 @@ _SHARED: dict[str, tuple[Any, Any, Any]] = {
     ),
     "fresh": (bool, switch("Drop what an interrupted one has measured.", "--fresh"), False),
 }
-TOOLS = ("toolkit", "host_compiler", "arch", "patch", "no_patch", "define", "cpu")
+TOOLS = (
+    "toolkit",
+    "host_compiler",
+    "arch",
+    "patch",
+    "no_patch",
+    "define",
+    "cpu",
+    "tailored_to",
+    "all_kernels",
+)
 RECIPE = ("source", "ref", "like", *TOOLS, "program", "gpu", "target", "force")
 TRIAL = ("request", "judge", "hang_after", "stop_running", "fresh")
 Jobs = Annotated[
@@ -194,3 +218,11 @@ def taking(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         return run
 
     return decorate
+
+
+def choices_given(given: Mapping[str, Any], base: "Choices | None" = None) -> "Choices":
+    """From the shared options that make a recipe."""
+    from llamakiln.builder.choices import choices_from
+    from llamakiln.launch.tailoring import tailored
+
+    return tailored(choices_from(given, base), given["tailored_to"], in_full=given["all_kernels"])

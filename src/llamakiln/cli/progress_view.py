@@ -13,6 +13,7 @@ from llamakiln.builder.fetching import Consent, Quote
 from llamakiln.builder.preparation import PreparedBuild
 from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress
 from llamakiln.cli import output
+from llamakiln.cuda import kernels
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import Finding
 from llamakiln.machine.model import Machine
@@ -167,6 +168,7 @@ def _rows(recipe: Recipe) -> list[tuple[str, str]]:
         ("Compiler", f"{compiler.label}  {compiler.cxx}" if compiler else ""),
         ("Archs", cmake_list(recipe.architectures)),
         ("Patches", ", ".join(recipe.patches)),
+        ("Kernels", kernels.in_words(recipe.tailoring.kernels) if recipe.tailoring else ""),
         ("Programs", ", ".join(recipe.programs)),
     ]
     return [row for row in rows if row[1]]

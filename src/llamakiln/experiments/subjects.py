@@ -6,6 +6,7 @@ from pathlib import Path
 from llamakiln.builder import history
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.git import Repository
+from llamakiln.cuda import kernels
 from llamakiln.experiments.experiment import ExperimentListener
 from llamakiln.findings import BadInput, KilnError, Refused, errors_in, warning
 from llamakiln.llamacpp.files import downloaded_model
@@ -91,7 +92,9 @@ def stored_build(choices: Choices, commit: str) -> Build | None:
         same_source = revision.commit and commit.startswith(revision.commit)
         if not same_source or revision.local_changes or not build.manifest.recipe:
             continue
-        if _essence(Choices.like_build(build)) == _essence(choices):
+        wanted = choices.tailoring.kernels if choices.tailoring else ("*",)
+        lacks_one = kernels.among(build.manifest.kernels_left_out, wanted)
+        if not lacks_one and _essence(Choices.like_build(build)) == _essence(choices):
             return build
     return None
 
@@ -100,4 +103,4 @@ def _essence(choices: Choices) -> Choices:
     # Each build keeps its own copy of a diff, named for its content.
     kept = builds.builds_dir()
     patches = [Path(one).name if kept in Path(one).parents else one for one in choices.patches]
-    return choices.replace(source=None, patches=patches, without_patches=())
+    return choices.replace(source=None, patches=patches, without_patches=(), tailoring=None)

@@ -18,6 +18,7 @@ from llamakiln.experiments.news import News, gather_news, names_a_ref
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
 from llamakiln.findings import Fix, Refused, warning
+from llamakiln.launch.tailoring import tailored_anew
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.settings import Settings
 from llamakiln.machine.model import Machine
@@ -212,7 +213,8 @@ def upgrade(
         how = "follows the current build" if outcome.is_current else f"names {outcome.old}"
         message = f"No profile {how}, so there is nothing to try a new one on."
         raise Refused("profile-missing", message, fix)
-    orders = orders.replace(choices=orders.choices.replace(source=news.source), ref=news.source.ref)
+    choices = tailored_anew(orders.choices, profiles).replace(source=news.source)
+    orders = orders.replace(choices=choices, ref=news.source.ref)
     depends_on = (outcome.old, news.commit, profiles, orders.recorded()["choices"])
     title, uses = f"Upgrade to {news.label}", subjects.builds_behind(orders.choices, old)
     with open_experiment(orders, title, depends_on, machine, watcher, uses) as running:

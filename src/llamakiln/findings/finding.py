@@ -41,7 +41,9 @@ class Finding(Value):
 
     def about(self, subject: str) -> Self:
         """With the profile that its fix is for, which whoever found it did not know."""
-        is_for_a_profile = self.fix.action in ("fit", "edit-profile") and not self.fix.subject
+        is_for_a_profile = (
+            self.fix.action in ("fit", "edit-profile", "add-kernels") and not self.fix.subject
+        )
         return self.replace(fix=self.fix.replace(subject=subject)) if is_for_a_profile else self
 
     @model_serializer(mode="wrap")

@@ -9,7 +9,7 @@ from llamakiln.values import Value
 
 Action = Literal[
     "retry",  # whatever was just asked, with the fix's details added
-    "detect", "write-machine-file", "plan", "build",
+    "detect", "write-machine-file", "plan", "build", "add-kernels",
     "fetch", "fetch-runtime", "list-toolchains",
     "list-builds", "use-build", "remove-build", "prune", "adopt", "export-build",
     "inspect", "verify",

@@ -20,6 +20,7 @@ CauseId = Literal[
     "no-kernel-image", "ptx-too-new", "driver-too-old", "driver-mismatch", "no-gpu-visible",
     "gpu-out-of-memory", "gpu-kernel-fault", "gpu-hang", "gpu-lost", "driver-unknown",
     "runs-by-jit", "gpu-hidden", "no-layers-offloaded", "split-mismatch", "split-mode-unsupported",
+    "kernel-not-built",
     # model.toml
     "model-file-missing", "model-file-bad", "model-arch-unknown", "model-quant-unknown",
     "mmproj-mismatch", "kv-type-unsupported", "draft-model-failed", "override-unused",
@@ -64,4 +65,5 @@ CauseId = Literal[
     "group-invalid", "group-missing", "profile-in-group", "router-unsupported", "router-shares",
     "key-borrowed", "member-crashed", "memory-held", "swap-busy", "systemd-missing",
     "systemd-failed", "lingering-off", "folder-assumed", "client-unsupported",
+    "built-in-full", "tailoring-untried", "nothing-to-add",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from llamakiln.fitting.together import estimate_together, said_of_members
 from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.ahead import try_reading_ahead, why_offline
 from llamakiln.launch.checks import check_member, check_router, preflight
+from llamakiln.launch.kernel_checks import check_tailoring
 from llamakiln.launch.speed_checks import check_speed
 from llamakiln.launch.swap import InTheWay, in_the_way
 from llamakiln.llamacpp import options
@@ -40,7 +41,7 @@ _BOOT_SECONDS, _LOOK_AGAIN_SECONDS = 120, 3
 
 def is_doubtful(findings: Iterable[Finding]) -> bool:
     """Whether a warning, which bars no launch, is a reason to expect that it will fail."""
-    doubts = ("build-failed-here", *LACK_OF_MEMORY)
+    doubts = ("build-failed-here", "kernel-not-built", *LACK_OF_MEMORY)
     return any(one.severity == "warning" and one.cause in doubts for one in findings)
 
 
@@ -103,6 +104,7 @@ def check_launch(
         findings += own
     else:
         findings += preflight(planned, servable, build, machine, leaving)
+    findings += check_tailoring(name, servable, build, machine)
     findings += failures_here(build, machine, name)
     if isinstance(servable, Profile) and not errors_in(findings):
         findings += check_speed(name, servable, machine, build)

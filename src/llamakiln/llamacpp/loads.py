@@ -41,7 +41,7 @@ def load_of(
     settings: Settings, files: ModelFiles, devices: tuple[Device, ...], rules: Rules
 ) -> Load:
     """Only the main model has to be readable."""
-    shape = read_shape(files.model, _metadata(settings))
+    shape = read_shape(files.model, metadata_overrides(settings))
     draft_shape = projector = None
     with contextlib.suppress(KilnError):
         draft_shape = read_shape(files.draft) if files.draft else None
@@ -82,7 +82,7 @@ def _speculation(settings: Settings, draft: Shape | None) -> str:
     return _MTP if any(tensor.name == head for tensor in draft.tensors) else ""
 
 
-def _metadata(settings: Settings) -> tuple[tuple[str, int], ...]:
+def metadata_overrides(settings: Settings) -> tuple[tuple[str, int], ...]:
     given = ",".join(settings.texts(options.METADATA_OVERRIDE))
     return tuple((k, int(n)) for k, n in re.findall(r"([\w.-]+)=int:([0-9]{1,9})\b", given))
 

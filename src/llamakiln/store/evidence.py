@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from llamakiln.cuda import elf
+from llamakiln.cuda import elf, kernels
 from llamakiln.cuda.architectures import Architecture, as_llama_cpp_builds, cmake_list
 from llamakiln.cuda.binaries import Binary, head_of, read_binary
 from llamakiln.cuda.compatibility import Image, images_of, names_of
@@ -128,6 +128,7 @@ def described(
         **features_in(files.values()),
         cpu=cpu_of(binaries, values, recipe),
         architectures=_emitted(binaries, asked),
+        **_kernels_in(binaries),
         model_architectures=known or outline.model_architectures,
         runtime_switches=_switches_in_tree(source) if source else _switches_in(binaries),
     )
@@ -190,6 +191,21 @@ def _compilers(binaries: Sequence[Binary]) -> tuple[str, ...]:
     return tuple(f"{family} {version}" for family, version in sorted(newest.items()))
 
 
+def _kernels_in(binaries: Sequence[Binary]) -> dict[str, tuple[str, ...] | None]:
+    held, left_out = set[str](), set[str]()
+    for constants in _sections(_with_our_code(binaries), ".rodata"):
+        held |= kernels.named_in(constants, kernels.BUILT)
+        left_out |= kernels.named_in(constants, kernels.NOT_BUILT)
+    return {
+        "kernels": kernels.in_order(held - left_out) if held or left_out else None,
+        "kernels_left_out": kernels.in_order(left_out),
+    }
+
+
+def _with_our_code(binaries: Sequence[Binary]) -> list[Binary]:
+    return [binary for binary in binaries if binary.containers and not binary.nvidia]
+
+
 def _switches_in_tree(source: Path) -> tuple[str, ...] | None:
     files = list((source / "ggml/src/ggml-cuda").glob("*.cu*"))
     found = (match for path in files for match in _SWITCH_IN_SOURCE.findall(path.read_bytes()))
@@ -197,7 +213,7 @@ def _switches_in_tree(source: Path) -> tuple[str, ...] | None:
 
 
 def _switches_in(binaries: Sequence[Binary]) -> tuple[str, ...] | None:
-    with_code = [binary for binary in binaries if binary.containers and not binary.nvidia]
+    with_code = _with_our_code(binaries)
     found = (_SWITCH_IN_BINARY.findall(text) for text in _sections(with_code, ".rodata"))
     return (
         tuple(sorted({name.decode() for names in found for name in names})) if with_code else None

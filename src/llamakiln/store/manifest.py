@@ -24,6 +24,7 @@ APP = "llama"
 """Upstream's single program, in which the server is a command."""
 PDL_PATCH = "disable-pdl"
 GLIBC_PATCH = "glibc-math-headers"
+TAILORING_PATCH = "tailoring"
 
 Backend = Literal["cuda", "cpu"]
 
@@ -53,6 +54,17 @@ class Source(Value):
         return f"{where} @ {self.ref}" if self.ref else where
 
 
+class Tailoring(Value):
+    """What a build is to serve, where that is not every model."""
+
+    names: tuple[str, ...] = ()
+    """Profiles, groups and models."""
+    kernels: tuple[str, ...] = ()
+    """What they could reach when they were read, as cuda/kernels.py names it."""
+    doubts: tuple[str, ...] = ()
+    """Why that includes whole kinds of kernel."""
+
+
 class Recipe(Value):
     source: Source = Source()
     backend: Backend
@@ -70,6 +82,7 @@ class Recipe(Value):
     """False where a driver is too old to read compressed device code."""
     libraries: tuple[Library, ...] = ()
     """The optional ones that were found for it."""
+    tailoring: Tailoring | None = None
 
 
 class Revision(Value):
@@ -141,6 +154,10 @@ class Manifest(Value):
     model_architectures: tuple[str, ...] | None = None
     runtime_switches: tuple[str, ...] | None = None
     """The GGML_CUDA_* variables that its code reads, such as GGML_CUDA_PDL."""
+    kernels: tuple[str, ...] | None = None
+    """Those that a tailored build's binaries hold. Here, None means a full build."""
+    kernels_left_out: tuple[str, ...] = ()
+    """Those that abort in their place."""
     https: bool | None = None
     web_ui: bool | None = None
     nccl: bool | None = None

@@ -22,6 +22,7 @@ from llamakiln.tui import themes
 from llamakiln.tui.background import Working, WorkingApp, in_thread
 from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.messages import (
+    AddKernels,
     Detected,
     GoTo,
     RebuildLike,
@@ -214,6 +215,13 @@ class KilnApp(WorkingApp, Working):
             cast("BuildTab", await self.show_tab("build")).start_from(message.build)
 
         self.run_worker(open_recipe())
+
+    def on_add_kernels(self, message: AddKernels) -> None:
+        async def start() -> None:
+            tab = cast("BuildTab", await self.show_tab("build"))
+            tab.replace_build(message.old, message.choices)
+
+        self.run_worker(start())
 
     def on_take_fix(self, message: TakeFix) -> None:
         self.run_worker(self._take(message.fix))

@@ -19,6 +19,7 @@ PLACES: dict[Action, Place] = {
     "write-machine-file": Place("machine", "m"),
     "plan": Place("build"),
     "build": Place("build"),
+    "add-kernels": Place("launch", "K"),
     "fetch": Place("build", "f"),
     "fetch-runtime": Place("builds", "f"),
     "list-toolchains": Place("machine", "t"),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from textual.message import Message
 
 if TYPE_CHECKING:
+    from llamakiln.builder.choices import Choices
     from llamakiln.findings import Fix, KilnError
     from llamakiln.machine.model import Machine
     from llamakiln.store.manifest import Build
@@ -39,6 +40,14 @@ class TakeFix(Message):
 @dataclass
 class RebuildLike(Message):
     build: Build
+
+
+@dataclass
+class AddKernels(Message):
+    """Build `old` again, as these choices say, to take its place."""
+
+    old: Build
+    choices: Choices
 
 
 @dataclass

@@ -24,6 +24,7 @@ from llamakiln.findings import (
     warning,
 )
 from llamakiln.fitting.together import estimate_together
+from llamakiln.launch.kernel_checks import check_tailoring
 from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine
@@ -69,6 +70,7 @@ LOGS_KEPT = 200
 _NOT_THE_BUILDS_FAULT = (
     *LACK_OF_MEMORY,
     *("port-in-use", "model-file-missing", "disk-full", "server-not-started", "server-stopped"),
+    "kernel-not-built",
 )
 _CANNOT_TELL = 125  # as in git bisect run
 _DYING_SECONDS, _ROUTER_LAG_SECONDS = 15, 5
@@ -210,8 +212,9 @@ def run_trial(
     trial = Trial(profile=name, build=build.name, verdict="passed")
     if rejected := errors_in(launch.findings):
         return trial.replace(verdict="failed", findings=rejected)
-    if shortage := _shortage(name, profile, machine, build):
-        return trial.replace(verdict="not-tested", findings=shortage)
+    lacking = errors_in(check_tailoring(name, profile, build, machine))
+    if obstacles := lacking or _shortage(name, profile, machine, build):
+        return trial.replace(verdict="not-tested", findings=obstacles)
     log = new_log(paths.state_dir() / "trials", LOGS_KEPT)
     on_progress("Loading the model")
     with claimed(build, "trial"), servers.trial_server(launch, log) as server:

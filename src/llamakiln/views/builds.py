@@ -6,8 +6,10 @@ from pathlib import Path
 
 from pydantic import Field
 
+from llamakiln.cuda import kernels
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import Finding, KilnError
+from llamakiln.launch.tailoring import has_same_code
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.features import NAMES
@@ -93,11 +95,21 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
         "Compiler": compiler,
         "Asked for": cmake_list(code.asked),
         "Emitted": " ".join(code.sass + code.ptx) or "no CUDA code",
+        "Tailored to": ", ".join(recipe.tailoring.names) if recipe and recipe.tailoring else "",
+        "Kernels": kernels.in_words(manifest.kernels or ()),
         "CPU": _cpu(manifest),
         "Has": _features(manifest),
         "Programs": " ".join(recipe.programs) if recipe else "",
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def kernels_added(old: Build, new: Build) -> str:
+    added = set(old.manifest.kernels_left_out) - set(new.manifest.kernels_left_out)
+    made = f"Built {new.name} in {duration(new.manifest.seconds or 0)}"
+    if not has_same_code(old, new):
+        return f"{made}. Its source has changed since {old.name}, which stays in use."
+    return f"{made}, adding {kernels.in_words(added)}. It takes the place of {old.name}."
 
 
 def _features(manifest: Manifest) -> str:

@@ -13,11 +13,13 @@ from llamakiln.experiments.bisect.search import Range
 from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
 from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
-from llamakiln.experiments.subjects import backends, builds_behind, triable
+from llamakiln.experiments.subjects import backends, builds_behind, choices_like, triable
 from llamakiln.experiments.upgrade import Upgrade, UpgradeOrders, fork_to_upgrade, upgrade
 from llamakiln.findings import BadInput, Refused
+from llamakiln.launch.tailoring import tailored
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.groups import Servable, load_servable
+from llamakiln.store import builds
 from llamakiln.toolbox.text import counted
 
 _MARKS = {"good": "ok", "bad": "error", "skip": "warning"}
@@ -29,7 +31,8 @@ def bisect(orders: BisectOrders, machine: Machine, watcher: Watcher) -> Bisectio
     ends = find_ends(orders.good, orders.bad, orders.choices.source, watcher.cancel)
     compiled = backends(orders.choices, machine)
     commits = history.commits_between(ends.repository, ends.good, ends.bad, compiled)
-    orders = orders.replace(choices=orders.choices.replace(source=ends.source))
+    choices = tailored(orders.choices, [orders.profile] if orders.choices.tailoring else [])
+    orders = orders.replace(choices=choices.replace(source=ends.source))
     title = f"Bisect {orders.good} to {orders.bad}"
     depends_on = (ends.good, ends.bad, profile, orders.recorded()["choices"])
     uses = builds_behind(orders.choices, named_build(orders.good), named_build(orders.bad))
@@ -163,9 +166,11 @@ def revert_culprit(
     if not history.is_ancestor(repository, found.bad, repository.resolve(ref)):
         ref = found.bad
     patches = dict.fromkeys((*found.choices.patches, f"revert:{found.first_bad}"))
+    build = fork_to_upgrade(load_servable(found.profile).build)
+    tailoring = choices_like(builds.build_if_any(build)).tailoring  # the bisect's was for speed
     orders = UpgradeOrders(
-        choices=found.choices.replace(source=source, patches=list(patches)),
-        build=fork_to_upgrade(load_servable(found.profile).build),
+        choices=found.choices.replace(source=source, patches=list(patches), tailoring=tailoring),
+        build=build,
         ref=ref,
         profiles=(found.profile,),
         all_profiles=True,

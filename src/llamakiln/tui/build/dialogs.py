@@ -1,4 +1,4 @@
-"""Choosing the arch list and the patches."""
+"""Choosing the arch list, the patches and the kernels."""
 
 import contextlib
 
@@ -9,16 +9,19 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Static
 
 from llamakiln.builder.patches import BUILTIN_PATCHES, patch_id
-from llamakiln.cuda import architectures, releases
+from llamakiln.cuda import architectures, kernels, releases
 from llamakiln.cuda.architectures import Architecture, Target
 from llamakiln.cuda.compatibility import native_target
 from llamakiln.findings import KilnError, errors_in
+from llamakiln.models.library import find_models
+from llamakiln.profiles.saved import group_names, profile_names
+from llamakiln.tui.background import Working
 from llamakiln.tui.build.recipe import EditedRecipe, gpu_entries
 from llamakiln.tui.dialogs import Ask, Dialog
-from llamakiln.tui.text import shortened
+from llamakiln.tui.text import shortened, with_tilde
 from llamakiln.tui.widgets.findings import FindingsView
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.widgets.lists import OrderedPicks, TickList
+from llamakiln.tui.widgets.lists import OrderedPicks, Picks, TickList
 
 _EXAMPLE_CARDS = {
     "61": "GTX 10",
@@ -128,3 +131,41 @@ class PatchesDialog(Dialog[tuple[str, ...]]):
 def _label(patch: str) -> str:
     builtin = BUILTIN_PATCHES.get(patch)
     return f"{patch:<20}{builtin.summary}" if builtin else shortened(patch, 66)
+
+
+class KernelsDialog(Dialog[tuple[str, ...]], Working):
+    HELP = """
+    Most of a build's time goes to kernels for tensor types and attention head sizes that your
+    models do not have. A tailored build leaves those out. If a model needs one later, the Launch
+    tab says so, and one key compiles what is missing.
+    """
+    BINDINGS = [Binding("a", "add", "Add a model")]
+
+    def __init__(self, chosen: tuple[str, ...]) -> None:
+        super().__init__("Compile only the kernels for")
+        self._picks = Picks(chosen, chosen, label=lambda name: shortened(with_tilde(name), 66))
+
+    def body(self) -> ComposeResult:
+        yield Static(f"With nothing ticked, all are compiled.\n{kernels.UNTRIED}", classes="hint")
+        yield self._picks
+
+    def on_mount(self) -> None:
+        self.work(lambda: [*profile_names(), *group_names()], self._offer)
+        self.work(lambda: [str(model.path) for model in find_models().models], self._offer)
+
+    def _offer(self, names: list[str]) -> None:
+        picks = self._picks
+        picks.names = sorted({*picks.names, *names}, key=lambda name: ("/" in name, name))
+        picks.redraw(picks.highlighted or 0)
+
+    def on_tick_list_accepted(self) -> None:
+        self.dismiss(tuple(self._picks.ticked))
+
+    def action_add(self) -> None:
+        def add(typed: str | None) -> None:
+            if typed:
+                self._picks.ticked.append(typed)
+                self._offer([typed])
+
+        hint = "A GGUF file, or owner/repository:QUANT, of which only the header is read."
+        self.app.push_screen(Ask("Add a model", hint=hint, path=True), add)

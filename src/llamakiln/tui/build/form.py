@@ -11,18 +11,20 @@ from textual.message import Message
 from textual.widgets.option_list import Option
 
 from llamakiln.builder.choices import Choices, choices_from, parse_options, programs_for
+from llamakiln.builder.cost import round_minutes
 from llamakiln.builder.planner import Plan
 from llamakiln.builder.source import source_from
 from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import BadInput, errors_in
+from llamakiln.launch.tailoring import tailored
 from llamakiln.machine.model import Machine, read_machine
 from llamakiln.models.forks import FORKS
 from llamakiln.store.builds import check_new_name
 from llamakiln.store.manifest import SERVER, UPSTREAM, Recipe, Source
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.build.dialogs import ArchitecturesDialog, PatchesDialog
+from llamakiln.tui.build.dialogs import ArchitecturesDialog, KernelsDialog, PatchesDialog
 from llamakiln.tui.build.recipe import EditedRecipe
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.text import MUTED, literal, marked, shortened, with_tilde
@@ -38,6 +40,7 @@ _LEFT_TO_THE_PLANNER: dict[str, Changes] = {
     "architectures": {"architectures": None},
     "targets": {"gpus": (), "machines": (), "cpu_flags": None},
     "patches": {"patches": (), "without_patches": ()},
+    "kernels": {"tailoring": None},
 }
 
 
@@ -83,10 +86,22 @@ def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dic
         "patches": Row(
             "Patches", patches or "none", bool(choices.patches or choices.without_patches)
         ),
+        "kernels": _kernels_row(choices, plan),
         "programs": Row("Programs", ", ".join(recipe.programs), bool(choices.programs)),
         "options": Row("Options", defines or "none", bool(choices.options)),
         "name": Row("Name", name or "from the ref", name is not None),
     }
+
+
+def _kernels_row(choices: Choices, plan: Plan) -> Row:
+    names = choices.tailoring.names if choices.tailoring else ()
+    value = "tailored" if names else "all"
+    if plan.backend == "cpu":
+        value = "none: CPU only"
+    elif plan.seconds_in_full and plan.seconds_tailored:
+        full, less = (round_minutes(one) for one in (plan.seconds_in_full, plan.seconds_tailored))
+        value += f", {less} min (all: {full})" if names else f", {full} min (tailored: {less})"
+    return Row("Kernels", value, bool(names), ", ".join(name.rpartition("/")[2] for name in names))
 
 
 def _reset(edited: EditedRecipe, row: str) -> EditedRecipe:
@@ -269,6 +284,9 @@ class RecipeList(RowList, Asking):
         elif row == "patches":
             chosen = (recipe.plan.recipe or recipe.choices).patches
             self.open(PatchesDialog(chosen), partial(self._set_patches, chosen))
+        elif row == "kernels":
+            tailoring = recipe.choices.tailoring
+            self.open(KernelsDialog(tailoring.names if tailoring else ()), self._tailor_to)
         elif row == "targets":
             self._choose_targets()
         else:
@@ -299,6 +317,12 @@ class RecipeList(RowList, Asking):
     def _set_patches(self, before: tuple[str, ...], ids: tuple[str, ...]) -> None:
         dropped = {*before, *self.recipe.choices.without_patches} - set(ids)
         self._change({"patches": ids, "without_patches": sorted(dropped)})
+
+    def _tailor_to(self, names: tuple[str, ...]) -> None:
+        def take(choices: Choices) -> None:
+            self._change({"tailoring": choices.tailoring})
+
+        self.work(partial(tailored, Choices(), names), take, latest="tailoring")
 
     def _choose_targets(self) -> None:
         here, gpus = _LEFT_TO_THE_PLANNER["targets"], self.recipe.machine.gpus

@@ -21,6 +21,7 @@ from llamakiln.builder.cost import job_count
 from llamakiln.builder.preparation import PreparedBuild, dry_run
 from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress, Refitted
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, errors_in
+from llamakiln.launch.tailoring import build_in_place_of
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.saved import profile_names
 from llamakiln.store.builds import current_name
@@ -39,6 +40,7 @@ from llamakiln.tui.messages import Detected, SetStatus, StoreChanged
 from llamakiln.tui.tab import KilnTab
 from llamakiln.tui.text import command_text, literal
 from llamakiln.tui.widgets.findings import FindingsView
+from llamakiln.views.builds import kernels_added
 from llamakiln.views.toolchains import outcome
 
 
@@ -117,16 +119,22 @@ class BuildTab(KilnTab):
         self._open(f"{build.name}'s", partial(Choices.like_build, build), edit_ref)
 
     def build_with(self, fix: Rebuild) -> None:
-        def start() -> None:
-            if not self._busy:
-                self._start(self.recipe.choices, fix.jobs)
-
         if self._failure:  # the fix carries its edits
             self._untouched = self.recipe.choices
+        self._build_at_once(fix.choices_to_build, fix.jobs, None)
+
+    def replace_build(self, old: Build, choices: Choices) -> None:
+        self._build_at_once(choices, None, old)
+
+    def _build_at_once(self, choices: Choices, jobs: int | None, old: Build | None) -> None:
+        def start() -> None:
+            if not self._busy:
+                self._start(self.recipe.choices, jobs, old)
+
         if self._busy:
             self.tell("A build is under way. Cancel it with x, or wait for it.", "warning")
         else:
-            self._open("the fix's", lambda: fix.choices_to_build, start)
+            self._open("the fix's", lambda: choices, start)
 
     def _open(self, whose: str, choices: Callable[[], Choices], then: Callable[[], object]) -> None:
         """A recipe from elsewhere may name tools that detection knows by another path, or not."""
@@ -321,14 +329,14 @@ class BuildTab(KilnTab):
 
         return listen
 
-    def _start(self, choices: Choices, jobs: int | None = None) -> None:
-        machine, name, listener = self.machine, self.recipe.name, self._listener()
-
-        app = self.app
+    def _start(self, choices: Choices, jobs: int | None = None, old: Build | None = None) -> None:
+        """The new build takes the place of `old`."""
+        machine, name, listener, app = self.machine, self.recipe.name, self._listener(), self.app
+        make = partial(build_in_place_of, old) if old else build_and_advise
 
         def build(cancel: threading.Event) -> Build:
             consent = consent_in(app, cancel, for_helpers_alone=False)
-            return build_and_advise(
+            return make(
                 machine,
                 choices,
                 name=name,
@@ -343,10 +351,7 @@ class BuildTab(KilnTab):
             self.show_recipe(replace(self.recipe, name=None))
             self._end()
             self.tell_app(StoreChanged(build.name))
-            is_current = current_name() == build.name
-            step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
-            took = duration(build.manifest.seconds or 0)
-            message = f"Built {build.name} in {took}{lacks_in_words(build)}. {step}"
+            message = kernels_added(old, build) if old else _built(build)
             self.query_one(PhaseLine).show_outcome("ok", message)
             if not self.display:
                 self.tell(message)
@@ -379,3 +384,10 @@ class BuildTab(KilnTab):
             self.query_one(LogView).jump_to(finding.line)
         if not cancelled:
             self.report(failure)
+
+
+def _built(build: Build) -> str:
+    is_current = current_name() == build.name
+    step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
+    took = duration(build.manifest.seconds or 0)
+    return f"Built {build.name} in {took}{lacks_in_words(build)}. {step}"

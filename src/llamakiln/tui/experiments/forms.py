@@ -20,6 +20,7 @@ from llamakiln.findings import BadInput
 from llamakiln.profiles.groups import Servable, list_servables
 from llamakiln.profiles.profile import Profile
 from llamakiln.store import builds
+from llamakiln.store.manifest import Tailoring
 from llamakiln.toolbox.files import user_path
 from llamakiln.tui.background import failures_to
 from llamakiln.tui.dialogs import Dialog
@@ -35,6 +36,7 @@ _GOALS: dict[str, Goal] = {
     "The fastest generation": "generation",
     "The fastest reading of prompts": "prompt",
 }
+_TAILORED = "Compile only those that this profile can reach"
 _LOSSY = "Try quantised caches, which cost some quality"
 
 
@@ -150,11 +152,14 @@ def bisect_form(choosable: Choosable, chosen: str | None) -> Form[BisectOrders]:
         TrialFields(),
     )
     profile = Picks(list(choosable.profiles), list(choosable.profiles)[:1], one=True)
+    quick = Picks([_TAILORED])
 
     def read() -> BisectOrders:
         if not good.typed or not bad.typed:
             raise BadInput("ref-invalid", "A bisect needs both ends.", "Name a good and a bad one.")
         choices = bisect_choices(good.typed, bad.typed)
+        if quick.ticked and not choices.tailoring:
+            choices = choices.replace(tailoring=Tailoring())  # a bisect adds its own profile
         return BisectOrders(
             good=good.typed,
             bad=bad.typed,
@@ -164,6 +169,7 @@ def bisect_form(choosable: Choosable, chosen: str | None) -> Form[BisectOrders]:
         )
 
     fields: Fields = {"Good": good, "Bad": bad, "Source": source, "Profile": profile}
+    fields["Kernels"] = quick
     hint = "Finds the first commit that crashes, hangs, answers with garbage or is slower."
     return Form("Bisect", hint, fields | trial.fields, read, "Start")
 

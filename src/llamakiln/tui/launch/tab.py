@@ -33,10 +33,11 @@ from llamakiln.launch.preview import (
     preview,
     preview_group,
 )
+from llamakiln.launch.tailoring import choices_to_add
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import downloaded_model
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.groups import Group, list_groups
+from llamakiln.profiles.groups import Group, list_groups, load_servable
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import (
     check_new_name,
@@ -49,6 +50,7 @@ from llamakiln.profiles.saved import (
 )
 from llamakiln.server.servers import list_servers, stop_named
 from llamakiln.server.supervisor.records import Server
+from llamakiln.store.builds import get_build
 from llamakiln.toolbox.text import listed
 from llamakiln.transfer.exporting import Export, export_saved
 from llamakiln.transfer.groups import export_group
@@ -64,7 +66,7 @@ from llamakiln.tui.launch.hub import hub_dialog
 from llamakiln.tui.launch.launcher import Launcher
 from llamakiln.tui.launch.memory import MemoryPane
 from llamakiln.tui.launch.unsaved import UnsavedEdits
-from llamakiln.tui.messages import ServersChanged
+from llamakiln.tui.messages import AddKernels, ServersChanged
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
@@ -125,6 +127,7 @@ class LaunchTab(KilnTab):
         spare_key("slash", "find", "Find", "Find a profile by name"),
         spare_key("k", "api_key", "", "Make, type or copy its API key"),
         spare_key("T", "tune", "Tune", "Tune it for speed"),
+        spare_key("K", "add_kernels", "", "Compile the kernels that its tailored build lacks"),
         spare_key("L", "launch(True)", "", "Launch in spite of the checks"),
         spare_key("v", "checks", "", "Show the checks in full"),
         spare_key("m", "measured", "", "Show predicted beside actual memory"),
@@ -436,6 +439,7 @@ class LaunchTab(KilnTab):
             **dict.fromkeys(_NEED_A_PROFILE, name in self.profiles.saved),
             **dict.fromkeys(_NEED_IT_READABLE, is_readable),
             **dict.fromkeys(("open_file", "remove", "find"), bool(name)),
+            "add_kernels": is_readable and not self.machine.from_file,
             "new_group": bool(self.profiles.saved),
         }
         return possible.get(action, True)
@@ -491,6 +495,16 @@ class LaunchTab(KilnTab):
     def action_tune(self) -> None:
         edited = self.name_shown in self.profiles.unsaved
         starting.tune(self, self.name_shown, self.profile if edited else None)
+
+    def action_add_kernels(self) -> None:
+        name, edited = self.name_shown, self.profile
+
+        def order() -> AddKernels:
+            servable = edited or load_servable(name)
+            build = get_build(servable.build)
+            return AddKernels(build, choices_to_add(name, servable, build))
+
+        self.work(order, self.tell_app)
 
     def action_new(self) -> None:
         new_profile.from_a_model(self, self._downloads, self._made)

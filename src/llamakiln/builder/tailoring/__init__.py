@@ -1,0 +1,1 @@
+"""Compiling only the kernels that some models can reach, as a patch to our copy of the source."""
