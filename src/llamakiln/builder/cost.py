@@ -12,6 +12,12 @@ from llamakiln.store.manifest import Backend, Recipe, Tailoring
 _COSTS = tuple(
     (re.compile(pattern), seconds)
     for pattern, seconds in (
+        (r"/tailored-\S*left-out\.cu\.o", 7.0),
+        (r"/tailored-fattn-vec\S*\.cu\.o", 12.0),
+        (r"/tailored-fattn-mma\S*-1\.cu\.o", 140.0),
+        (r"/tailored-mmq\S*\.cu\.o", 80.0),
+        (r"/tailored-\S*\.cu\.o", 45.0),
+        (r"/unity_together_\d\S*\.o", 32.0),
         (r"/mmq-instance-\w+fp4\.cu\.o", 170.0),
         (r"/fattn-mma\S*ncols2_1\.cu\.o", 140.0),
         (r"/(mmq-instance\S*|mmvq)\.cu\.o", 80.0),
@@ -30,8 +36,8 @@ _SECONDS_FOR_A_HOST_BYTE = 1 / 8200
 _USUAL_CACHE_PAIRS = 5  # of the dozens of fattn-vec files, unless all are asked for
 
 # Once it is tailored. For each kind of kernel: what one group costs, and how many there are.
-_SECONDS_FOR_A_GROUP = {kernels.ANY_MATRICES: (80, 25), kernels.ANY_HEAD_SIZE: (280, 7)}
-_EVERY_TAILORED_BUILD, _LONGEST_TAILORED, _HOST_SHARE_IN_BATCHES = 700, 110, 0.85
+_SECONDS_FOR_A_GROUP = {kernels.ANY_MATRICES: (80, 25), kernels.ANY_HEAD_SIZE: (300, 7)}
+_EVERY_TAILORED_BUILD, _LONGEST_TAILORED, _HOST_SHARE_IN_BATCHES = 600, 140, 0.8
 FOR_A_USUAL_MODEL = Tailoring(
     kernels=(*map(kernels.matrices, ("F32", "F16", "Q4_K", "Q6_K")), kernels.head_size(128))
 )

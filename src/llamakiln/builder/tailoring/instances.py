@@ -33,7 +33,7 @@ class Instance:
     header: str
     """As its file includes it."""
     template: str
-    """The function's template parameters."""
+    """Its declaration, as the header has it."""
     function: str
     arguments: tuple[str, ...]
     parameters: str
@@ -53,7 +53,7 @@ class Instance:
             if any(one.endswith("_CDNA") for one in self.arguments):
                 return (FOR_AMD,)
             return (kernels.matrices(_FLOAT_TYPES[first]),)
-        starts_with_head = re.match(r"int D(KQ)?\b", self.template) and first.isdigit()
+        starts_with_head = re.match(r"template ?<int D(KQ)?\b", self.template) and first.isdigit()
         if _ATTENTION.fullmatch(self.function) and starts_with_head:
             if not types:
                 return (kernels.head_size(first),)
@@ -124,7 +124,7 @@ def _statements(code: str, macros: dict[str, tuple[tuple[str, ...], str]]) -> It
 
 
 def _template_of(function: str, code: str) -> str:
-    found: list[str] = re.findall(rf"template\s*<([^<>]*)>\s*void\s+{function}\s*\(", code)
+    found: list[str] = re.findall(rf"template\s*<[^<>]*>\s*void\s+{function}\s*\([^()]*\)", code)
     if len(found) != 1:
         raise NotUnderstood
     return " ".join(found[0].split())

@@ -28,6 +28,7 @@ _BATCHED = {
     "tools/mtmd": "**/*.cpp",
     "tools/server": "*.cpp",
 }
+_EXPECTED_WARNINGS = ("unused-parameter", "missing-noreturn")
 _PLAIN_PATH = re.compile(r"[\w./-]+")
 
 # CMake chooses among a family's files, so each instance waits for word that its file was chosen.
@@ -45,10 +46,26 @@ if (TARGET ggml-cuda)
     target_sources(ggml-cuda PRIVATE ${{tailored}})
 endif()
 """
+# Where the source has batches of its own, they stay. Ours are of the files that it leaves alone.
 _BATCHING = """
 get_directory_property(targets BUILDSYSTEM_TARGETS)
-set_property(TARGET ${targets} PROPERTY UNITY_BUILD ON)
-set_property(TARGET ${targets} PROPERTY UNITY_BUILD_MODE GROUP)
+foreach(target IN LISTS targets)
+    get_target_property(batched ${target} UNITY_BUILD)
+    get_target_property(files ${target} SOURCES)
+    set(count 0)
+    foreach(file IN LISTS files)
+        get_source_file_property(alone "${file}" SKIP_UNITY_BUILD_INCLUSION)
+        if (batched AND NOT alone AND file MATCHES "cpp$")
+            math(EXPR batch "${count} / 16")
+            math(EXPR count "${count} + 1")
+            set_property(SOURCE "${file}" PROPERTY UNITY_GROUP together_own_${batch})
+        endif()
+    endforeach()
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endforeach()
+"""
+_BATCH = """set_source_files_properties({files}
+    PROPERTIES UNITY_GROUP together_{number} SKIP_UNITY_BUILD_INCLUSION OFF)
 """
 
 
@@ -175,11 +192,11 @@ def _kept_file(instances: list[Instance]) -> str:
 def _left_out_file(left_out: dict[Instance, str]) -> str:
     """The header's templates are read under other names, so that these can take theirs."""
     templates = {one.function: one for one in left_out}
-    text = '#pragma GCC diagnostic ignored "-Wunused-parameter"\n'
+    text = "".join(f'#pragma GCC diagnostic ignored "-W{one}"\n' for one in _EXPECTED_WARNINGS)
     text += "".join(f"#define {name} real_{name}\n" for name in templates)
     text += f'#include "{next(iter(left_out)).header}"\n'
     for name, one in templates.items():
-        text += f"#undef {name}\ntemplate <{one.template}> void {name}({one.parameters});\n"
+        text += f"#undef {name}\n{one.template};\n"
     for one, name in left_out.items():
         message = f"{kernels.NOT_BUILT.format(name)} This build was tailored to other models."
         text += _if_chosen(one, f'template <> {one.signature} {{ GGML_ABORT("{message}"); }}')
@@ -188,16 +205,14 @@ def _left_out_file(left_out: dict[Instance, str]) -> str:
 
 def _batched(root: Path, folder: str) -> _Part | None:
     listing = root / folder / "CMakeLists.txt"
-    if not listing.is_file() or b"UNITY_BUILD" in listing.read_bytes():  # it has its own way
+    if not listing.is_file():
         return None
-    paths = {
-        path: str(path.relative_to(listing.parent))
-        for path in listing.parent.glob(_BATCHED[folder])
-    }
-    batches = batches_of(path for path, name in paths.items() if _PLAIN_PATH.fullmatch(name))
+    has_its_own = b"UNITY_BUILD" in listing.read_bytes()
+    found = listing.parent.glob("*.cpp" if has_its_own else _BATCHED[folder])
+    names = {path: str(path.relative_to(listing.parent)) for path in found}
+    batches = batches_of(path for path, name in names.items() if _PLAIN_PATH.fullmatch(name))
     cmake = _BATCHING
     for number, batch in enumerate(batches):
-        names = " ".join(paths[path] for path in batch)
-        cmake += f"set_property(SOURCE {names} PROPERTY UNITY_GROUP small_{number})\n"
+        cmake += _BATCH.format(files=" ".join(map(names.__getitem__, batch)), number=number)
     title = f"the small files of {folder}"
-    return _Part(title, "unity_small_", folder, cmake) if batches else None
+    return _Part(title, "unity_together_", folder, cmake) if batches else None

@@ -100,7 +100,7 @@ def _kernels_row(choices: Choices, plan: Plan) -> Row:
         value = "none: CPU only"
     elif plan.seconds_in_full and plan.seconds_tailored:
         full, less = (round_minutes(one) for one in (plan.seconds_in_full, plan.seconds_tailored))
-        value += f", {less} min (all: {full})" if names else f", {full} min (tailored: {less})"
+        value += f" {less} min, all {full}" if names else f" {full} min, tailored {less}"
     return Row("Kernels", value, bool(names), ", ".join(name.rpartition("/")[2] for name in names))
 
 
@@ -249,7 +249,7 @@ class RecipeList(RowList, Asking):
         self.show(self.recipe)
 
     def _prompt(self, row: Row) -> Content:
-        room = max(self.content_size.width - _LABEL_WIDTH - 2, 14)
+        room = max(self.scrollable_content_region.width - _LABEL_WIDTH - 2, 14)
         value = literal(shortened(row.value, room - 4 * row.steps), "bold" * row.overridden)
         value = between_arrows(value) if row.steps else value
         spare = room - value.cell_length - 2

@@ -25,7 +25,7 @@ if (FAULT STREQUAL "wrong-arch")
     set(CMAKE_CUDA_ARCHITECTURES 75-real)
 endif()
 
-file(GLOB GGML_SOURCES_CUDA "*.cu")
+file(GLOB GGML_SOURCES_CUDA "*.cu" "template-instances/mmq*.cu")
 add_library(ggml-cuda ${GGML_SOURCES_CUDA} devices.c)
 set_target_properties(ggml-cuda PROPERTIES VERSION 1.0.0 SOVERSION 1)
 target_include_directories(ggml-cuda PRIVATE ../../include)
