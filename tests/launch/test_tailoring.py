@@ -31,8 +31,10 @@ def lacks(name, **options):
 
 def test_a_launch_that_needs_more_is_stopped_and_one_command_compiles_only_that(source, tmp_path):
     assert lacks("chat") == []
-    [finding] = answer("run", "coder", "--detach", status=1)["findings"]
+    refusal = answer("run", "coder", "--detach", status=1)
+    [finding] = refusal["findings"]
     assert finding["cause"] == "kernel-not-built"
+    assert refusal["fixes"][0]["command"] == "llamakiln builds add-kernels coder"
     assert "Q6_K matrices" in finding["message"]
     assert "llamakiln builds add-kernels coder" in said("profile", "check", "coder", status=1)
     assert run_trial("coder", load_profile("coder"), builds.get_build()).verdict == "not-tested"
@@ -73,15 +75,12 @@ def test_only_what_would_reach_a_card_is_checked(source, tmp_path):
     assert "Q6_K and Q8_0 matrices" in message
 
 
-@pytest.mark.parametrize(
-    ("kernel", "first_fix"), [("Q6_K matrices", "add-kernels"), ("Q8_0 matrices", "build")]
-)
-def test_an_abort_that_the_checks_did_not_foresee_is_mended_by_a_full_build(
-    source, tmp_path, kernel, first_fix
-):
-    failure = logged_failure(tmp_path, f"left-out.cu:9: kernel not built: {kernel}. This build")
-    fixes = advise_server("coder", None, failure).fixes
-    assert (fixes[0].action, fixes[-1].recipe.tailoring) == (first_fix, None)
+def test_an_abort_that_the_checks_did_not_foresee_is_mended_by_a_full_build(source, tmp_path):
+    failure = logged_failure(tmp_path, "left-out.cu:9: kernel not built: Q6_K matrices. This build")
+    foreseen, unforeseen = (advise_server(name, None, failure) for name in ("coder", "chat"))
+    assert [fix.action for fix in foreseen.fixes] == ["add-kernels", "build"]
+    [in_full] = unforeseen.fixes
+    assert (unforeseen.finding.fix, in_full.recipe.tailoring) == (in_full, None)
 
 
 def test_an_upgrade_is_tailored_to_todays_profiles(source, tmp_path):

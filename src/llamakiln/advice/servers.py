@@ -11,18 +11,17 @@ from llamakiln.advice.fixes import EditProfile, Rebuild, RollBack, with_fixes
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
 from llamakiln.builder.tree import UNDEMANDING, Tree
-from llamakiln.cuda import kernels
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.cuda.loader import DRIVER_LIBRARY
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
 from llamakiln.fitting.holders import machine_for
+from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, with_workers
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import files_of
-from llamakiln.llamacpp.kernels import Reach, reach_of
 from llamakiln.llamacpp.settings import Argument, arguments_in, as_written
 from llamakiln.machine.detect import detect
 from llamakiln.machine.model import Gpu, Machine
@@ -49,7 +48,7 @@ from llamakiln.toolbox.text import listed
 _PDL_CHECK = "ggml_cuda_kernel_can_use_pdl"
 _PDL_SWITCH = "GGML_CUDA_PDL"
 
-_NOTHING_CARRIED: dict[str, Any] = {"patches": (), "options": {}, "programs": ()}
+_NOTHING_CARRIED: dict[str, Any] = {"patches": (), "options": {}, "programs": (), "tailoring": None}
 """To another source, where they may mean nothing."""
 
 _SMALLEST_CONTEXT = 512
@@ -125,6 +124,7 @@ def _serves(case: Case, build: Build) -> bool:
         and not _unserved(case, build)
         and not missing_instructions(build, case.machine)
         and _knows_model(case, build) is not False
+        and not _lacking_kernels(case, build)
     )
 
 
@@ -191,17 +191,16 @@ def pdl(case: Case) -> Iterator[Fix]:
 
 
 def more_kernels(case: Case) -> Iterator[Finding | Fix]:
-    """Adding kernels helps only where we can tell that the profile reaches the one named."""
-    try:
-        reach = reach_of(case.profile.settings)
-    except KilnError:
-        reach = Reach()
-    if kernels.among([case.root.subject or ""], {*reach.certain, *reach.possible}):
-        yield Fix.by("add-kernels", "Compile what is missing", case.name)
-    else:
-        yield case.root.replace(fix="")
+    """Where the profile is not seen to lack any, adding what it lacks would change nothing."""
+    yield case.root.replace(fix="")
+    if case.build:
+        yield from (finding.fix for finding in _lacking_kernels(case, case.build))
     yield from case.other_build(lambda one: not one.manifest.kernels and _serves(case, one))
     yield from case.rebuild("Build every kernel", tailoring=None)
+
+
+def _lacking_kernels(case: Case, build: Build) -> list[Finding]:
+    return check_tailoring(case.name, case.profile, build, case.machine)
 
 
 def last_good(case: Case) -> Iterator[Fix]:

@@ -35,7 +35,10 @@ class BuildingOrders(Orders):
 
     def recorded(self) -> dict[str, Any]:
         source = self.choices.source and self.choices.source.public
-        return self.replace(choices=self.choices.replace(source=source)).model_dump(mode="json")
+        public = self.replace(choices=self.choices.replace(source=source))
+        # A journal's key covers these, and one from a release without tailoring must still match.
+        unused = None if self.choices.tailoring else {"choices": {"tailoring"}}
+        return public.model_dump(mode="json", exclude=unused)
 
 
 AnyOrders = TypeVar("AnyOrders", bound=Orders)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, errors_in, worst_first
 from llamakiln.fitting.holders import machine_for, other_programs, without
+from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.together import estimate_together, said_of_members
 from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.ahead import try_reading_ahead, why_offline
 from llamakiln.launch.checks import check_member, check_router, preflight
-from llamakiln.launch.kernel_checks import check_tailoring
 from llamakiln.launch.speed_checks import check_speed
 from llamakiln.launch.swap import InTheWay, in_the_way
 from llamakiln.llamacpp import options

@@ -23,8 +23,8 @@ from llamakiln.findings import (
     errors_in,
     warning,
 )
+from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.together import estimate_together
-from llamakiln.launch.kernel_checks import check_tailoring
 from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.machine.model import Machine

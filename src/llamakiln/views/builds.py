@@ -78,7 +78,7 @@ def standing(build: Build, machine: Machine, result: MachineResult | None) -> tu
 def recipe_facts(manifest: Manifest) -> dict[str, str]:
     """What went into a build, by the name that each row has on screen."""
     recipe, revision, code = manifest.recipe, manifest.revision, manifest.architectures
-    toolkit = manifest.toolkit
+    toolkit, tailoring = manifest.toolkit, recipe and recipe.tailoring
     compiler = listed(manifest.compilers)
     if recipe and recipe.host_compiler:
         compiler = f"{recipe.host_compiler.label} ({recipe.host_compiler.cxx})"
@@ -95,7 +95,7 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
         "Compiler": compiler,
         "Asked for": cmake_list(code.asked),
         "Emitted": " ".join(code.sass + code.ptx) or "no CUDA code",
-        "Tailored to": ", ".join(recipe.tailoring.names) if recipe and recipe.tailoring else "",
+        "Tailored to": ", ".join(tailoring.names) if tailoring and manifest.kernels else "",
         "Kernels": kernels.in_words(manifest.kernels or ()),
         "CPU": _cpu(manifest),
         "Has": _features(manifest),

@@ -98,11 +98,14 @@ class Choosable:
     previous: str | None
     profiles: dict[str, Servable]
     """Groups too."""
+    tailored: set[str]
 
     @classmethod
     def read(cls) -> "Choosable":
-        names = [build.name for build in builds.list_builds()[0]]
-        return cls(names, builds.current_name(), builds.previous_name(), list_servables())
+        stored = builds.list_builds()[0]
+        names = [build.name for build in stored]
+        tailored = {build.name for build in stored if build.manifest.kernels}
+        return cls(names, builds.current_name(), builds.previous_name(), list_servables(), tailored)
 
     def pair(self, chosen: str | None) -> list[str]:
         """The chosen build and its likeliest rival, the older first."""
@@ -152,14 +155,14 @@ def bisect_form(choosable: Choosable, chosen: str | None) -> Form[BisectOrders]:
         TrialFields(),
     )
     profile = Picks(list(choosable.profiles), list(choosable.profiles)[:1], one=True)
-    quick = Picks([_TAILORED])
+    quick = Picks([_TAILORED], [_TAILORED] if older in choosable.tailored else [])
 
     def read() -> BisectOrders:
         if not good.typed or not bad.typed:
             raise BadInput("ref-invalid", "A bisect needs both ends.", "Name a good and a bad one.")
         choices = bisect_choices(good.typed, bad.typed)
-        if quick.ticked and not choices.tailoring:
-            choices = choices.replace(tailoring=Tailoring())  # a bisect adds its own profile
+        tailoring = choices.tailoring or Tailoring()  # a bisect adds its own profile
+        choices = choices.replace(tailoring=tailoring if quick.ticked else None)
         return BisectOrders(
             good=good.typed,
             bad=bad.typed,
