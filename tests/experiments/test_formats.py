@@ -39,7 +39,13 @@ def test_the_matrix_reads_format_1_and_passes_over_what_it_cannot_read(home):
 
 def test_a_journal_in_format_1_opens_and_a_newer_one_is_left_alone(home, tmp_path):
     place("journal", records.folder() / "upgrade.json")
-    assert records.orders_to_resume(UpgradeOrders).stop_running
+    orders = records.orders_to_resume(UpgradeOrders)
+    assert orders.stop_running
+    # Its key covers the choices, so a new one would drop what it has measured.
+    assert (
+        orders.recorded()["choices"].keys()
+        == records.read_journal("upgrade").orders["choices"].keys()
+    )
     stored("sound")
     saved_profile(tmp_path)
     newer = place("journal", records.folder() / "compare.json", format=2)

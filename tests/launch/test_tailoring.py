@@ -7,6 +7,7 @@ from llamakiln.launch.tailoring import tailored, tailored_anew
 from llamakiln.profiles.groups import Group, create_group
 from llamakiln.profiles.saved import edit_profile, load_profile, profile_path
 from llamakiln.store import builds
+from llamakiln.transfer.exporting import export_saved
 from llamakiln.verify.trial import run_trial
 from support import miniature
 from support.failing import logged_failure
@@ -55,10 +56,33 @@ def test_a_launch_that_needs_more_is_stopped_and_one_command_compiles_only_that(
     assert load_profile("pinned").build == new["name"]
     assert multiply(builds.get_build(), 14).stdout == "14\n"
     assert answer("run", "coder", "--detach")
-    assert (
-        answer("builds", "add-kernels", "coder", status=1)["findings"][0]["cause"]
-        == "nothing-to-add"
+    assert "has every kernel" in said("builds", "add-kernels", "coder")
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_checkout_is_built_as_it_was_or_else_the_old_build_stays(tmp_path, nvml, is_edited):
+    nvml("two-3090")
+    source = tailorable(tmp_path / "llama.cpp")
+
+    def edit():
+        with (source / "ggml/src/ggml.c").open("a") as file:
+            file.write("// more\n")
+
+    if is_edited:
+        edit()
+    built(source, "--for", model_in(tmp_path, "Q4_K"), "--name", "old")
+    edit()
+    if not is_edited:
+        miniature.commit(source, "Later")
+    other = model_in(tmp_path, "Q6_K")
+    [finding] = answer("verify", "old", "--model", other)["findings"]
+    assert finding["whole_fix"]["subject"] == str(other)
+    words = said("builds", "add-kernels", other, "--name", "new")
+    assert (builds.current_name(), "builds use new" in words) == (
+        "old" if is_edited else "new",
+        is_edited,
     )
+    assert builds.get_build("new").manifest.recipe.source.ref is None
 
 
 def test_only_what_would_reach_a_card_is_checked(source, tmp_path):
@@ -66,6 +90,13 @@ def test_only_what_would_reach_a_card_is_checked(source, tmp_path):
     assert [severity for severity, _ in lacks("coder")] == ["error"]
     edit_profile("coder", {"args": "--device none"})
     assert lacks("coder") == []
+    edit_profile("coder", {"draft_model": str(model_in(tmp_path, "Q8_0"))})
+    assert "Q8_0" in lacks("coder")[0][1]
+    assert answer("tune", "coder", status=1)["findings"][0]["cause"] == "kernel-not-built"
+    exported = export_saved("coder", "script", {})
+    assert ("kernel-not-built", "warning") in [
+        (one.cause, one.severity) for one in exported.findings
+    ]
     edit_profile("chat", {"draft_hf": "someone/draft"})
     assert [severity for severity, _ in lacks("chat")] == ["warning"]
 

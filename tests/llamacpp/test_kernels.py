@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from llamakiln.cuda import kernels
+from llamakiln.findings import BadInput
 from llamakiln.llamacpp.kernels import ALWAYS, reach_of
 from llamakiln.profiles.profile import Profile
 from support import architectures
@@ -103,6 +104,7 @@ def test_in_doubt_a_whole_kind_is_possible(tmp_path):
     heads, anything = {kernels.ANY_HEAD_SIZE}, set(kernels.ANYTHING)
     assert reach(write_model(tmp_path / "new.gguf", "kiln9")).possible == heads
     assert reach(model, mmproj=str(projector(tmp_path, "resampler"))).possible == heads
-    assert reach(model, draft_model=str(tmp_path / "gone.gguf")).possible == anything
+    with pytest.raises(BadInput, match="typo"):
+        reach(model, args=f"--lora-scaled {tmp_path}/typo.gguf 0.5")
     assert reach(model, draft_hf="someone/draft").possible == anything
     assert kernels.in_words(anything) == "matrices of every type; every head size"

@@ -17,7 +17,6 @@ from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import CauseId, Finding, Fix, KilnError, Refused, errors_in, note
 from llamakiln.fitting.choosing import Fitting, given_settings
 from llamakiln.fitting.holders import machine_for
-from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.memory import estimate_profile
 from llamakiln.fitting.workload import gpus_seen, with_workers
 from llamakiln.llamacpp import options
@@ -32,6 +31,7 @@ from llamakiln.profiles.saved import list_profiles, load_profile
 from llamakiln.server import servers
 from llamakiln.server.endings import failure_of
 from llamakiln.server.history import get_server, last_good_build
+from llamakiln.server.kernel_checks import check_tailoring
 from llamakiln.server.launch import free_port_from
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.router import is_edited
@@ -193,9 +193,11 @@ def pdl(case: Case) -> Iterator[Fix]:
 def more_kernels(case: Case) -> Iterator[Finding | Fix]:
     """Where the profile is not seen to lack any, adding what it lacks would change nothing."""
     yield case.root.replace(fix="")
-    if case.build:
-        yield from (finding.fix for finding in _lacking_kernels(case, case.build))
-    yield from case.other_build(lambda one: not one.manifest.kernels and _serves(case, one))
+    foreseen = _lacking_kernels(case, case.build) if case.build else []
+    yield from (finding.fix for finding in foreseen)
+    yield from case.other_build(
+        lambda one: _serves(case, one) and (foreseen or not one.manifest.kernels_left_out)
+    )
     yield from case.rebuild("Build every kernel", tailoring=None)
 
 

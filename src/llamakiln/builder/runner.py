@@ -265,5 +265,6 @@ def _manifest(
         cmake_args=arguments,
         architectures=Architectures(asked=recipe.architectures),
         library_dirs=ToolkitView(recipe.toolkit).runtime_dirs if recipe.toolkit else (),
+        source_sha256=prepared.tailoring.source_sha256 if prepared.tailoring else None,
         seconds=round(seconds, 1),
     )

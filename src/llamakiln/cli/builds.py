@@ -14,11 +14,11 @@ from llamakiln.cli.options import (
     Jobs,
     Json,
     MachineFile,
-    ServableName,
     Verbose,
     Yes,
     build_option,
     complete_build,
+    complete_profile,
     examples,
     option,
     switch,
@@ -64,7 +64,12 @@ def _done(build: "Build", message: str, as_json: bool) -> None:
 
 @builds.command("add-kernels", epilog=examples("llamakiln builds add-kernels coder"))
 def add_kernels(
-    profile: ServableName,
+    profile: Annotated[
+        str,
+        typer.Argument(
+            metavar="PROFILE|MODEL", help="What is to run on it.", autocompletion=complete_profile
+        ),
+    ],
     build: Annotated[str | None, build_option("Default: the one that it uses.")] = None,
     name: NewName = None,
     jobs: Jobs = None,
@@ -75,19 +80,21 @@ def add_kernels(
 
     The rest comes from the compiler cache. The new build takes the old one's place.
     """
+    from llamakiln.cli import output
     from llamakiln.cli.progress_view import building
-    from llamakiln.launch.tailoring import build_in_place_of, choices_to_add
+    from llamakiln.launch.tailoring import addition_for, build_in_place_of
     from llamakiln.machine.detect import detect
-    from llamakiln.profiles.groups import load_servable
-    from llamakiln.store.builds import get_build
-    from llamakiln.views.builds import kernels_added
+    from llamakiln.views.builds import kernels_added, nothing_to_add
 
-    servable = load_servable(profile)
-    old = get_build(build or servable.build)
-    choices = choices_to_add(profile, servable, old)
+    old, choices = addition_for(profile, build)
+    if choices is None:
+        _done(old, nothing_to_add(old, profile), as_json)
+        return
     with building(verbose=verbose) as view:
         new = build_in_place_of(old, detect(), choices, name=name, jobs=jobs, listener=view)
     _done(new, kernels_added(old, new), as_json)
+    if not as_json and not new.manifest.has_source_of(old.manifest):
+        output.show(f"  Make the new one current with: llamakiln builds use {new.name}")
 
 
 @builds.command("list", epilog=examples("llamakiln builds list --machine laptop.json"))

@@ -144,7 +144,7 @@ _SHARED: dict[str, tuple[Any, Any, Any]] = {
         _Texts,
         option(
             "PROFILE|MODEL",
-            "Compile only the kernels that this can reach, in under half the time.",
+            "Compile only the kernels that this can reach, in about a third of the time.",
             "--for",
             autocompletion=complete_profile,
         ),

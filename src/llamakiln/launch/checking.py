@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from llamakiln.diagnose.explain import LACK_OF_MEMORY
 from llamakiln.findings import BadInput, Finding, KilnError, Refused, errors_in, worst_first
 from llamakiln.fitting.holders import machine_for, other_programs, without
-from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.together import estimate_together, said_of_members
 from llamakiln.fitting.workload import with_workers
 from llamakiln.launch.ahead import try_reading_ahead, why_offline
@@ -21,6 +20,7 @@ from llamakiln.profiles.groups import LoadedGroup, Servable, load_servable, prof
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import guard_secrets
 from llamakiln.server import servers
+from llamakiln.server.kernel_checks import check_tailoring
 from llamakiln.server.launch import Launch
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.server.router import prepare

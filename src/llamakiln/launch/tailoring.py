@@ -9,7 +9,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.fetching import Consent
 from llamakiln.builder.progress import Listener, ignore
 from llamakiln.cuda import kernels
-from llamakiln.findings import BadInput, Fix, KilnError, Refused
+from llamakiln.findings import BadInput, Fix, KilnError
 from llamakiln.launch.ahead import read_ahead
 from llamakiln.launch.fit import profile_or_model
 from llamakiln.llamacpp import options
@@ -17,11 +17,13 @@ from llamakiln.llamacpp.kernels import Reach, reach_of
 from llamakiln.machine.model import Machine
 from llamakiln.models.library import with_projector
 from llamakiln.models.model import read_model
+from llamakiln.models.repository import is_repository
 from llamakiln.profiles.groups import Servable, is_group, load_servable, profiles_in
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import edit_profile, group_names, list_profiles, profile_names
 from llamakiln.store import builds
 from llamakiln.store.manifest import Build, Tailoring
+from llamakiln.toolbox.documents import write_document
 from llamakiln.toolbox.text import suggestion
 
 _CHOSEN_BY_FITS = ("q8_0", "q4_0")
@@ -41,19 +43,26 @@ def tailored(choices: Choices, typed: Sequence[str] | None, *, in_full: bool = F
 
 
 def tailoring_for(typed: str) -> Tailoring:
+    return _tailoring_of(*_named(typed))
+
+
+def _named(typed: str) -> tuple[str, Servable]:
+    """With a name that finds it again from any folder."""
     if is_group(typed):
-        return _tailoring_of(typed, load_servable(typed))
+        return typed, load_servable(typed)
     name, profile = profile_or_model(typed)
     path = profile.settings.file(options.MODEL)
     if name or not path:
-        return _tailoring_of(typed, profile)
-    if not path.exists():
+        return typed, profile
+    if not typed or not path.exists():
         fix = suggestion(typed, [*profile_names(), *group_names()])
         usual = Fix.by("list-profiles", "Name a GGUF file, or one of your profiles.")
-        raise BadInput("model-file-missing", f"There is no profile or model {typed}.", fix or usual)
+        raise BadInput(
+            "model-file-missing", f"There is no profile or model {typed!r}.", fix or usual
+        )
     if not profile.value("mmproj") and (projector := with_projector(read_model(path)).projector):
         profile = profile.changed(mmproj=str(projector))  # as a new profile would have it
-    return _tailoring_of(str(path), profile)
+    return str(path), profile
 
 
 def _tailoring_of(name: str, servable: Servable) -> Tailoring:
@@ -90,20 +99,29 @@ def tailored_anew(choices: Choices, also: Iterable[str]) -> Choices:
         try:
             found.append(tailoring_for(name))
         except KilnError:
-            is_gone = "/" not in name or (Path(name).is_absolute() and not Path(name).exists())
-            if name in (*profile_names(), *group_names()) or not is_gone:
-                found.append(before.replace(names=(name,)))  # what it needed may still be needed
+            if _still_exists(name):  # what it needed may still be needed
+                found.append(before.replace(names=(name,)))
     return choices.replace(tailoring=_joined(found or [before]))
 
 
-def choices_to_add(name: str, servable: Servable, build: Build) -> Choices:
-    """That very build again, with the kernels that this can reach."""
-    needed = _tailoring_of(name, servable)
-    if not kernels.among(build.manifest.kernels_left_out, needed.kernels):
-        message = f"Build {build.name} has every kernel that {name} can reach."
-        raise Refused("nothing-to-add", message)
-    choices = Choices.like_build(build)
-    return choices.replace(tailoring=_joined([choices.tailoring, needed]))
+def _still_exists(name: str) -> bool:
+    if Path(name).is_absolute():
+        return Path(name).exists()
+    return is_repository(name) or name in (*profile_names(), *group_names())
+
+
+def addition_for(
+    typed: str, build: str | None = None, edited: Profile | None = None
+) -> tuple[Build, Choices | None]:
+    """The build that this would use, and how to make it again with what it lacks, if anything."""
+    name, servable = (typed, edited) if edited else _named(typed)
+    old, needed = builds.get_build(build or servable.build), _tailoring_of(name, servable)
+    if not kernels.among(old.manifest.kernels_left_out, needed.kernels):
+        return old, None
+    revision = old.manifest.revision
+    is_in_git = not (revision.local_changes or revision.archive_sha256)
+    choices = Choices.like_build(old, revision.commit if is_in_git else None)
+    return old, choices.replace(tailoring=_joined([choices.tailoring, needed]))
 
 
 def build_in_place_of(
@@ -121,14 +139,15 @@ def build_in_place_of(
     new = build_and_advise(
         machine, choices, name=name, jobs=jobs, listener=listener, cancel=cancel, consent=consent
     )
-    if has_same_code(old, new):
-        if builds.current_name() == old.name:
-            builds.use_build(new.name)
-        for profile_name, profile in list_profiles()[0].items():
-            if profile.build == old.name:
-                edit_profile(profile_name, {"build": new.name})
+    if not new.manifest.has_source_of(old.manifest):
+        return new
+    if new.manifest.recipe and old.manifest.recipe:  # an upgrade is to follow the same branch
+        recipe = new.manifest.recipe.replace(source=old.manifest.recipe.source)
+        new = new.replace(manifest=new.manifest.replace(recipe=recipe))
+        write_document(new.path / builds.MANIFEST, new.manifest)
+    if builds.current_name() == old.name:
+        builds.use_build(new.name)
+    for profile_name, profile in list_profiles()[0].items():
+        if profile.build == old.name:
+            edit_profile(profile_name, {"build": new.name})
     return new
-
-
-def has_same_code(old: Build, new: Build) -> bool:
-    return old.manifest.revision == new.manifest.revision

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llamakiln.cuda import kernels
-from llamakiln.findings import KilnError
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import files_of
 from llamakiln.llamacpp.loads import metadata_overrides
@@ -31,7 +30,7 @@ _DOWNLOADED_BY_THE_SERVER = (options.DRAFT_REPOSITORY, options.PROJECTOR_URL)
 class Reach:
     certain: set[str] = field(default_factory=lambda: set(ALWAYS))
     possible: set[str] = field(default_factory=set)
-    """Patterns, for what could not be read."""
+    """Patterns, for what is not known."""
     doubts: list[str] = field(default_factory=list)
 
     def doubt(self, why: str, *patterns: str) -> None:
@@ -44,21 +43,17 @@ class Reach:
 
 
 def reach_of(settings: Settings) -> Reach:
-    """Only the main model has to be readable."""
     files, reach = files_of(settings), Reach()
     shape = read_shape(files.model, metadata_overrides(settings))
     _add_model(reach, files.model, shape)
     _add_cache(reach, settings, shape, options.CACHE_TYPE_K, options.CACHE_TYPE_V)
-    try:
-        if files.draft:
-            shape = read_shape(files.draft)
-            _add_model(reach, files.draft, shape)
-        if files.projector:
-            _add_projector(reach, files.projector)
-        for adapter in _adapters(settings):
-            reach.certain.update(kernels.matrices(t.type) for t in whole_header(adapter).tensors)
-    except KilnError as failure:
-        reach.doubt(failure.finding.message, *kernels.ANYTHING)
+    if files.projector:
+        _add_projector(reach, files.projector)
+    for adapter in _adapters(settings):
+        reach.certain.update(kernels.matrices(one.type) for one in whole_header(adapter).tensors)
+    if files.draft:
+        shape = read_shape(files.draft)
+        _add_model(reach, files.draft, shape)
     _add_cache(reach, settings, shape, options.DRAFT_CACHE_TYPE_K, options.DRAFT_CACHE_TYPE_V)
     for option in _DOWNLOADED_BY_THE_SERVER:
         if option in settings:

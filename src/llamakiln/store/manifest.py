@@ -158,6 +158,8 @@ class Manifest(Value):
     """Those that a tailored build's binaries hold. Here, None means a full build."""
     kernels_left_out: tuple[str, ...] = ()
     """Those that abort in their place."""
+    source_sha256: str | None = None
+    """Of a tailored build: its whole source, with every patch but the tailoring."""
     https: bool | None = None
     web_ui: bool | None = None
     nccl: bool | None = None
@@ -175,6 +177,9 @@ class Manifest(Value):
     @property
     def toolkit(self) -> Toolkit | None:
         return self.recipe.toolkit if self.recipe else None
+
+    def has_source_of(self, other: "Manifest") -> bool:
+        return self.source_sha256 is not None and self.source_sha256 == other.source_sha256
 
 
 class Build(Value):

@@ -25,6 +25,7 @@ from llamakiln.llamacpp.translation import for_the_newest
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import keep_secrets, load_profile
 from llamakiln.profiles.secrets import is_misread, key_files_of, secret_variables_of
+from llamakiln.server.kernel_checks import check_tailoring
 from llamakiln.server.launch import is_loopback
 from llamakiln.server.preparing import arguments_for, polled_endpoints, settings_for
 from llamakiln.store.abilities import flags_of
@@ -213,6 +214,7 @@ def start_of(name: str, profile: Profile, build: Build | None) -> tuple[Start, l
     if "LD_LIBRARY_PATH" in env:
         own = filter(None, [*libraries.split(":"), *env["LD_LIBRARY_PATH"].split(":")])
         env, libraries = env | {"LD_LIBRARY_PATH": ":".join(dict.fromkeys(own))}, ""
+    findings += check_tailoring(name, profile, build)
     findings = [finding.as_warning() for finding in (*findings, *unread)]
     start = Start(name, str(program), arguments, env, libraries, cwd, profile.restart, polled)
     return start, findings

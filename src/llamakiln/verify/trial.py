@@ -23,7 +23,6 @@ from llamakiln.findings import (
     errors_in,
     warning,
 )
-from llamakiln.fitting.kernel_checks import check_tailoring
 from llamakiln.fitting.together import estimate_together
 from llamakiln.llamacpp.settings import DEFAULT_HOST
 from llamakiln.machine.detect import detect_gpus
@@ -33,6 +32,7 @@ from llamakiln.profiles.groups import LoadedGroup, Servable
 from llamakiln.server import servers
 from llamakiln.server.client import Answer, Client, RequestFailed
 from llamakiln.server.endings import failure_of
+from llamakiln.server.kernel_checks import check_tailoring
 from llamakiln.server.launch import Launch, accepted_key, spare_port
 from llamakiln.server.router import prepare
 from llamakiln.server.supervisor.records import Server

@@ -9,7 +9,6 @@ from pydantic import Field
 from llamakiln.cuda import kernels
 from llamakiln.cuda.architectures import cmake_list
 from llamakiln.findings import Finding, KilnError
-from llamakiln.launch.tailoring import has_same_code
 from llamakiln.machine.model import Machine
 from llamakiln.store import builds
 from llamakiln.store.features import NAMES
@@ -104,10 +103,14 @@ def recipe_facts(manifest: Manifest) -> dict[str, str]:
     return {name: value for name, value in facts.items() if value}
 
 
+def nothing_to_add(build: Build, name: str) -> str:
+    return f"Build {build.name} has every kernel that {name} can reach."
+
+
 def kernels_added(old: Build, new: Build) -> str:
     added = set(old.manifest.kernels_left_out) - set(new.manifest.kernels_left_out)
     made = f"Built {new.name} in {duration(new.manifest.seconds or 0)}"
-    if not has_same_code(old, new):
+    if not new.manifest.has_source_of(old.manifest):
         return f"{made}. Its source has changed since {old.name}, which stays in use."
     return f"{made}, adding {kernels.in_words(added)}. It takes the place of {old.name}."
 

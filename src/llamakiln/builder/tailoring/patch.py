@@ -1,5 +1,7 @@
 """The patch itself. It adds files and lines of CMake, and edits no kernel's source."""
 
+import hashlib
+import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from llamakiln.builder.tree import CUDA_SOURCES, INSTANCES, has_instances
 from llamakiln.cuda import kernels
 from llamakiln.findings import Finding, note
 from llamakiln.store.manifest import TAILORING_PATCH, Recipe
+from llamakiln.toolbox.files import sha256
 from llamakiln.toolbox.text import listed
 
 _TURING = 75
@@ -46,7 +49,7 @@ if (TARGET ggml-cuda)
     target_sources(ggml-cuda PRIVATE ${{tailored}})
 endif()
 """
-# Where the source has batches of its own, they stay. Ours are of the files that it leaves alone.
+# A target has one way of batching, so any batches that the source has become groups like ours.
 _BATCHING = """
 get_directory_property(targets BUILDSYSTEM_TARGETS)
 foreach(target IN LISTS targets)
@@ -85,6 +88,7 @@ class _Part:
 class TailoringPatch:
     def __init__(self, root: Path, recipe: Recipe, wanted: Collection[str]) -> None:
         self._root, self._in_full = root, list[str]()
+        self.source_sha256 = _digest_of(root)
         self._parts = list(self._families(recipe, wanted))
         if self._parts:
             self._parts += filter(None, (_batched(root, folder) for folder in _BATCHED))
@@ -143,6 +147,12 @@ class TailoringPatch:
                 message = f"Tailoring {part.title} did not compile, so that is built as usual."
                 return note("built-in-full", message)
         return None
+
+
+def _digest_of(root: Path) -> str:
+    files = sorted(path for path in root.rglob("*") if path.is_file())
+    listing = "".join(f"{sha256(path)} {path.relative_to(root)}\n" for path in files)
+    return hashlib.sha256(os.fsencode(listing)).hexdigest()
 
 
 def _tailored(

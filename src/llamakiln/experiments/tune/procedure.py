@@ -27,6 +27,7 @@ from llamakiln.models.division import turn_seconds
 from llamakiln.models.speed import Seconds
 from llamakiln.profiles.profile import Profile
 from llamakiln.profiles.saved import create_profile, load_profile, profile_path, profile_text
+from llamakiln.server.kernel_checks import check_tailoring
 from llamakiln.server.preparing import prepare_launch
 from llamakiln.store.builds import get_build
 from llamakiln.store.manifest import Build
@@ -267,6 +268,8 @@ def tune(orders: TuneOrders, machine: Machine, watcher: Watcher) -> Tuning:
         raise BadInput(
             "option-invalid", message, Fix.by("retry", "Give a request as well.", request="FILE")
         )
+    if lacking := errors_in(check_tailoring(orders.profile, saved, build, machine)):
+        raise Refused.of(lacking)
     layers = (model and model.layers) or 0
     yours = space.in_keys(saved, layers)
     depends_on = (yours, build.name, build.manifest.created, orders.goal)

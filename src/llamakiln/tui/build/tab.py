@@ -352,6 +352,8 @@ class BuildTab(KilnTab):
             self._end()
             self.tell_app(StoreChanged(build.name))
             message = kernels_added(old, build) if old else _built(build)
+            if old and not build.manifest.has_source_of(old.manifest):
+                message += " Press 3, then u, to use the new one."
             self.query_one(PhaseLine).show_outcome("ok", message)
             if not self.display:
                 self.tell(message)

@@ -12,6 +12,7 @@ from textual.timer import Timer
 from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
+from llamakiln.builder.choices import Choices
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.holders import machine_alone
@@ -33,11 +34,11 @@ from llamakiln.launch.preview import (
     preview,
     preview_group,
 )
-from llamakiln.launch.tailoring import choices_to_add
+from llamakiln.launch.tailoring import addition_for
 from llamakiln.llamacpp import options
 from llamakiln.llamacpp.files import downloaded_model
 from llamakiln.machine.model import Machine
-from llamakiln.profiles.groups import Group, list_groups, load_servable
+from llamakiln.profiles.groups import Group, list_groups
 from llamakiln.profiles.profile import Edits, Profile
 from llamakiln.profiles.saved import (
     check_new_name,
@@ -50,7 +51,7 @@ from llamakiln.profiles.saved import (
 )
 from llamakiln.server.servers import list_servers, stop_named
 from llamakiln.server.supervisor.records import Server
-from llamakiln.store.builds import get_build
+from llamakiln.store.manifest import Build
 from llamakiln.toolbox.text import listed
 from llamakiln.transfer.exporting import Export, export_saved
 from llamakiln.transfer.groups import export_group
@@ -70,6 +71,7 @@ from llamakiln.tui.messages import AddKernels, ServersChanged
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
+from llamakiln.views.builds import nothing_to_add
 from llamakiln.views.memory import summary
 
 T = TypeVar("T")
@@ -497,14 +499,16 @@ class LaunchTab(KilnTab):
         starting.tune(self, self.name_shown, self.profile if edited else None)
 
     def action_add_kernels(self) -> None:
-        name, edited = self.name_shown, self.profile
+        name = self.name_shown
 
-        def order() -> AddKernels:
-            servable = edited or load_servable(name)
-            build = get_build(servable.build)
-            return AddKernels(build, choices_to_add(name, servable, build))
+        def order(addition: tuple[Build, Choices | None]) -> None:
+            old, choices = addition
+            if choices:
+                self.tell_app(AddKernels(old, choices))
+            else:
+                self.tell(nothing_to_add(old, name))
 
-        self.work(order, self.tell_app)
+        self.work(partial(addition_for, name, edited=self.profile), order)
 
     def action_new(self) -> None:
         new_profile.from_a_model(self, self._downloads, self._made)
