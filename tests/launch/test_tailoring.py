@@ -76,7 +76,7 @@ def test_a_checkout_is_built_as_it_was_or_else_the_old_build_stays(tmp_path, nvm
         miniature.commit(source, "Later")
     other = model_in(tmp_path, "Q6_K")
     [finding] = answer("verify", "old", "--model", other)["findings"]
-    assert finding["whole_fix"]["subject"] == str(other)
+    assert f"llamakiln builds add-kernels {other}" in finding["fix"]
     words = said("builds", "add-kernels", other, "--name", "new")
     assert (builds.current_name(), "builds use new" in words) == (
         "old" if is_edited else "new",
