@@ -49,6 +49,10 @@ def after_a_move(path: Path, folder: Path) -> Path:
     return path
 
 
+def tasks_dir() -> Path:
+    return state_dir() / "tasks"
+
+
 def bundled(name: str) -> Path:
     """A folder that ships with the product, in a wheel or in a checkout."""
     package = Path(__file__).resolve().parent

@@ -47,6 +47,8 @@ class Card:
     pcie_generation: int | None = None
     lanes: int | None = None
     most_lanes: int | None = None
+    traffic_kib: tuple[int, int] | None = None
+    """Received and sent, each second."""
     utilisation: int | None = 0
     temperature: int | None = 40
     power_w: float | None = 15
@@ -73,6 +75,7 @@ class Card:
             "MaxPcieLinkGeneration": self.pcie_generation,
             "CurrPcieLinkWidth": self.lanes,
             "MaxPcieLinkWidth": self.most_lanes,
+            "PcieThroughput": self.traffic_kib and "{} {}".format(*self.traffic_kib),
             "UtilizationRates": None if self.mig is not None else self.utilisation,
             "Temperature": self.temperature,
             "TemperatureV": self.temperature,

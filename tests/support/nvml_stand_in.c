@@ -163,6 +163,9 @@ int nvmlDeviceGetTemperature(device d, int sensor, unsigned *celsius) {
 int nvmlDeviceGetTemperatureV(device d, unsigned version_sensor_celsius[3]) {
     return scan("TemperatureV", d, "%u", &version_sensor_celsius[2]);
 }
+int nvmlDeviceGetPcieThroughput(device d, int is_received, unsigned *kilobytes) {
+    return scan("PcieThroughput", d, is_received ? "%u" : "%*u %u", kilobytes);
+}
 int nvmlDeviceGetMaxClockInfo(device d, int clock, unsigned *mhz) {
     const int memory_clock = 2;
     return clock == memory_clock ? scan("MaxClockInfo", d, "%u", mhz) : NOT_SUPPORTED;

@@ -9,7 +9,7 @@ from llamakiln.builder.installing import from_nvidia, gcc_package, install, tool
 from llamakiln.builder.pairs import FailedPairs, Pair, compiler_obstacle, install_fix, ranked_pairs
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness, weigh_toolkit
 from llamakiln.cuda import releases
-from llamakiln.findings import Finding, error
+from llamakiln.findings import Finding, Fix, error
 from llamakiln.machine.fetched import is_fetched
 from llamakiln.machine.model import Compiler, Machine, Toolkit
 from llamakiln.toolbox.text import listed
@@ -107,7 +107,7 @@ def _repairs(fitness: ToolkitFitness, pairs: Sequence[Pair], demand: Demand) -> 
     return list(pairs[0].obstacles)
 
 
-def _new_toolkit(demand: Demand, compilers: Sequence[Compiler]) -> str:
+def _new_toolkit(demand: Demand, compilers: Sequence[Compiler]) -> Fix | str:
     system, driver = demand.system, demand.targets.oldest_driver
     imagined = [
         weigh_toolkit(Toolkit(version=release.version, nvcc="nvcc"), demand)

@@ -13,7 +13,7 @@ from llamakiln import paths
 from llamakiln.builder import lines
 from llamakiln.builder.git_command import as_origin, failure_of, run_git
 from llamakiln.builder.lines import LATEST, LINES
-from llamakiln.findings import BadInput, Finding, KilnError, warning
+from llamakiln.findings import BadInput, Finding, Fix, KilnError, warning
 from llamakiln.store.manifest import Revision
 from llamakiln.toolbox import downloading
 from llamakiln.toolbox.downloading import Transfer
@@ -23,6 +23,8 @@ from llamakiln.toolbox.processes import Outcome
 from llamakiln.toolbox.text import suggestion, without_credentials
 
 GitListener = Callable[[Transfer | Finding], object]
+
+UNSHALLOW = Fix(text="In a shallow clone, run", command="git fetch --unshallow")
 
 _MAIN_BRANCH = "refs/remote/HEAD"
 _RECEIVING = re.compile(r"Receiving objects: +([0-9]+)% \S+ ?([0-9.]+ \w+)?")

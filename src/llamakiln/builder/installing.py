@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamakiln.cuda import releases
+from llamakiln.findings import Fix
 from llamakiln.machine.model import System, Toolkit
 from llamakiln.values import Version
 
@@ -87,18 +88,17 @@ def install(system: System, *packages: str) -> str:
     return f"{_MANAGERS[family]} {' '.join(names)}" if family and all(packages) else ""
 
 
-def with_command(sentence: str, command: str) -> str:
-    """The command ends the line, so that it can be copied."""
-    return f"{sentence}: {command}" if command else f"{sentence}."
+def with_command(sentence: str, command: str) -> Fix:
+    return Fix(text=f"{sentence}.", command=command)
 
 
-def from_nvidia(system: System, sentence: str, command: str) -> str:
+def from_nvidia(system: System, sentence: str, command: str) -> Fix:
     if _family(system) == "arch" and command:
         return with_command(sentence, command)
     return with_command(f"{sentence} from NVIDIA's repository ({NVIDIA_REPOSITORY})", command)
 
 
-def install_parts(system: System, toolkit: Toolkit, parts: Sequence[str], sentence: str) -> str:
+def install_parts(system: System, toolkit: Toolkit, parts: Sequence[str], sentence: str) -> Fix:
     release = toolkit.version.release
     known = [_PARTS.get(part, (f"cuda-{part}", f"cuda-{part}", part)) for part in parts]
     if toolkit.layout == "conda":

@@ -8,7 +8,7 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.installing import gcc_package, install, with_command
 from llamakiln.builder.toolkit_fitness import Demand, ToolkitFitness
 from llamakiln.cuda import releases
-from llamakiln.findings import Finding, error, note
+from llamakiln.findings import Finding, Fix, error, note
 from llamakiln.machine.model import Compiler, System, Toolkit
 from llamakiln.store.manifest import GLIBC_PATCH
 from llamakiln.values import Version
@@ -54,7 +54,7 @@ def compiler_obstacle(
     return None
 
 
-def install_fix(system: System, toolkit: Toolkit | None) -> str:
+def install_fix(system: System, toolkit: Toolkit | None) -> Fix:
     major = toolkit.ceiling("gcc") if toolkit else None
     if toolkit and major and releases.clashes_with_libstdcxx(toolkit.version, major):
         major -= 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from llamakiln.builder.git import Repository, checked_ref
+from llamakiln.builder.git import UNSHALLOW, Repository, checked_ref
 from llamakiln.builder.git_command import run_git
 from llamakiln.builder.lines import LATEST
 from llamakiln.builder.source import Checkout, open_repository, source_from
@@ -115,6 +115,7 @@ def _merged(root: Path, repository: Repository, old: str, new: str, name: str) -
 @dataclass(frozen=True)
 class BuiltinPatch:
     summary: str
+    wanted_when: str
     apply: Callable[[Path, Toolkit | None], PatchReport]
 
 
@@ -154,8 +155,19 @@ def _glibc_math_headers(_root: Path, toolkit: Toolkit | None) -> PatchReport:
 
 
 BUILTIN_PATCHES = {
-    PDL_PATCH: BuiltinPatch("compile without programmatic dependent launch", _disable_pdl),
-    GLIBC_PATCH: BuiltinPatch("let an older toolkit use glibc 2.41 or newer", _glibc_math_headers),
+    PDL_PATCH: BuiltinPatch(
+        "compile without programmatic dependent launch",
+        "PDL lets a kernel start before the last has ended, on RTX 50 and other recent cards. "
+        "Leave it on unless the server crashes in ggml_cuda_kernel_can_use_pdl, or crashes only "
+        "on such a card.",
+        _disable_pdl,
+    ),
+    GLIBC_PATCH: BuiltinPatch(
+        "let an older toolkit use glibc 2.41 or newer",
+        "For the error that the exception specification of cospi or rsqrt is incompatible. "
+        "llamakiln adds it by itself where it is needed.",
+        _glibc_math_headers,
+    ),
 }
 FORMS = f"{', '.join(BUILTIN_PATCHES)}, a diff file, pick:COMMIT, revert:COMMIT or pr:NUMBER"
 
@@ -222,7 +234,7 @@ def _change(patch: str, checkout: Checkout) -> tuple[Repository, str, str]:
     parent = repository.commit_of(f"{commit}^")
     if parent is None:
         message = f"{name} has no parent in {repository.label}, so it is not a change."
-        raise BadInput("patch-invalid", message, "In a shallow clone, run: git fetch --unshallow")
+        raise BadInput("patch-invalid", message, UNSHALLOW)
     return (repository, commit, parent) if kind == "revert" else (repository, parent, commit)
 
 

@@ -120,8 +120,9 @@ class Plan(Value):
         compiler = self.recipe.host_compiler.label if self.recipe.host_compiler else ""
         if self.recipe.toolkit is None:
             return f"A CPU build with {compiler}"
-        targets = listed(entry.target for entry in self.recipe.architectures)
-        return f"{self.recipe.toolkit.label} with {compiler}, for {targets}"
+        cards = dict.fromkeys(card.name for card in self.cards if card.runs)
+        targets = cards or [f"sm_{entry.target}" for entry in self.recipe.architectures]
+        return f"{self.recipe.toolkit.label} with {compiler}, for {listed(targets)}"
 
     @property
     def outlook(self) -> str:
@@ -394,7 +395,7 @@ def _shadow(chosen: Toolkit, toolkits: Iterable[Toolkit]) -> Finding | None:
     differs = (
         f"another copy of {other.version}" if same else f"{other.version}, not {chosen.version}"
     )
-    return warning(
+    return note(
         "toolkit-shadowed",
         f"The nvcc on PATH ({other.nvcc}) is {differs}.",
         "llamakiln names its own choice, but a build by hand would take that one.",

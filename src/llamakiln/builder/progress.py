@@ -49,6 +49,10 @@ class Progress:
     seconds_left: float | None
 
     @property
+    def fraction(self) -> float:
+        return self.done / max(self.total, 1)
+
+    @property
     def summary(self) -> str:
         left = "" if self.seconds_left is None else f"  {duration(self.seconds_left)} left"
         return f"{self.done}/{self.total}{left}"

@@ -84,7 +84,7 @@ def in_words(fix: Fix) -> str:
     """A line for each of its choices, so that a command ends its line and can be copied."""
     lines = []
     for choice in fix.choices:
-        command = command_for(choice)
+        command = command_for(choice) or choice.command
         lines.append(f"{choice.text.removesuffix('.')}: {command}" if command else choice.text)
     return "\n".join(lines)
 

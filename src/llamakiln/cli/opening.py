@@ -12,7 +12,7 @@ def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stdout.isatty()
 
 
-def open_app(described: "Machine | None" = None, tab: int = 1) -> None:
+def open_app(described: "Machine | None" = None, tab: int | None = None) -> None:
     gc.set_threshold(50_000)  # the usual 700 has it walk each import many times over
     from llamakiln.tui.app import run_app
 

@@ -22,8 +22,9 @@ def _open(
     context: typer.Context,
     machine: MachineFile = None,
     tab: Annotated[
-        int, typer.Option(min=1, max=5, metavar="N", help="Open the app on this tab, 1 to 5.")
-    ] = 1,
+        int | None,
+        typer.Option(min=1, max=5, metavar="N", help="Open the app on this tab, 1 to 5."),
+    ] = None,
     _version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),

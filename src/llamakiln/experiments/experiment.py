@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock, Timeout
 
@@ -34,6 +35,7 @@ from llamakiln.findings import (
     warning,
 )
 from llamakiln.machine.model import Machine
+from llamakiln.monitor.local import LogFollower
 from llamakiln.profiles.groups import Servable
 from llamakiln.server.pausing import Pause, restore_abandoned
 from llamakiln.server.servers import list_servers
@@ -47,6 +49,7 @@ from llamakiln.verify.trial import Trial, run_trial
 
 TOO_SLOW: CauseId = "trial-too-slow"
 
+_LOG_LINES = 40
 _DOES_NOT_START = ("build-does-not-start", "library-missing")
 
 
@@ -60,6 +63,7 @@ class Status:
     seconds_left: float | None = None
     at_least: bool = False
     """Further builds will follow, and how long those take is not known yet."""
+    compiling: Progress | None = None
 
     @property
     def left(self) -> str:
@@ -76,7 +80,25 @@ class Said:
     text: str
 
 
-ExperimentEvent = Status | Said | Finding | Output
+CommitState = Literal["good", "bad", "skip", "suspect", "trying"]
+
+
+@dataclass(frozen=True)
+class Commits:
+    """Where the commits between two ends stand, the oldest first. The next one replaces it."""
+
+    first: str
+    last: str
+    states: tuple[CommitState, ...]
+
+
+@dataclass(frozen=True)
+class Tried:
+    title: str
+    reading: Reading
+
+
+ExperimentEvent = Status | Said | Finding | Output | Commits | Tried
 ExperimentListener = Callable[[ExperimentEvent], object]
 
 
@@ -210,6 +232,7 @@ class Experiment:
                 return reading
             self.note_down(readings={**self.journal.readings, candidate.key: (*known, reading)})
         self._replayed[candidate.key] += 1
+        self.tell(Tried(candidate.title, reading))
         self.pace.trials.append(reading.seconds)
         self.pace.trials_left = max(self.pace.trials_left - 1, 0)
         return reading
@@ -236,6 +259,9 @@ class Experiment:
                 raise
             why = (failure.finding,)
             trial = Trial(profile=candidate.name, build=build.name, verdict="crash", findings=why)
+        self.tell(
+            Output((f"llamakiln: the end of the log of {candidate.title}", *_end_of(trial.log)))
+        )
         reading = Reading.of(trial).replace(seconds=round(time.monotonic() - began, 2))
         earlier = self.journal.readings.get(candidate.key, ())  # those before a resume too
         if candidate.is_variant:
@@ -258,7 +284,8 @@ class Experiment:
             elif isinstance(event, Progress):
                 steps = f"compile {event.done}/{event.total}"
                 status = self.pace.status(doing, steps, event.seconds_left)
-                self.tell(replace(status, fraction=status.fraction or event.done / event.total))
+                fraction = status.fraction or event.fraction
+                self.tell(replace(status, fraction=fraction, compiling=event))
             elif isinstance(event, Transfer):
                 self.tell(self.pace.status(doing, f"fetch {event.summary}"))
             elif isinstance(event, Output | Finding):
@@ -269,6 +296,15 @@ class Experiment:
         self.pace.builds.append(time.monotonic() - began)
         self.pace.builds_left -= 1
         return build
+
+
+def _end_of(log: Path | None) -> list[str]:
+    """As the Monitor would show it, since a verbose server logs the user's requests."""
+    lines: list[str] = []
+    if log:
+        with contextlib.closing(LogFollower(log, lines.extend)) as follower:
+            follower.events()
+    return lines[-_LOG_LINES:]
 
 
 def scratch_root() -> Path:

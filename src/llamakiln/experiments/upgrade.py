@@ -13,7 +13,14 @@ from llamakiln.builder.choices import Choices
 from llamakiln.builder.source import open_repository
 from llamakiln.experiments import records, subjects
 from llamakiln.experiments.compare import Rivals
-from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
+from llamakiln.experiments.experiment import (
+    Commits,
+    CommitState,
+    Experiment,
+    Status,
+    Watcher,
+    open_experiment,
+)
 from llamakiln.experiments.news import News, gather_news, names_a_ref
 from llamakiln.experiments.records import BuildingOrders
 from llamakiln.experiments.results import Difference, Rate, Summary
@@ -219,6 +226,9 @@ def upgrade(
     title, uses = f"Upgrade to {news.label}", subjects.builds_behind(orders.choices, old)
     with open_experiment(orders, title, depends_on, machine, watcher, uses) as running:
         running.expect(builds=1, trials=2 * orders.repeats * len(profiles))
+        if news.commits:
+            states: list[CommitState] = ["suspect"] * (len(news.commits) - 1)
+            running.tell(Commits(outcome.old or "", news.label, (*states, "trying")))
         new, absorbed = _new_build(running, orders, news, old)
         results = []
         for done, (name, profile) in enumerate(profiles.items()):

@@ -18,7 +18,7 @@ Severity = Literal["error", "warning", "note"]
 MARKS = {"ok": "✓", "error": "✗", "warning": "!", "note": "·"}
 """Signs, so that colour never carries meaning alone."""
 WHOLE_FIX = "whole_fix"
-"""In JSON `fix` is a sentence, so a fix that has an action also stands whole under this key."""
+"""In JSON `fix` is a sentence, so a fix that is more than that also stands whole under this key."""
 
 
 class Finding(Value):
@@ -49,7 +49,7 @@ class Finding(Value):
     @model_serializer(mode="wrap")
     def _with_fix_as_a_sentence(self, serialise: SerializerFunctionWrapHandler) -> Any:
         data = serialise(self)
-        if any(choice.action for choice in self.fix.choices):
+        if any(choice.action or choice.command for choice in self.fix.choices):
             data[WHOLE_FIX] = data["fix"]
         return data | {"fix": str(self.fix)}
 

@@ -46,6 +46,8 @@ class Fix(Value):
     changes: tuple[Change, ...] = ()
     """What it would change, for a fix that was worked out for this very failure."""
     caveat: str = ""
+    command: str = ""
+    """One that only the user can run, as with sudo."""
 
     @classmethod
     def by(cls, action: Action, text: str, subject: str = "", /, **details: object) -> Self:
@@ -66,6 +68,11 @@ class Fix(Value):
         return (self, *self.otherwise.choices) if self.otherwise else (self,)
 
     @property
+    def sentence(self) -> str:
+        """The command ends it, so that it can be copied."""
+        return f"{self.text.removesuffix('.')}: {self.command}" if self.command else self.text
+
+    @property
     def known_details(self) -> dict[str, str]:
         """Without those that the user has to fill in, which are a word in capitals."""
         return {name: value for name, value in self.details if not re.fullmatch("[A-Z]+", value)}
@@ -77,4 +84,4 @@ class Fix(Value):
         return bool(self.text)
 
     def __str__(self) -> str:
-        return " ".join(choice.text for choice in self.choices)
+        return " ".join(choice.sentence for choice in self.choices)

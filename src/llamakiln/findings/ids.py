@@ -65,5 +65,5 @@ CauseId = Literal[
     "group-invalid", "group-missing", "profile-in-group", "router-unsupported", "router-shares",
     "key-borrowed", "member-crashed", "memory-held", "swap-busy", "systemd-missing",
     "systemd-failed", "lingering-off", "folder-assumed", "client-unsupported",
-    "built-in-full", "tailoring-untried",
+    "built-in-full", "tailoring-untried", "work-cut-off",
 ]  # fmt: skip

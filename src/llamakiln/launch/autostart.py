@@ -186,7 +186,8 @@ def _lingers() -> bool:
 def _no_lingering() -> Finding:
     message = "Lingering is off, so it starts when you log in, and stops when you log out."
     command = f"loginctl enable-linger {shlex.quote(getpass.getuser())}"
-    return warning("lingering-off", message, f"To have it start at boot and stay, run: {command}")
+    fix = Fix(text="To have it start at boot and stay, run", command=command)
+    return warning("lingering-off", message, fix)
 
 
 def _served_as(name: str, servable: Servable) -> Settings:

@@ -38,6 +38,9 @@ class Option(Generic[T]):
     key: str = ""
     label: str = ""
     help: str = ""
+    """What to type."""
+    about: str = ""
+    """What it is, and when to change it."""
     steps: tuple[T | None, ...] = ()
     """What the app's arrows go through. None is "left to llama.cpp"."""
     default: T | None = None
@@ -82,78 +85,139 @@ class Option(Generic[T]):
 _count, _count_or_auto = number_from(0), number_from(-1)
 _CACHE_STEPS = ("q4_0", "q8_0", None)
 _THREAD_STEPS = _SLOT_STEPS = (None, *range(1, 257))
+_ASK = "The model's page names a good value, and a request can ask for its own."
 
 # fmt: off
 # A profile's keys, in the order that they reach the command line.
 MODEL = Option(
     "-m --model", text, "MODEL", key="model", label="Model", is_path=True,
-    help="A GGUF file.")
+    help="A GGUF file.",
+    about="The weights, as a GGUF file. A smaller quant of the same model takes less memory and "
+    "generates faster, and loses some accuracy.")
 REPOSITORY = Option(
     "-hf -hfr --hf-repo", text, "HF_REPO", key="hf", label="Repository",
     help="A Hugging Face repository as owner/name:QUANT, which the server downloads.")
 PROJECTOR = Option(
     "--mmproj -mm", text, "MMPROJ", key="mmproj", label="Projector", is_path=True,
-    help="The GGUF file that lets the model read pictures or sound.")
+    help="The GGUF file that lets the model read pictures or sound.",
+    about="The mmproj file that is published with a vision or audio model. Without it the model "
+    "reads text alone. It takes memory on the first card.")
 DRAFT_MODEL = Option(
     "-md --model-draft --spec-draft-model", text, "MODEL_DRAFT SPEC_DRAFT_MODEL",
     key="draft_model", label="Draft model", is_path=True,
-    help="A small model that guesses tokens for the large one to check.")
+    help="A small model that guesses tokens for the large one to check.",
+    about="A small model that guesses several tokens, which the large one checks in one step. The"
+    " answers are the same, and come faster when it guesses well, as on code.")
 RPC = Option(
     "--rpc", values.workers, "RPC", key="rpc", label="RPC workers", adds_up=True,
-    help="Workers as host:port, with commas between. RPC has no authentication.")
+    help="Workers as host:port, with commas between. RPC has no authentication.",
+    about="Other machines that run llama.cpp's RPC worker, and take a share of the layers as if "
+    "they were cards here. Anyone who can reach a worker can run code on it.")
 CONTEXT = Option(
     "-c --ctx-size", _count, "CTX_SIZE", key="context", label="Context",
     steps=tuple(4096 << power for power in range(7)),
-    help="Tokens for all slots together, such as 32k or 50000.")
+    help="Tokens for all slots together, such as 32k or 50000.",
+    about="How many tokens the server can hold: prompts and answers together, divided among the "
+    "slots. Its cache takes memory from the start, however little of it is used.")
 PARALLEL = Option(
     "-np --parallel", _count_or_auto, "N_PARALLEL", key="parallel", label="Slots",
-    steps=_SLOT_STEPS, help="How many requests are served at once. They divide the context.")
+    steps=_SLOT_STEPS, help="How many requests are served at once. They divide the context.",
+    about="A slot holds one conversation. Two slots answer two requests at once, and each has "
+    "half of the context. One is best for one person; further requests wait their turn.")
 GPU_LAYERS = Option(
     "-ngl --gpu-layers --n-gpu-layers", layers, "N_GPU_LAYERS", key="gpu_layers",
-    label="GPU layers", help="A number of layers, or all.")
+    label="GPU layers", help="A number of layers, or all.",
+    about="How many of the model's layers lie on the cards. The processor computes the rest, many"
+    " times more slowly, so all is best wherever it fits.")
 TENSOR_SPLIT = Option(
     "-ts --tensor-split", values.shares, "TENSOR_SPLIT", key="tensor_split", label="Split",
-    help="Each device's share of the layers, such as 3,2.")
+    help="Each device's share of the layers, such as 3,2.",
+    about="How the layers are divided among the cards. They work by turns, so a second card adds "
+    "room and no speed: fill the fastest first.")
 FLASH_ATTENTION = Option(
     "-fa --flash-attn", values.on_off_or_auto, "FLASH_ATTN", off="-no-fa --no-flash-attn",
     key="flash_attention", label="Flash attn", steps=("off", None, "on"),
-    help="on, off or auto. A quantised V cache needs it.")
+    help="on, off or auto. A quantised V cache needs it.",
+    about="A way to compute attention that is faster and takes far less memory at long contexts. "
+    "Turn it off only to rule it out as the cause of a fault.")
 CACHE_TYPE_K = Option(
     "-ctk --cache-type-k", cache_type, "CACHE_TYPE_K", key="cache_type_k", label="Cache",
     default="f16", steps=_CACHE_STEPS,
-    help="One type, or one for keys and one for values: f16, q8_0, q4_0…")
+    help="One type, or one for keys and one for values: f16, q8_0, q4_0…",
+    about="The KV cache is the model's memory of the context. q8_0 nearly halves it and is hard "
+    "to tell from f16. q4_0 nearly halves it again, and long answers can suffer.")
 CACHE_TYPE_V = Option(
     "-ctv --cache-type-v", cache_type, "CACHE_TYPE_V", key="cache_type_v", label="V cache",
     default="f16", steps=_CACHE_STEPS, help="The type of the cached values alone.")
 CPU_MOE_LAYERS = Option(
     "--n-cpu-moe -ncmoe", _count, "N_CPU_MOE", key="cpu_moe_layers", label="CPU experts",
     adds_up=True, places_tensors=True,
-    help="The experts of this many layers, counted from the first, stay in RAM.")
+    help="The experts of this many layers, counted from the first, stay in RAM.",
+    about="A mixture-of-experts model uses few of its experts for each token, so keeping them in "
+    "RAM is the cheapest way to fit one that is too large. Use as few as will fit.")
 UBATCH = Option(
     "-ub --ubatch-size", _count, "UBATCH", key="ubatch", label="Micro-batch", default=512,
     steps=tuple(64 << power for power in range(8)),
-    help="Tokens computed at once. More reads prompts faster and takes more memory.")
+    help="Tokens computed at once. More reads prompts faster and takes more memory.",
+    about="How many tokens of a prompt the cards compute in one go. More reads long prompts "
+    "faster, most of all with experts in RAM, and takes more memory. Generation is not "
+    "affected.")
 THREADS = Option(
     "-t --threads", _count_or_auto, "THREADS", key="threads", label="Threads",
-    steps=_THREAD_STEPS, help="CPU threads for generating.")
+    steps=_THREAD_STEPS, help="CPU threads for generating.",
+    about="Processor threads, which matter only for what is not on the cards. More than the "
+    "physical cores is slower.")
 HOST = Option(
     "--host", text, "HOST", key="host", label="Listen on",
-    help="127.0.0.1 serves this machine alone. For 0.0.0.0, set an API key too.")
+    help="127.0.0.1 serves this machine alone. For 0.0.0.0, set an API key too.",
+    about="Who can reach the server. 127.0.0.1 is this machine alone, and 0.0.0.0 is anyone on "
+    "its networks.")
 PORT = Option(
-    "--port", number_from(1, 65535), "PORT", key="port", label="Port", help="1 to 65535.")
+    "--port", number_from(1, 65535), "PORT", key="port", label="Port", help="1 to 65535.",
+    about="The last part of the server's address. Profiles that share a port take turns, so a "
+    "client keeps its address when you swap models.")
 API_KEY_FILE = Option(
     "--api-key-file", text, "API_KEY_FILE", key="api_key_file", label="API key", adds_up=True,
-    is_path=True, help="A file with one key on each line.")
+    is_path=True, help="A file with one key on each line.",
+    about="A password that clients must send. It is kept in a file that only you can read.")
 BATCH = Option(
     "-b --batch-size", _count, "BATCH", key="batch", label="Batch", default=2048,
     steps=tuple(256 << power for power in range(7)),
-    help="Tokens of a prompt taken in at once. It is also the largest micro-batch.")
+    help="Tokens of a prompt taken in at once. It is also the largest micro-batch.",
+    about="How many tokens of a prompt are taken in before other slots get a turn. Raise it only "
+    "to allow a larger micro-batch.")
 ALIAS = Option(
     "--alias -a", text, "ALIAS", key="alias", label="Alias", adds_up=True, is_free_text=True,
-    help="The model's name for clients, in place of its file's.")
+    help="The model's name for clients, in place of its file's.",
+    about="What the server calls the model, for a client that shows the name or asks for it.")
 DRAFT_REPOSITORY = Option(
     "-hfd -hfrd --hf-repo-draft --spec-draft-hf", text, key="draft_hf", label="Draft",
     help="A draft model as owner/name:QUANT, which the server downloads.")
+TEMPERATURE = Option(
+    "--temp --temperature", values.real, "TEMPERATURE", key="temperature", label="Temperature",
+    default=0.8, steps=tuple(tenth / 10 for tenth in range(21)), help="A number such as 0.7.",
+    about=f"How freely tokens are chosen. 0 always takes the likeliest. {_ASK}")
+TOP_K = Option(
+    "--top-k", _count_or_auto, "TOP_K", key="top_k", label="Top-k", default=40,
+    steps=(0, 10, 20, 40, 64, 100), help="A number of tokens. 0 turns it off.",
+    about=f"Only this many of the likeliest tokens can be chosen. 0 is all of them. {_ASK}")
+TOP_P = Option(
+    "--top-p", values.real, "TOP_P", key="top_p", label="Top-p",
+    steps=(0.8, 0.85, 0.9, None, 0.95, 1.0), help="From 0 to 1. 1 turns it off.",
+    about=f"Only the likeliest tokens that add up to this probability can be chosen. {_ASK}")
+MIN_P = Option(
+    "--min-p", values.real, "MIN_P", key="min_p", label="Min-p",
+    steps=(0.0, 0.01, None, 0.05, 0.1, 0.2), help="From 0 to 1. 0 turns it off.",
+    about=f"Drops tokens that are less likely than this share of the likeliest. {_ASK}")
+REPEAT_PENALTY = Option(
+    "--repeat-penalty", values.real, "REPEAT_PENALTY", key="repeat_penalty", label="Repeat pen.",
+    default=1.0, steps=(1.0, 1.05, 1.1, 1.15, 1.2, 1.3), help="1 turns it off.",
+    about=f"Above 1, recent tokens are less likely to come again, which harms code. {_ASK}")
+PRESENCE_PENALTY = Option(
+    "--presence-penalty", values.real, "PRESENCE_PENALTY", key="presence_penalty",
+    label="Presence pen.", default=0.0, steps=(0.0, 0.5, 1.0, 1.5, 2.0), help="0 turns it off.",
+    about=f"A fixed cost for any token that has just been used, which ends loops. {_ASK}")
+SAMPLING = (TEMPERATURE, TOP_K, TOP_P, MIN_P, REPEAT_PENALTY, PRESENCE_PENALTY)
 
 # Other places that a model can come from.
 REPOSITORY_FILE = Option("-hff --hf-file", text, "HF_FILE")
@@ -330,7 +394,6 @@ _OTHERS: tuple[Option[Any], ...] = (
     Option("--n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe", text),
     Option("--swa-checkpoints --ctx-checkpoints -ctxcp -ctx-ckpt", text),
     Option("--webui-mcp-proxy --ui-mcp-proxy", switch),
-    Option("--temp --temperature", text),
     Option("--typical --typical-p", text),
     Option("--warmup", switch, off="--no-warmup", needless="on"),
     Option("--perf", switch, off="--no-perf", needless="on"),

@@ -1,5 +1,6 @@
 """An option's value as people write it: "32k", "3/2", "ALL". A wrong one is a ValueError."""
 
+import contextlib
 import math
 import re
 import shlex
@@ -101,6 +102,15 @@ def kinds_of_draft(value: str) -> list[str]:
     """As upstream names them. ik_llama.cpp writes draft-mtp as mtp, or as mtp:n_max=1."""
     kinds = value.partition(":")[0].replace("_", "-").split(",")
     return [_DRAFTS_IN_FULL.get(kind, kind) for kind in kinds]
+
+
+def real(value: Any) -> float | None:
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(str(value))):
+            return number
+    raise ValueError(f"{value!r} is not a number such as 0.7")
 
 
 def text(value: Any) -> str | None:

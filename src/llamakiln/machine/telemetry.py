@@ -60,6 +60,9 @@ class GpuReading:
     most_lanes: int | None = None
     """The width of its PCIe link, and the widest that it could have."""
     lost: bool = False
+    pcie_in: int | None = None
+    pcie_out: int | None = None
+    """Bytes a second, to the card and from it."""
 
     @property
     def short_name(self) -> str:
@@ -78,22 +81,25 @@ def card_handles() -> list[Any | None]:
     return [ask("nvmlDeviceGetHandleByIndex", index) for index in range(count)]
 
 
-def read_gpus(pids: Collection[int] = ()) -> tuple[GpuReading, ...]:
+def read_gpus(pids: Collection[int] = (), *, traffic: bool = False) -> tuple[GpuReading, ...]:
     """Every card, with the share of its memory that these processes hold.
 
     Starting NVML is slow: whoever reads again and again should hold a session meanwhile.
+    The driver takes 40 ms for each card to measure its `traffic`.
     """
     try:
         with nvml_session():
             return tuple(
-                GpuReading(index, lost=True) if card is None else _read_card(index, card, pids)
+                GpuReading(index, lost=True)
+                if card is None
+                else _read_card(index, card, pids, traffic)
                 for index, card in enumerate(card_handles())
             )
     except pynvml.NVMLError:
         return ()
 
 
-def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
+def _read_card(index: int, card: Any, pids: Collection[int], traffic: bool) -> GpuReading:
     memory = ask_memory(card)
     load = ask("nvmlDeviceGetUtilizationRates", card)
     reasons = ask_first(_CLOCK_REASONS, card)
@@ -112,7 +118,14 @@ def _read_card(index: int, card: Any, pids: Collection[int]) -> GpuReading:
         throttled_by=None if reasons is None else throttle_reasons(reasons),
         lanes=ask("nvmlDeviceGetCurrPcieLinkWidth", card),
         most_lanes=ask("nvmlDeviceGetMaxPcieLinkWidth", card),
+        pcie_in=_traffic(card, pynvml.NVML_PCIE_UTIL_RX_BYTES) if traffic else None,
+        pcie_out=_traffic(card, pynvml.NVML_PCIE_UTIL_TX_BYTES) if traffic else None,
     )
+
+
+def _traffic(card: Any, counter: int) -> int | None:
+    kilobytes = ask("nvmlDeviceGetPcieThroughput", card, counter)
+    return None if kilobytes is None else int(kilobytes) * 1024
 
 
 def _watts(milliwatts: int | None) -> float | None:

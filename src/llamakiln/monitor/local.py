@@ -122,7 +122,7 @@ class GpuReader:
                 self._started = False
                 return ()
             self._started = True
-        return read_gpus(pids())
+        return read_gpus(pids(), traffic=True)
 
     def close(self) -> None:
         self._asking.collect(0.2)

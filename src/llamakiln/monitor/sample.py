@@ -2,13 +2,15 @@
 
 import math
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from llamakiln.findings import Finding
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.models.forecast import Speed
+from llamakiln.server.supervisor.activity import Answered
 
 State = Literal["loading", "idle", "busy", "sleeping", "down"]
 Phase = Literal["idle", "prompt", "generating", "working"]
@@ -83,7 +85,11 @@ def card_series(index: int, what: str) -> str:
 def _points(sample: Sample) -> Iterator[tuple[str, float | None]]:
     yield GENERATION, sample.generation_tps
     yield PROMPT, sample.prompt_tps
-    for card in sample.cards:
+    yield from card_points(sample.cards)
+
+
+def card_points(cards: Iterable[GpuReading]) -> Iterator[tuple[str, float | None]]:
+    for card in cards:
         yield card_series(card.index, "load"), card.load_percent
         yield card_series(card.index, "memory"), card.memory_used
         yield card_series(card.index, "watts"), card.watts
@@ -98,13 +104,31 @@ class Timeline:
         self._settled: dict[tuple[str, int], dict[int, float | None]] = {}
 
     def add(self, sample: Sample) -> None:
-        second = int(sample.time)
+        self.add_points(int(sample.time), _points(sample))
+
+    def recall(self, answered: Sequence[Answered], until: float) -> None:
+        """Draw a server's earlier requests, with the idle time between them up to `until`."""
+        rates = {name: defaultdict[int, float](float) for name in (GENERATION, PROMPT)}
+        for request in answered:
+            first_token = request.ended - request.generation_seconds
+            began = first_token - request.prompt_seconds
+            _spread(rates[PROMPT], request.prompt_tps, began, first_token)
+            _spread(rates[GENERATION], request.generation_tps, first_token, request.ended)
+        first = min((second for one in rates.values() for second in one), default=int(until))
+        for second in range(max(first, int(until) - KEPT_SECONDS), int(until)):
+            self.add_points(second, ((name, one[second]) for name, one in rates.items()))
+
+    @property
+    def is_empty(self) -> bool:
+        return self._latest is None
+
+    def add_points(self, second: int, points: Iterable[tuple[str, float | None]]) -> None:
         latest = second if self._latest is None else self._latest
         for skipped in range(max(latest, second - KEPT_SECONDS) + 1, second + 1):
             for ring in self._series.values():
                 ring[skipped % KEPT_SECONDS] = math.nan
         self._latest = max(latest, second)
-        for name, value in _points(sample):
+        for name, value in points:
             if value is not None:
                 if name not in self._series:
                     self._series[name] = array("f", [math.nan]) * KEPT_SECONDS
@@ -128,6 +152,13 @@ class Timeline:
         del columns[last]  # the one that is still filling
         self._settled[name, step] = columns
         return values
+
+
+def _spread(rates: defaultdict[int, float], tps: float, began: float, ended: float) -> None:
+    """Requests side by side add up. One that starts as another ends must not."""
+    seconds = range(int(began), int(ended)) or [int(began)]
+    for second in seconds:
+        rates[second] = rates[second] + tps if ended - began >= 1 else max(rates[second], tps)
 
 
 def _mean(ring: "array[float]", column: int, step: int, latest: int) -> float | None:

@@ -44,6 +44,7 @@ _OTHER_NAMES = {
     "ctx_size": "context",
     "n_ctx": "context",
     "slots": "parallel",
+    "temp": "temperature",
     "ngl": "gpu_layers",
     "cards": "gpus",
     "devices": "gpus",
@@ -106,6 +107,12 @@ class Profile(Value):
     """False where a fit chose `gpus`, so that the next one may choose others."""
     margin_mib: Annotated[int | None, BeforeValidator(values.mebibytes)] = None
     """What a fit leaves free on each card, for other programs."""
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
     secrets: Secrets = Field(default_factory=Secrets, exclude=True, repr=False)
 
     @field_validator(*options.BY_KEY, mode="before")

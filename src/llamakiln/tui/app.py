@@ -11,6 +11,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, cast
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Container
@@ -19,7 +20,7 @@ from textual.worker import WorkerFailed
 
 from llamakiln import paths
 from llamakiln.tui import themes
-from llamakiln.tui.background import Working, WorkingApp, in_thread
+from llamakiln.tui.background import Working, WorkingApp, failures_to, in_thread
 from llamakiln.tui.keys import KeyBar
 from llamakiln.tui.messages import (
     AddKernels,
@@ -39,12 +40,13 @@ if TYPE_CHECKING:
 
     from llamakiln.findings import Finding, Fix
     from llamakiln.machine.model import Machine
-    from llamakiln.tui.build.tab import BuildTab
+    from llamakiln.tui.compile.tab import CompileTab
     from llamakiln.tui.server_status import ServerStatus
     from llamakiln.tui.tab import KilnTab
 
 _STYLES = paths.bundled("styles")
 _SHARED_STYLES = ("widgets", "dialogs", "failure", "experiments")
+_MOVES = {"j": "down", "k": "up"}
 _TURN_SECONDS = 0.0005
 """A key waits for a busy thread's turn to end at every step from reading it to drawing."""
 
@@ -72,7 +74,7 @@ class KilnApp(WorkingApp, Working):
             priority=True,
         ),
         Binding("f2", "explain", "Explain a log file", show=False),
-        Binding("f3", "report", "Write a report", show=False),
+        Binding("f3", "report", "Report a failure", show=False),
         Binding("f4", "change_theme", "Change the theme", show=False),
         Binding("question_mark,f1", "help", "Help"),
         Binding("q,ctrl+c", "quit", "Quit"),
@@ -83,9 +85,9 @@ class KilnApp(WorkingApp, Working):
     servers: ServerStatus
     """Both are set before any tab exists."""
 
-    def __init__(self, described: Machine | None = None, tab: int = 1) -> None:
+    def __init__(self, described: Machine | None = None, tab: int | None = None) -> None:
         super().__init__()
-        self.active = TABS[tab - 1]
+        self.active = TABS[tab - 1] if tab else ""
         self.tabs: dict[str, KilnTab] = {}
         self._just_built: str | None = None
         """A build that the Builds tab has yet to put its cursor on."""
@@ -102,6 +104,13 @@ class KilnApp(WorkingApp, Working):
             yield Static("Looking at this machine…", id="detecting", classes="empty")
         yield KeyBar()
 
+    async def on_event(self, event: events.Event) -> None:
+        """Not as bindings, which would act after the keys that were typed next."""
+        if isinstance(event, events.Key) and event.key in _MOVES and not event.is_forwarded:
+            is_a_letter = self.focused and self.focused.check_consume_key(event.key, event.key)
+            event = event if is_a_letter else events.Key(_MOVES[event.key], None)
+        await super().on_event(event)
+
     def on_ready(self) -> None:
         themes.remember_changes(self)
         self.call_after_refresh(self._after_first_frame)
@@ -116,13 +125,20 @@ class KilnApp(WorkingApp, Working):
 
     async def _start(self) -> None:
         self.machine = self._described or await in_thread(_detect)
+        from llamakiln.tui.opening import first_tab, tabs_with_work
         from llamakiln.tui.server_status import ServerStatus
 
+        first, working = "machine", []
+        with failures_to(lambda _: None):  # the tab that cannot read its files will say so
+            working = await in_thread(lambda: tabs_with_work(self.machine))
+            first = self.active or await in_thread(lambda: first_tab(self.machine))
         self.servers = ServerStatus(self.machine)
         await self.screen_stack[0].mount(self.servers)
         await self.screen_stack[0].query_one("#detecting").remove()
         self._detected.set()
-        await self.show_tab(self.active)
+        await self.show_tab(self.active or first)
+        for name in working:
+            await self.tab(name)
         await self._greet()
 
     async def _greet(self) -> None:
@@ -185,7 +201,13 @@ class KilnApp(WorkingApp, Working):
             bar.set_status(message.about, message.text)
 
     def on_go_to(self, message: GoTo) -> None:
-        self.run_worker(self.show_tab(message.tab))
+        async def go() -> None:
+            tab = await self.show_tab(message.tab)
+            if message.then_press:
+                await tab.loaded()
+                self.simulate_key(message.then_press)
+
+        self.run_worker(go())
 
     def on_servers_changed(self) -> None:
         self.servers.look()
@@ -212,13 +234,13 @@ class KilnApp(WorkingApp, Working):
 
     def on_rebuild_like(self, message: RebuildLike) -> None:
         async def open_recipe() -> None:
-            cast("BuildTab", await self.show_tab("build")).start_from(message.build)
+            cast("CompileTab", await self.show_tab("compile")).start_from(message.build)
 
         self.run_worker(open_recipe())
 
     def on_add_kernels(self, message: AddKernels) -> None:
         async def start() -> None:
-            tab = cast("BuildTab", await self.show_tab("build"))
+            tab = cast("CompileTab", await self.show_tab("compile"))
             tab.replace_build(message.old, message.choices)
 
         self.run_worker(start())
@@ -232,7 +254,7 @@ class KilnApp(WorkingApp, Working):
         from llamakiln.tui.fixes import place_of
 
         if isinstance(fix, Rebuild):
-            cast("BuildTab", await self.show_tab("build")).build_with(fix)
+            cast("CompileTab", await self.show_tab("compile")).build_with(fix)
         elif place := place_of(fix):
             if place.tab:
                 tab = await self.show_tab(place.tab)
@@ -248,14 +270,14 @@ class KilnApp(WorkingApp, Working):
     async def action_explain(self) -> None:
         from llamakiln.tui.failure import explain_a_log
 
-        await self._detected.wait()
-        explain_a_log(await self.tab(self.active), self.machine)
+        if self.active in self.tabs:
+            explain_a_log(self.tabs[self.active], self.machine)
 
     async def action_report(self) -> None:
         from llamakiln.tui.failure import choose_and_report
 
-        await self._detected.wait()
-        choose_and_report(await self.tab(self.active), self.machine)
+        if self.active in self.tabs:
+            choose_and_report(self.tabs[self.active], self.machine)
 
     def action_help(self) -> None:
         from llamakiln.tui.help import HelpScreen
@@ -278,9 +300,15 @@ class KilnApp(WorkingApp, Working):
     async def _may_quit(self) -> bool:
         from llamakiln.server.servers import list_servers
         from llamakiln.toolbox.text import listed
-        from llamakiln.tui.dialogs import Confirm
+        from llamakiln.tui.dialogs import Confirm, StopOnQuit
 
-        if running := [job.title for job in self.jobs if job.asks_before_quit]:
+        to_stop = [job for job in self.jobs if job.leave]
+        if to_stop:
+            stop = await self.push_screen_wait(StopOnQuit([job.title for job in to_stop]))
+            if stop is None:
+                return False
+            to_stop = to_stop if stop else []
+        if running := [job.title for job in self.jobs if job.asks_before_quit and not job.leave]:
             question = f"Still under way: {listed(running)}. Quitting cancels it."
             if not await self.push_screen_wait(Confirm(question, "Cancel it and quit")):
                 return False
@@ -289,6 +317,8 @@ class KilnApp(WorkingApp, Working):
         for name in TABS:
             if name in self.tabs and not await self.tabs[name].before_quit():
                 return False
+        for job in to_stop:
+            job.cancel.set()
         return True
 
 
@@ -299,7 +329,6 @@ def _detect() -> Machine:
 
 
 def _tab_class(name: str) -> type[KilnTab]:
-
     from llamakiln.tui.tab import tab_class
 
     return tab_class(name)
@@ -311,7 +340,7 @@ def _since_last_time(machine: Machine) -> list[Finding]:
     return since_last_time(machine)
 
 
-def run_app(described: Machine | None, tab: int) -> None:
+def run_app(described: Machine | None, tab: int | None) -> None:
     sys.setswitchinterval(_TURN_SECONDS)
     app = KilnApp(described, tab)
 

@@ -36,6 +36,8 @@ class Job:
     title: str
     asks_before_quit: bool = True
     """False for work that nobody asked for, which quitting cancels without a question."""
+    leave: threading.Event | None = None
+    """For work in a process of its own: it goes on, and only the following of it ends."""
     cancel: threading.Event = field(default_factory=threading.Event)
     ended: threading.Event = field(default_factory=threading.Event)
 
@@ -74,7 +76,7 @@ class WorkingApp(App[None]):
 
     def cancel_jobs_and_wait(self) -> None:
         for job in self.jobs:
-            job.cancel.set()
+            (job.leave or job.cancel).set()
         with contextlib.suppress(KeyboardInterrupt):
             for job in self.jobs:
                 job.ended.wait(_CLEAN_UP_SECONDS)
@@ -114,9 +116,10 @@ class Working(DOMNode):
         failed: Callable[["KilnError"], object] | None = None,
         *,
         asks_before_quit: bool = True,
+        leave: threading.Event | None = None,
     ) -> Job:
         """Like `work`, for a call that watches a cancel event."""
-        job = Job(title, asks_before_quit)
+        job = Job(title, asks_before_quit, leave)
         cast(WorkingApp, self.app).add_job(job)
 
         def run() -> T:

@@ -16,8 +16,9 @@ from textual.widgets import Button, OptionList, Static, TextArea
 
 from llamakiln.findings import KilnError
 from llamakiln.toolbox.files import user_path, write_new
+from llamakiln.toolbox.text import listed
 from llamakiln.tui.background import Working, failures_to
-from llamakiln.tui.keys import KeyBar
+from llamakiln.tui.keys import KeyBar, key_line
 from llamakiln.tui.text import finding_text, literal
 from llamakiln.tui.widgets.line import Line
 from llamakiln.tui.widgets.lists import CursorInView
@@ -145,6 +146,23 @@ class Choose(Dialog[T]):
 
     def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
         self.dismiss(self._choices[chosen.option_index][1])
+
+
+class StopOnQuit(Choose[bool]):
+    """True to stop what is running, False to leave it; Escape stays in the app."""
+
+    BINDINGS = [
+        Binding("q", "dismiss(False)", "Quit, and leave running"),
+        Binding("x", "dismiss(True)", "Stop"),
+    ]
+
+    def __init__(self, names: Sequence[str]) -> None:
+        them = "it" if len(names) == 1 else "them"
+        choices = [
+            (key_line("q", f"Leave {them} running: the next start finds {them} again"), False),
+            (key_line("x", f"Stop {them}"), True),
+        ]
+        super().__init__("Quit", choices, f"Still running: {listed(names)}.")
 
 
 class Narrowing(Dialog[T], Generic[T]):

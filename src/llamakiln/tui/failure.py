@@ -7,10 +7,7 @@ from pathlib import Path
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import VerticalScroll
-from textual.content import Content
-from textual.widgets import Static
 
-from llamakiln.advice.fixes import EditProfile, Rebuild, RollBack
 from llamakiln.diagnose.explain import explain_log
 from llamakiln.diagnose.reader import excerpt, open_log
 from llamakiln.findings import Finding, Fix, KilnError, Refused, errors_in
@@ -21,61 +18,52 @@ from llamakiln.report.sections import write_report
 from llamakiln.report.subject import Subject, gather
 from llamakiln.toolbox.files import user_path
 from llamakiln.tui.dialogs import Asking, Dialog, ShowText
-from llamakiln.tui.fixes import place_of
+from llamakiln.tui.fixing import FIX_KEY, Fixing
 from llamakiln.tui.log import KEPT_LINES, LogView
-from llamakiln.tui.messages import StoreChanged, TakeFix
-from llamakiln.tui.text import MUTED, finding_text, lines, literal
+from llamakiln.tui.text import MUTED, finding_text, literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 
-_NAMED_FIXES = 3
+_TITLE = "What went wrong"
 
 
-class FailureScreen(Dialog[None], Asking):
+class FailureScreen(Dialog[None], Fixing):
     HELP = (
         "The root cause comes first, and the log below stands at its line. "
         "A fix shows its change before anything is touched."
     )
     AUTO_FOCUS = "#findings"
     BINDINGS = [
-        Binding("f", "fix", "Fix", tooltip="Show a fix's change, then apply it"),
-        Binding("j", "jump", "Jump to line", tooltip="Show the next finding's line in the log"),
-        Binding("r", "report", "Report", tooltip="Write a report for llama.cpp's maintainers"),
+        FIX_KEY,
+        Binding(
+            "right_square_bracket", "jump", "Next line", tooltip="Show the next finding's line"
+        ),
+        Binding("f3", "report", "Report", tooltip="Write a report for llama.cpp's maintainers"),
         Binding("c", "copy", "Copy", tooltip="Copy the findings"),
         Binding("slash", "search", "Search", tooltip="Search the log", show=False),
         Binding("q", "close", show=False),
     ]
 
-    def __init__(
-        self, failure: KilnError, machine: Machine, title: str = "That did not work"
-    ) -> None:
+    def __init__(self, failure: KilnError, machine: Machine, title: str = _TITLE) -> None:
+        super().__init__(title)
         cause = cause_of(failure.finding)
-        super().__init__(f"{title} · {cause.stage}" if cause else title)
         self.failure, self._why = failure, cause.why if cause and failure.log else ""
         self._machine = machine
-        general = (choice for finding in failure.findings for choice in finding.fix.choices)
-        self._fixes = failure.fixes or [fix for fix in dict.fromkeys(general) if place_of(fix)]
         self._lines = list(dict.fromkeys(one.line for one in failure.findings if one.line))
         self.set_class(failure.log is not None, "large")
 
     def body(self) -> ComposeResult:
-        root, *rest = map(_without_keys, self.failure.findings_beside_fixes)
+        findings, worked_out = self.failure.findings_beside_fixes, self.failure.fixes
+        root, *rest = map(_with_advice_alone, findings) if worked_out else findings
         why: list[Entry] = [("note", literal(self._why, MUTED))] if self._why else []
         with VerticalScroll(id="findings"):
             yield FindingsView([root, *why, *rest])
-        if self._fixes:
-            yield Static(self._fix_lines(), id="fixes")
+        if worked_out:
+            yield FindingsView(worked_out, id="fixes")
         if self.failure.log:
             log = LogView("Reading the log…")
             log.add_class("pane")
             log.border_title = literal(self.failure.log.name)
             yield log
-
-    def _fix_lines(self) -> Content:
-        titles = [fix.text for fix in self._fixes[:_NAMED_FIXES]]
-        return lines(
-            Content.assemble((" or " if place else " f  ", "bold $text-accent"), literal(title))
-            for place, title in enumerate(titles)
-        )
 
     def on_mount(self) -> None:
         if self.failure.log:
@@ -84,7 +72,7 @@ class FailureScreen(Dialog[None], Asking):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         has_log = self.failure.log is not None
         possible = {
-            "fix": bool(self._fixes),
+            "fix": bool(self.fixes),
             "jump": has_log and bool(self._lines),
             "search": has_log,
             "report": has_log,
@@ -115,44 +103,24 @@ class FailureScreen(Dialog[None], Asking):
     def action_report(self) -> None:
         _report(self, self._machine, self.failure.profile, self.failure)
 
-    def action_fix(self) -> None:
-        if len(self._fixes) > 1:
-            choices = [(_with_changes(fix), fix) for fix in self._fixes]
-            self.choose("Which fix? Enter applies it", choices, self._apply)
-        elif (fix := self._fixes[0]).changes or isinstance(fix, Rebuild):
-            verb = "Build" if isinstance(fix, Rebuild) else "Apply"
-            self.confirm(_with_changes(fix), verb, lambda: self._apply(fix))
-        else:
-            self._apply(fix)
-
-    def _apply(self, fix: Fix) -> None:
-        if isinstance(fix, EditProfile | RollBack):
-            self.work(fix.apply, self._applied, self._complain)
-        elif fix.action == "report":
+    def take_fix(self, fix: Fix) -> None:
+        if fix.action == "report":
             self.action_report()
         else:
-            self.dismiss()
-            self.tell_app(TakeFix(fix))
+            super().take_fix(fix)
 
-    def _applied(self, done: str) -> None:
-        self.tell(f"{done} Press 4 to launch it again.")
-        self.tell_app(StoreChanged())
+    def make_way(self) -> None:
         self.dismiss()
 
     def _complain(self, failure: KilnError) -> None:
         self.tell(f"{failure.finding.message} {failure.finding.fix}", "error")
 
 
-def _with_changes(fix: Fix) -> Content:
-    changes = (literal(f"  {change}") for change in fix.changes)
-    caveat = [literal(f"  {fix.caveat}", MUTED)] if fix.caveat else []
-    return lines([literal(fix.text, "bold"), *changes, *caveat])
-
-
-def _without_keys(finding: Finding) -> Finding:
-    """A tab's keys do not work in a dialog, so here `f` takes each fix that has one."""
-    words = [one.text for one in finding.fix.choices if one is finding.fix or not one.action]
-    return finding.replace(fix=" ".join(words))
+def _with_advice_alone(finding: Finding) -> Finding:
+    """Fixes that were worked out for this very failure take the place of general ones."""
+    return finding.replace(
+        fix=" ".join(one.sentence for one in finding.fix.choices if not one.action)
+    )
 
 
 def explain_a_log(asker: Asking, machine: Machine) -> None:
@@ -162,7 +130,7 @@ def explain_a_log(asker: Asking, machine: Machine) -> None:
 
     def show(path: Path, findings: tuple[Finding, ...]) -> None:
         if findings:
-            title = "What went wrong" if errors_in(findings) else "A warning"
+            title = _TITLE if errors_in(findings) else "A warning"
             asker.open(FailureScreen(Refused.of(findings, path), machine, title))
         else:
             asker.tell(f"No failure is to be seen in {path.name}.")

@@ -13,6 +13,7 @@ from textual.widgets import Static
 from llamakiln.tui.dialogs import Choose, Dialog
 from llamakiln.tui.keys import Key, active_keys, is_ours, key_line
 from llamakiln.tui.text import MUTED, lines, literal
+from llamakiln.tui.widgets.lists import RowList
 
 
 class HelpScreen(Dialog[None]):
@@ -29,18 +30,26 @@ class HelpScreen(Dialog[None]):
             if paragraph.strip()
         ]
         self._keys = active_keys(about)
+        self._row = about.focused.about if isinstance(about.focused, RowList) else None
 
     def body(self) -> ComposeResult:
-        with VerticalScroll(classes="reading"), Container(id="help-columns"):
-            yield Static(lines(self._key_lines()), id="help-keys")
-            yield Static(literal("\n\n".join(self._paragraphs)), id="help-text")
+        with VerticalScroll(classes="reading"):
+            if self._row:
+                yield Static(self._row, classes="paragraph")
+            with Container(id="help-columns"):
+                yield Static(lines(self._key_lines()), id="help-keys")
+                yield Static(literal("\n\n".join(self._paragraphs)), id="help-text")
 
     def _key_lines(self) -> list[Content]:
         here = [key.line for key in self._keys if key.node is not self.app]
         everywhere = [key.line for key in self._keys if key.node is self.app]
         if not everywhere:
             return here
-        moving = [key_line("1 to 5", "Go to a tab"), key_line("tab", "Go to the next pane")]
+        moving = [
+            key_line("1 to 5", "Go to a tab"),
+            key_line("tab", "Go to the next pane"),
+            key_line("j k", "Move down and up, as the arrows do"),
+        ]
         return [*here, Content(), literal("On every tab", MUTED), *moving, *everywhere]
 
 

@@ -1,7 +1,8 @@
 """The keys that work just now, for the key bar, the list of actions, help and the palette.
 
 A binding's tooltip is its name in lists. Its description is the word or two in the key bar, where
-one with `show=False` appears only if it has both and there is room.
+one with `show=False` appears only if it has both and there is room. A letter's description starts
+with the same verb wherever that letter is bound.
 """
 
 from collections.abc import Iterable
@@ -38,7 +39,7 @@ class Key:
 
 
 def spare_key(key: str, action: str, word: str, title: str) -> Binding:
-    """A binding for the key bar's spare room, if it has a word for that."""
+    """A binding for the key bar's spare room."""
     return Binding(key, action, word, show=False, tooltip=title)
 
 

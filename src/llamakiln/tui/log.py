@@ -14,6 +14,7 @@ from textual.strip import Strip
 
 from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import Ask
+from llamakiln.tui.keys import spare_key
 from llamakiln.tui.text import literal
 
 KEPT_LINES = 10_000
@@ -31,8 +32,8 @@ class LogView(ScrollView, can_focus=True):
     COMPONENT_CLASSES = {"log--error", "log--warning", "log--marked", "log--placeholder"}
     BINDINGS = [
         Binding("slash", "search", "Search", tooltip="Search the log"),
-        Binding("n", "next_match(1)", "Go to the next match", show=False),
-        Binding("N", "next_match(-1)", "Go to the previous match", show=False),
+        spare_key("right_square_bracket", "next_match(1)", "Next", "Go to the next match"),
+        spare_key("left_square_bracket", "next_match(-1)", "Previous", "Go to the match before"),
         Binding("end", "follow", "Follow the log", show=False),
     ]
 
@@ -137,12 +138,13 @@ class LogView(ScrollView, can_focus=True):
                 self.focus()
                 self.action_next_match(1)
 
-        hint = "Then n finds the next match, and N the one before."
+        hint = "Then ] goes to the next match, and [ to the one before."
         self.app.push_screen(Ask("Search the log", self._wanted, hint), search)
 
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "next_match" or bool(self._wanted)
+
     def action_next_match(self, step: int) -> None:
-        if not self._wanted:
-            return self.action_search()
         numbered = enumerate(self.lines, self.first_number)
         matches = [number for number, line in numbered if self._wanted in line.lower()][::step]
         if not matches:

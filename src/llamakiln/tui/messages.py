@@ -25,6 +25,7 @@ class SetStatus(Message):
 @dataclass
 class GoTo(Message):
     tab: str
+    then_press: str = ""
 
 
 @dataclass

@@ -11,7 +11,7 @@ from textual.widget import Widget
 
 from llamakiln.findings import Fix
 from llamakiln.machine.model import Machine
-from llamakiln.tui.dialogs import Asking
+from llamakiln.tui.fixing import FIX_KEY, Fixing
 from llamakiln.tui.help import ActionList
 from llamakiln.tui.keys import Key
 
@@ -19,11 +19,12 @@ LOADING = "loading"
 """The `latest` name of the work that reads what a tab shows."""
 
 
-class KilnTab(Vertical, Asking, can_focus=True):
+class KilnTab(Vertical, Fixing, can_focus=True):
     HELP = ""
     FOCUS: ClassVar[str] = ""
     """A selector for the widget that has the focus at first, and again after Escape."""
     BINDINGS = [
+        FIX_KEY,
         Binding("escape", "home_focus", show=False),
         Binding("space", "menu", "Actions", tooltip="List what can be done here"),
     ]
@@ -60,6 +61,13 @@ class KilnTab(Vertical, Asking, can_focus=True):
     def palette_entries(cls) -> Iterable[tuple[str, str]]:
         """Titles and actions for the command palette, beyond the tab's own keys."""
         return ()
+
+    def is_possible(self, action: str) -> bool:
+        """Whether one of the tab's own keys works just now."""
+        return True
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return bool(self.fixes) if action == "fix" else self.is_possible(action)
 
     def allow_focus(self) -> bool:
         # The tab holds the focus only while nothing in it can, so that its keys always work.

@@ -7,7 +7,7 @@ from textual.reactive import reactive
 from textual.style import Style
 from textual.widget import Widget
 
-TABS = ("machine", "build", "builds", "launch", "monitor")
+TABS = ("machine", "compile", "builds", "launch", "monitor")
 
 
 class TabBar(Widget):

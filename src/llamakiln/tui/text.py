@@ -57,18 +57,24 @@ def in_columns(cells: Sequence[str], widths: Sequence[int], room: int) -> Conten
 
 
 def finding_body(finding: Finding) -> Content:
-    """What happened, the evidence, and what to do."""
+    """What happened, and the evidence."""
     where = f"line {finding.line}: " if finding.line and finding.evidence else ""
     parts = (
-        literal(finding.message, "bold" if finding.severity == "error" else ""),
-        literal(where + finding.evidence, MUTED),
-        literal(with_keys(finding.fix, between="\n")),
+        literal(with_tilde(finding.message), "bold" if finding.severity == "error" else ""),
+        literal(with_tilde(where + finding.evidence), MUTED),
     )
     return lines(part for part in parts if part)
 
 
 def finding_text(finding: Finding) -> Content:
-    return marked(finding.severity, finding_body(finding))
+    """With what to do, for a place where `f` cannot take it."""
+    parts = (finding_body(finding), literal(with_keys(finding.fix, between="\n")))
+    return marked(finding.severity, lines(part for part in parts if part))
+
+
+def progress_bar(fraction: float, width: int) -> Content:
+    filled = int(width * min(fraction, 1))
+    return Content.assemble(("━" * filled, "$text-accent"), ("─" * (width - filled), MUTED))
 
 
 def command_text(command: str) -> Content:
@@ -79,7 +85,7 @@ def command_text(command: str) -> Content:
 def with_tilde(value: object) -> str:
     """Paths in the user's home, as they would type them. Not for a text that may be copied."""
     home = re.escape(str(Path.home()).rstrip("/"))
-    return re.sub(rf"(?<![^\s(]){home}(?=/)", "~", str(value)) if home else str(value)
+    return re.sub(rf"(?<![^\s(=';:,]){home}(?=/)", "~", str(value)) if home else str(value)
 
 
 def shortened(text: str, width: int) -> str:

@@ -1,11 +1,12 @@
 """What came of an upgrade, a bisect, a comparison or a tuning, as lines and tables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from llamakiln.experiments.bisect.judging import Bisection
 from llamakiln.experiments.compare import Cell
+from llamakiln.experiments.experiment import Tried
 from llamakiln.experiments.news import ModelSupport, News
 from llamakiln.experiments.results import SMALLEST_DIFFERENCE, Difference, Rate, Summary
 from llamakiln.experiments.tune.procedure import Finalist, Goal, Tuning
@@ -13,6 +14,7 @@ from llamakiln.experiments.upgrade import Upgrade
 from llamakiln.findings import Finding
 from llamakiln.findings.finding import MARKS
 from llamakiln.toolbox.text import counted, duration, listed, size
+from llamakiln.views.monitor import rate
 
 _SHORT = {"generation": "gen", "prompt": "prompt"}
 _GOALS: dict[Goal, str] = {
@@ -52,8 +54,17 @@ def result_columns(results: Sequence[Summary]) -> dict[str, list[str]]:
     }
 
 
+def tried_line(tried: Tried) -> Line:
+    """One launch, as it ends."""
+    reading, result = tried.reading, Summary.of([tried.reading])
+    if not result.passed:
+        return result.mark, f"{tried.title}: {result.verdict_in_words}"
+    speeds = f"{rate(reading.generation_tps)} tok/s, prompt {rate(reading.prompt_tps)}"
+    return result.mark, f"{tried.title}: {speeds}"
+
+
 def _changes_in_words(found: Mapping[Rate, Difference]) -> str:
-    clear = [f"{_SHORT[rate]} {one}" for rate, one in found.items() if one.verdict != "tie"]
+    clear = [f"{_SHORT[which]} {one}" for which, one in found.items() if one.verdict != "tie"]
     if clear or not found:
         return ", ".join(clear)
     if any(one.noise is None for one in found.values()):
@@ -124,8 +135,17 @@ def _facts(cells: Sequence[Cell]) -> dict[str, list[str]]:
 
 def reasons(cells: Sequence[Cell]) -> list[Finding]:
     """Why each cell that did not pass did not."""
-    named = ((f"{cell.profile} on {cell.build}", cell.result) for cell in cells)
-    return [result.reason(title) for title, result in named if not result.passed]
+    return _reasons((f"{cell.profile} on {cell.build}", cell.result) for cell in cells)
+
+
+def _reasons(named: Iterable[tuple[str, Summary]]) -> list[Finding]:
+    """Those that failed alike share a line."""
+    alike: dict[object, list[tuple[str, Summary]]] = {}
+    for title, result in named:
+        if not result.passed:
+            why = result.finding and result.finding.message
+            alike.setdefault((result.is_bad, why), []).append((title, result))
+    return [same[0][1].reason(listed(title for title, _ in same)) for same in alike.values()]
 
 
 def _support_line(support: ModelSupport, label: str) -> tuple[str, str]:
@@ -196,10 +216,8 @@ def _upgrade_table(upgrade: Upgrade) -> Table:
 
 
 def _upgrade_reasons(upgrade: Upgrade) -> list[Finding | tuple[str, str]]:
-    lines: list[Finding | tuple[str, str]] = []
+    lines: list[Line] = [*_reasons((one.profile, one.new) for one in upgrade.results)]
     for one in upgrade.results:
-        if not one.new.passed:
-            lines.append(one.new.reason(f"{one.profile} on {upgrade.new}"))
         if one.new.is_bad and one.old and one.old.is_bad:
             lines.append(("note", f"{one.profile} fails on {upgrade.old} too, so this is not new."))
     if not upgrade.ok and any(one.new.passed and not one.is_slower for one in upgrade.results):
@@ -258,8 +276,8 @@ def _bisect_table(found: Bisection) -> Table:
         "Trials": [step.told for step in steps],
     }
     if found.fault.rate:
-        rate = f"{found.fault.rate}_tps"
-        columns["tok/s"] = [str(getattr(step.result, rate, None) or "") for step in steps]
+        slower = f"{found.fault.rate}_tps"
+        columns["tok/s"] = [str(getattr(step.result, slower, None) or "") for step in steps]
     columns["Build"] = [duration(s.build_seconds or 0) if s.built else "" for s in steps]
     return Table.of(columns | {"Subject": [step.subject for step in steps]})
 
@@ -280,7 +298,7 @@ def tuning_page(tuning: Tuning) -> Page:
         page.append(("note", f"That {how} llama.cpp's own defaults."))
     if "defaults" not in by_name:
         page.append(("note", f"{tuning.profile} as it is has llama.cpp's own defaults."))
-    page += [f.result.reason(f.name) for f in tuning.finalists if not f.result.passed]
+    page += _reasons((one.name, one.result) for one in tuning.finalists)
     page += [("note", f"Dropped {why}") for why in tuning.failed]
     more = "" if tuning.finished else " The time ran out: a larger budget would try more."
     tried = f"Tried {counted(tuning.tried, 'setting')} in {duration(tuning.seconds)}"

@@ -1,6 +1,7 @@
 """Samples and runs in words, the same in the app and on a plain terminal."""
 
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from llamakiln.machine.telemetry import GpuReading
@@ -8,7 +9,7 @@ from llamakiln.machine.xids import describe_xids
 from llamakiln.monitor.sample import GENERATION, PROMPT, Request, Sample, Slot
 from llamakiln.server.endings import describe_ending
 from llamakiln.server.supervisor.records import Run
-from llamakiln.toolbox.text import GIB, duration, size
+from llamakiln.toolbox.text import GIB, MIB, duration, size
 
 if TYPE_CHECKING:
     from llamakiln.server.client import Answer
@@ -34,6 +35,21 @@ def rate(value: float | None) -> str:
     if value is None:
         return UNKNOWN
     return f"{value:.1f}" if 0 < value < 100 else f"{value:,.0f}"
+
+
+def last_request(sample: Sample) -> Request | None:
+    """While the server does nothing, its speed is that of the last request that had one."""
+    timed = (request for request in sample.requests if request.generation_tps)
+    return next(timed, None) if sample.state in ("idle", "sleeping") else None
+
+
+def leading_rates(sample: Sample) -> dict[str, str]:
+    """By series."""
+    if latest := last_request(sample):
+        return {GENERATION: rate(latest.generation_tps), PROMPT: rate(latest.prompt_tps)}
+    if sample.state != "busy":
+        return {GENERATION: "-", PROMPT: "-"}
+    return {GENERATION: rate(sample.generation_tps), PROMPT: rate(sample.prompt_tps)}
 
 
 def expected_rates(sample: Sample) -> dict[str, str]:
@@ -94,6 +110,15 @@ def card_power(card: GpuReading) -> str:
     return f"{number(card.watts)}{limit} W"
 
 
+def traffic(cards: Iterable[GpuReading]) -> str:
+    """Over PCIe, for these cards together. Empty where the driver does not tell."""
+    known = [(one.pcie_in, one.pcie_out or 0) for one in cards if one.pcie_in is not None]
+    if not known:
+        return ""
+    received, sent = (sum(way) / MIB for way in zip(*known, strict=True))
+    return f"{received:,.0f} in, {sent:,.0f} out MiB/s"
+
+
 def request_row(request: Request) -> tuple[str, ...]:
     ended = time.strftime("%H:%M:%S", time.localtime(request.ended)) if request.ended else "earlier"
     return (
@@ -102,7 +127,7 @@ def request_row(request: Request) -> tuple[str, ...]:
         number(request.prompt_tokens),
         number(request.cached_tokens),
         rate(request.prompt_tps),
-        number(request.generated_tokens) + (" cut" if request.complete is False else ""),
+        number(request.generated_tokens) + (" unfinished" if request.complete is False else ""),
         rate(request.generation_tps),
         "" if request.draft_acceptance is None else percent(request.draft_acceptance),
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from llamakiln.builder import history
 from llamakiln.builder.choices import Choices
-from llamakiln.builder.git import Repository
+from llamakiln.builder.git import UNSHALLOW, Repository
 from llamakiln.builder.source import open_repository, source_from
 from llamakiln.experiments.experiment import Experiment
 from llamakiln.experiments.subjects import at_commit, choices_like, stored_build
@@ -72,7 +72,7 @@ def find_ends(good: str, bad: str, named: Source | None, cancel: threading.Event
         raise BadInput("range-invalid", message, "Swap them: the good one is the older.")
     if fork is None:
         message = f"{good} and {bad} share no history in {repository.label}."
-        raise BadInput("range-invalid", message, "In a shallow clone, run: git fetch --unshallow")
+        raise BadInput("range-invalid", message, UNSHALLOW)
     return Ends(source, repository, older, newer, None if fork == older else fork)
 
 

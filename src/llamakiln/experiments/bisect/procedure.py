@@ -10,7 +10,7 @@ from llamakiln.experiments import records
 from llamakiln.experiments.bisect.commits import CommitBuilds, Ends, find_ends, named_build
 from llamakiln.experiments.bisect.judging import Bisection, BisectOrders, Judge, Step
 from llamakiln.experiments.bisect.search import Range
-from llamakiln.experiments.experiment import Experiment, Status, Watcher, open_experiment
+from llamakiln.experiments.experiment import Commits, Experiment, Status, Watcher, open_experiment
 from llamakiln.experiments.news import newest_ref
 from llamakiln.experiments.results import Summary
 from llamakiln.experiments.subjects import backends, builds_behind, choices_like, triable
@@ -72,6 +72,7 @@ class _Hunt:
         running, judge, ends = self.running, self.judge, self.ends
         builds = self.range.builds_left({ends.bad: "bad"}) + 2
         running.expect(builds=builds, trials=3 * builds)
+        self._show_commits()
         judge.confirm_ends()
         running.say("ok", f"{self._label(ends.good)} is good.")
         running.say("error", f"{self._label(ends.bad)} is bad: it {judge.fault.told}.")
@@ -91,10 +92,16 @@ class _Hunt:
         verdicts = self.judge.verdicts
         builds = max(self.range.builds_left(verdicts), 1)
         self.running.expect(builds=builds, trials=builds * self.judge.tries)
+        self._show_commits(commit)
         verdict, step = self.judge.judge(commit), self._record(commit)
+        self._show_commits()
         self.running.say(_MARKS[verdict], f"{step.label}: {verdict} ({step.told})  {step.subject}")
         self.commit_builds.keep_only([self.ends.good, *self.range.last_good(verdicts)])
         return verdict
+
+    def _show_commits(self, trying: str | None = None) -> None:
+        ends = self._label(self.ends.good), self._label(self.ends.bad)
+        self.running.tell(Commits(*ends, self.range.states(self.judge.verdicts, trying)))
 
     def _overturned(self) -> str | None:
         """A commit cleared early on may have been lucky. The answer must not rest on one."""

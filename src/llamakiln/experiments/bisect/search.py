@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from llamakiln.builder.history import Commit
+from llamakiln.experiments.experiment import CommitState
 
 Verdict = Literal["good", "bad", "skip"]
 Verdicts = Mapping[str, Verdict]
@@ -40,6 +41,22 @@ class Range:
     def suspects(self, verdicts: Verdicts) -> list[Commit]:
         """Those that can still be the first bad commit. The last of them is known to be bad."""
         return self._members(self._suspects(verdicts))
+
+    def states(self, verdicts: Verdicts, trying: str | None) -> tuple[CommitState, ...]:
+        """Of every commit. One that is no suspect is good, unless it comes after a bad one."""
+        suspects = self.suspects(verdicts)
+        unsettled, earliest_bad = {one.hash for one in suspects}, self._place[suspects[-1].hash]
+
+        def state(commit: str) -> CommitState:
+            if commit == trying:
+                return "trying"
+            if commit in verdicts:
+                return verdicts[commit]
+            if commit in unsettled:
+                return "suspect"
+            return "bad" if self._history[commit] >> earliest_bad & 1 else "good"
+
+        return tuple(state(commit.hash) for commit in self.commits)
 
     def _suspects(self, verdicts: Verdicts) -> int:
         bad = (one for one, verdict in verdicts.items() if verdict == "bad" and one in self._place)

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from llamakiln.server.supervisor.activity import ActivityLog
 from llamakiln.server.supervisor.identity import RUN_VARIABLE, ProcessId, kill_all, processes_of_run
 from llamakiln.server.supervisor.logs import POLL_LINE, Lines, LogReader, RotatingLog
 from llamakiln.server.supervisor.members import Members
@@ -26,6 +27,7 @@ class Child:
         self.run, self._log = run, log
         self._lines, self._reader = Lines(), LogReader()
         self._timekeeper = Timekeeper(orders.timings) if orders.timings else None
+        self._activity = ActivityLog(orders.folder)
         self._switch = subprocess.Popen(
             _DEAD_MANS_SWITCH,
             stdin=subprocess.PIPE,
@@ -45,6 +47,7 @@ class Child:
             )
         except (OSError, ValueError):
             self._switch.communicate()
+            self._activity.close()
             raise
         assert self._server.stdout
         self._output = [self._server.stdout.fileno()]
@@ -71,6 +74,8 @@ class Child:
 
     def _count(self, line: str) -> None:
         event, run = self._reader.event(line), self.run
+        if event:
+            self._activity.hear(event)
         if event and self._timekeeper:
             self._timekeeper.hear(event)
         # The time for one token alone is zero or noise, and would distort the run's rate.
@@ -114,6 +119,7 @@ class Child:
             self._log.write(b"\n")
         assert self._server.stdout
         self._server.stdout.close()
+        self._activity.close()
 
 
 def _peak_resident_bytes(pid: int) -> int:

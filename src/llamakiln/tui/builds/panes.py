@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import Container, VerticalScroll
+from textual.containers import Container, Vertical, VerticalScroll
 from textual.content import Content
 from textual.widgets import DataTable, Static
 
+from llamakiln.experiments.speeds import MeasuredSpeed
+from llamakiln.findings import Fix
 from llamakiln.findings.finding import MARKS
 from llamakiln.machine.model import Machine
 from llamakiln.store.inspection import Inspection
@@ -16,16 +18,22 @@ from llamakiln.store.results import Step
 from llamakiln.store.verdicts import GpuVerdict, judge_build
 from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import Dialog
+from llamakiln.tui.fixing import FIX_KEY, Fixing
 from llamakiln.tui.log import LogView
-from llamakiln.tui.text import MUTED, cell, lines, literal, with_tilde
+from llamakiln.tui.text import MUTED, cell, literal, with_tilde
+from llamakiln.tui.widgets.columns import Columns
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.verify.verification import CHECKS
 from llamakiln.views.builds import BuildRow, all_facts
+from llamakiln.views.monitor import rate
 
-_HEADERS = ("  Build", "Here", "Source", "Code", "Size", "Made")
+_HEADERS = ("  Build", "On this machine", "Source", "Code", "Size", "Made")
 _SHRINKABLE = {0: 18, 1: 18, 2: 9, 3: 8}
 """The least that each of these columns is cut to, before the last column is given up."""
 _FRAME = 3
+_SPEED_HEADERS = ("Profile", "  Build", "Generation", "", "Prompt", "From")
+_SPEED_BAR = 12
+_NOT_VERIFIED = "Not verified on this machine. Press v."
 
 _TITLE_WIDTH = max(len(title) for *_, title in CHECKS) + 2
 
@@ -47,9 +55,7 @@ class BuildTable(DataTable[Text]):
             n for n, one in enumerate(entries) if (one.name == wanted if wanted else one.current)
         ]
         self.entries = entries
-        self.styles.height = (
-            len(entries) + _FRAME
-        )  # "auto" is nil until the rows have been measured
+        self.styles.height = len(entries) + _FRAME  # "auto" is nil until they are measured
         self._draw(rows[0] if rows else self.cursor_row)
 
     def on_resize(self) -> None:
@@ -94,17 +100,52 @@ def _widths(rows: Sequence[Sequence[Text]], room: int) -> list[int]:
 
 class Details(VerticalScroll):
     def compose(self) -> ComposeResult:
+        self._evidence, self._facts = FindingsView(id="evidence"), Static(id="facts")
+        self._speeds = Columns(
+            _SPEED_HEADERS,
+            id="speeds",
+            least_needed=("", "From"),
+            elastic=_SPEED_HEADERS[:2],
+            narrowest=12,
+        )
+        self._speeds.border_title, self._facts.border_title = "Measured speeds, tok/s", "Recipe"
         with Container():
-            yield FindingsView(id="evidence")
-            yield Static(id="facts")
+            yield Vertical(self._evidence.add_class("pane"), self._speeds.add_class("pane"))
+            yield self._facts.add_class("pane")
 
-    def show(self, entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) -> None:
+    def show(
+        self,
+        entry: BuildRow,
+        machine: Machine,
+        so_far: Sequence[Step] | None,
+        speeds: Sequence[MeasuredSpeed],
+    ) -> None:
         """`so_far` holds the checks made, while this build is being verified."""
-        self.border_title = literal(entry.name + (" (current)" if entry.current else ""))
+        self._evidence.border_title = literal(entry.name + (" (current)" if entry.current else ""))
+        self._evidence.show(_evidence(entry, machine, so_far))
+        none = "None yet. Each request that it serves counts, and C compares it with another."
+        self._speeds.show(_speed_rows(entry.name, speeds), none)
         facts = all_facts(entry.build) if entry.build else {}
         rows = ((Text(name, "dim"), with_tilde(value)) for name, value in facts.items())
-        self.query_one("#facts", Static).update(wrapping_table((), rows))
-        self.query_one(FindingsView).show(_evidence(entry, machine, so_far))
+        self._facts.update(wrapping_table((), rows))
+
+
+def _speed_rows(build: str, speeds: Sequence[MeasuredSpeed]) -> list[tuple[str, ...]]:
+    """Each profile that has run on the build, beside what it did on others."""
+    own = {one.profile for one in speeds if one.build == build}
+    shown = [one for one in speeds if one.profile in own]
+    fastest = max((one.generation_tps for one in shown), default=1)
+    return [
+        (
+            one.profile,
+            f"{'▸' if one.build == build else ' '} {one.build}",
+            rate(one.generation_tps).rjust(len("Generation")),
+            "▆" * max(round(_SPEED_BAR * one.generation_tps / fastest), 1),
+            rate(one.prompt_tps).rjust(len("Prompt")),
+            one.basis,
+        )
+        for one in shown
+    ]
 
 
 def wrapping_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
@@ -119,10 +160,10 @@ def wrapping_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]])
 
 
 def gpu_entry(card: GpuVerdict) -> Entry:
-    said = [literal(f"{card.label}: {card.headline}")]
-    if card.verdict != "native":
-        said += [literal(card.reason, MUTED), literal(card.fix)]
-    return card.mark, lines(line for line in said if line)
+    headline = f"{card.label}: {card.headline}"
+    if finding := card.finding:
+        return finding.replace(message=headline, fix=Fix.by("build", card.fix))
+    return card.mark, headline
 
 
 def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) -> Iterator[Entry]:
@@ -132,7 +173,7 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
     if so_far is not None:
         yield from _checks(so_far)
         for _, _, title in CHECKS[len(so_far) :][:1]:
-            yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x cancels)", "bold")
+            yield "note", literal(f"{title:{_TITLE_WIDTH}}trying… (x stops it)", "bold")
         return
     here = next((result for result in entry.results if result.key == machine.identity), None)
     others = entry.results
@@ -146,7 +187,8 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
     if here and here.steps:
         yield from _checks(here.steps)
     elif not machine.from_file:
-        yield "note", "Not verified on this machine. Press v."
+        is_tested = bool(here and here.status == "tested")
+        yield "note", "Press v to verify it step by step." if is_tested else _NOT_VERIFIED
     yield from ((result.mark, result.summary) for result in others)
 
 
@@ -159,8 +201,9 @@ def _checks(steps: Sequence[Step]) -> Iterator[Entry]:
             return
 
 
-class InspectionScreen(Dialog[None]):
+class InspectionScreen(Dialog[None], Fixing):
     DEFAULT_CLASSES = "wide"
+    BINDINGS = [FIX_KEY]
 
     def __init__(self, inspection: Inspection) -> None:
         super().__init__("Will it run?")
@@ -174,6 +217,12 @@ class InspectionScreen(Dialog[None]):
                 yield Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph")
             cards = map(gpu_entry, found.gpus)
             yield FindingsView([*cards, *found.findings])
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "fix" or bool(self.fixes)
+
+    def make_way(self) -> None:
+        self.dismiss()
 
 
 class LogScreen(Dialog[None]):

@@ -1,7 +1,7 @@
 """The store's builds, the evidence on the one under the cursor, and all that can be done to it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ from textual.binding import Binding
 from llamakiln.builder.progress import Event
 from llamakiln.builder.runtimes import supply_runtime
 from llamakiln.diagnose.reader import excerpt
+from llamakiln.experiments.speeds import MeasuredSpeed, measured_speeds
 from llamakiln.experiments.upgrade import fork_to_upgrade
 from llamakiln.findings import BadInput, Finding, Fix, KilnError
 from llamakiln.housekeeping import removing
@@ -51,7 +52,7 @@ from llamakiln.views.builds import BuildRow, differences, now_current, overview
 T = TypeVar("T")
 
 _FIRST_STEPS = (
-    ("2", "Build one"),
+    ("2", "Compile one"),
     ("a", "Adopt a llama-server that you have"),
     ("i", "Import one from another machine"),
 )
@@ -66,34 +67,35 @@ _MARKS: list[tuple[str, Marked]] = [
 
 class BuildsTab(KilnTab):
     HELP = (
-        "● marks the current build, which profiles use unless they name another. Here says how a "
-        "build stands with this machine; only real answers make it tested."
+        "● marks the current build, which profiles use unless they name another. Only real answers "
+        "make a build tested on this machine. Its speeds come from your own runs and comparisons."
     )
     FOCUS = "BuildTable"
     BINDINGS = [
-        Binding("x", "cancel", "Cancel", tooltip="Cancel the work under way"),
+        Binding("x", "cancel", "Stop", tooltip="Stop the work under way"),
         Binding("u", "use", "Use", tooltip="Make this build the current one"),
         Binding("v", "verify", "Verify", tooltip="Verify it, up to real requests"),
         Binding("U", "upgrade", "Upgrade", tooltip="Upgrade, if your profiles pass on it"),
-        Binding("a", "adopt", "Adopt", tooltip="Adopt an existing llama-server"),
-        spare_key("b", "rollback", "Roll back", "Roll back to the build used before"),
-        spare_key("w", "inspect", "Will it run?", "Inspect its CUDA code: will it run?"),
-        spare_key("W", "inspect_path", "", "Inspect any binary, folder or wheel"),
-        spare_key("slash", "find", "Find", "Find a build by name"),
-        spare_key("r", "rebuild", "Rebuild", "Rebuild its recipe at another ref"),
-        spare_key("d", "differences", "Diff", "Show how it differs from another"),
-        spare_key("l", "log", "Log", "Read its log"),
-        spare_key("B", "bisect", "Bisect", "Bisect, to find the first bad commit"),
+        Binding("a", "adopt", "Add your own", tooltip="Adopt an existing llama-server"),
+        spare_key("R", "rollback", "Roll back", "Roll back to the build used before"),
+        spare_key("b", "rebuild", "Build again", "Build its recipe again, at another ref"),
         spare_key("C", "compare", "Compare", "Compare builds on your profiles"),
-        spare_key("R", "results", "", "Show past upgrades, bisects and comparisons"),
-        spare_key("i", "import", "Import", "Import an exported build"),
-        spare_key("f", "fetch_runtime", "", "Fetch the CUDA runtime that it lacks"),
-        spare_key("e", "export", "Export", "Export it to an archive"),
-        spare_key("m", "mark", "", "Mark it planned or excluded for a machine"),
+        spare_key("B", "bisect", "Bisect", "Bisect, to find the first bad commit"),
+        spare_key("I", "inspect", "Inspect", "Inspect its CUDA code: will it run?"),
+        spare_key("slash", "find", "Search", "Find a build by name"),
+        spare_key("d", "differences", "Diff", "Show how it differs from another"),
+        spare_key("o", "log", "Open log", "Read its log"),
+        spare_key("h", "results", "History", "Show past upgrades, bisects and comparisons"),
         spare_key("delete", "remove", "Remove", "Remove it"),
-        spare_key("p", "prune", "Prune", "Prune the builds that nothing uses"),
+        spare_key("P", "prune", "Prune", "Prune the builds that nothing uses"),
+        spare_key("i", "import", "Import", "Import an exported build"),
+        spare_key("E", "export", "Export", "Export it to an archive"),
+        spare_key("W", "inspect_path", "Will it run?", "Inspect any binary, folder or wheel"),
+        spare_key("g", "fetch_runtime", "Get runtime", "Fetch the CUDA runtime that it lacks"),
+        spare_key("M", "mark", "Mark", "Mark it planned or excluded for a machine"),
     ]
 
+    _speeds: Sequence[MeasuredSpeed] = ()
     _job: Job | None = None
     _wanted: str | None = None
     """Where the cursor goes once the list has been read."""
@@ -103,7 +105,7 @@ class BuildsTab(KilnTab):
     """The build that is being verified, and its checks so far."""
 
     def compose(self) -> ComposeResult:
-        self.table, self._details = BuildTable(), Details(classes="pane")
+        self.table, self._details = BuildTable(), Details()
         yield self.table
         yield self._details
         yield EmptyState("No builds yet.", _FIRST_STEPS)
@@ -145,11 +147,18 @@ class BuildsTab(KilnTab):
         if flipped and self.display:
             self.screen.set_focus(self.table if entries else self)
         self._describe()
+        stored = [entry.build for entry in entries if entry.build]
+        self.work(partial(measured_speeds, stored), self._show_speeds, latest="speeds")
+
+    def _show_speeds(self, speeds: Sequence[MeasuredSpeed]) -> None:
+        self._speeds = speeds
+        self._describe()
 
     def _describe(self) -> None:
         if entry := self.table.chosen:
             name, steps = self._verifying or (None, None)
-            self._details.show(entry, self.machine, steps if name == entry.name else None)
+            so_far = steps if name == entry.name else None
+            self._details.show(entry, self.machine, so_far, self._speeds)
         self.refresh_bindings()
 
     def on_data_table_row_highlighted(self) -> None:
@@ -158,7 +167,7 @@ class BuildsTab(KilnTab):
     def on_data_table_row_selected(self) -> None:
         self.action_menu()
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+    def is_possible(self, action: str) -> bool:
         if action == "cancel":
             return self._job is not None
         if action in _LONG and self._job is not None:
@@ -216,7 +225,9 @@ class BuildsTab(KilnTab):
         if self._job:
             self._job.cancel.set()
 
-    def _make_current(self, name: str | None) -> None:
+    def _make_current(self, name: str | None, question: str = "") -> None:
+        """With no `question`, it asks only if something speaks against that build."""
+
         def done(made: tuple[Build, list[Finding]]) -> None:
             build, findings = made
             self.changed(now_current(build), build.name)
@@ -226,8 +237,9 @@ class BuildsTab(KilnTab):
             self.work(lambda: make_current(name), done)
 
         def ask(objections: list[Finding]) -> None:
-            said = [*(one.message for one in objections), "Make it current all the same?"]
-            if objections:
+            said = [one.message for one in objections]
+            said.append(question or "Make it current all the same?")
+            if objections or question:
                 self.confirm("\n\n".join(said), "Use it", go_ahead)
             else:
                 go_ahead()
@@ -239,11 +251,15 @@ class BuildsTab(KilnTab):
             self._make_current(self.build.name)
 
     def action_rollback(self) -> None:
-        self._make_current(None)
+        def ask(names: tuple[str | None, str | None]) -> None:
+            current, previous = names
+            self._make_current(None, f"Roll back from {current} to {previous}?" if previous else "")
+
+        self.work(lambda: (builds.current_name(), builds.previous_name()), ask)
 
     def action_verify(self) -> None:
         if self.machine.from_file:
-            self.tell("A machine file cannot verify. Export the build with e.", "warning")
+            self.tell("A machine file cannot verify. Export the build with E.", "warning")
         elif build := self.build:
             self.work(lambda: list_profiles()[0], partial(self._choose_model, build))
 
@@ -294,7 +310,7 @@ class BuildsTab(KilnTab):
             if isinstance(outcome, KilnError):
                 self.report(outcome)
             else:
-                self.app.push_screen(InspectionScreen(outcome))
+                self.open(InspectionScreen(outcome))
 
         self.tell_app(SetStatus("inspect", "Inspecting…"))
         self.work(job, ended, ended, latest="inspect")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, VerticalScroll
@@ -38,7 +39,20 @@ _GOALS: dict[str, Goal] = {
 }
 _TAILORED = "Compile only those that this profile can reach"
 _LOSSY = "Try quantised caches, which cost some quality"
-
+_ABOUT = {
+    "Ref": "The tag, branch or commit to go to. stable or nightly is followed from then on.",
+    "Source": "A git URL or a checkout, if it is not where the build came from.",
+    "Model": "A GGUF file that the current build cannot load, to find a tag that knows it.",
+    "Try on": "The new build must load and answer with each of these, and be no slower.",
+    "Good": "The older end, which works.",
+    "Bad": "The newer end, which shows the fault.",
+    "Kernels": "Each commit then compiles in much less time.",
+    "Time": "How long to go on trying settings, as in 10m or 1h.",
+    "Test with": "A file that holds a prompt, or a chat request as JSON. Give one if the fault or "
+    "the speed that you care about shows only with your own.",
+    "Check with": "A shell command that is run against each server, whose address is in "
+    "$LLAMAKILN_URL. Exit status 0 means good.",
+}
 
 Fields = dict[str, Line | Picks]
 
@@ -47,9 +61,9 @@ class TrialFields:
     """The user's own request, and their own judge."""
 
     def __init__(self) -> None:
-        self._request = Line(usual="ours; or a file with a prompt or chat JSON", path=True)
-        self._judge = Line(usual="none; or a command, told LLAMAKILN_URL")
-        self.fields: Fields = {"Request": self._request, "Judge": self._judge}
+        self._request = Line(usual="llamakiln's own prompts; or a file with yours", path=True)
+        self._judge = Line(usual="llamakiln's own checks; or a command of yours too")
+        self.fields: Fields = {"Test with": self._request, "Check with": self._judge}
 
     def plan(self) -> TrialPlan:
         return plan_from(self._request.typed, self._judge.typed)
@@ -71,9 +85,14 @@ class Form(Dialog[T], Generic[T]):
         with VerticalScroll(classes="fields", can_focus=False):
             for label, field in self._fields.items():
                 yield Horizontal(Label(label), field, classes="field")
+        yield Static(id="about")
         yield Static(id="complaint")
         with Horizontal(classes="buttons"):
             yield Button(f"Enter  {self._verb}", compact=True)
+
+    def on_descendant_focus(self, focused: events.DescendantFocus) -> None:
+        labels = (label for label, field in self._fields.items() if field is focused.widget)
+        self.query_one("#about", Static).update(literal(_ABOUT.get(next(labels, ""), "")))
 
     def _submit(self) -> None:
         with failures_to(self.complain):

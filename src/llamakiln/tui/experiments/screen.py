@@ -1,34 +1,45 @@
 """An experiment's progress, and then its outcome. It goes on while its screen is closed."""
 
 import itertools
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
-from rich.cells import cell_len, set_cell_size
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import ScrollableContainer
+from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widget import Widget
 from textual.widgets import Static
 
-from llamakiln.experiments.experiment import ExperimentEvent, Said, Status, Watcher
+from llamakiln.builder.progress import Output
+from llamakiln.experiments.experiment import Commits, ExperimentEvent, Said, Status, Tried, Watcher
+from llamakiln.experiments.records import Kind
 from llamakiln.experiments.results import Summary
-from llamakiln.findings import Cancelled, Finding, KilnError, Refused
-from llamakiln.findings.finding import MARKS
+from llamakiln.findings import Cancelled, Finding, Fix, KilnError, Refused
 from llamakiln.tui.background import Job
 from llamakiln.tui.dialogs import Confirm, Dialog
+from llamakiln.tui.experiments.progress import Headway
+from llamakiln.tui.fixes import PLACES, keys_for
+from llamakiln.tui.fixing import FIX_KEY, Fixing
+from llamakiln.tui.log import LogView
 from llamakiln.tui.messages import SetStatus
 from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.text import MUTED, STYLES, lines, literal
+from llamakiln.tui.text import literal
+from llamakiln.tui.widgets.columns import Columns
 from llamakiln.tui.widgets.findings import FindingsView
-from llamakiln.views.experiments import Line, Page, Table
+from llamakiln.views.experiments import Line, Page, Table, tried_line
 
 T = TypeVar("T")
 
-_BAR = 24
+_KEPT_LINES = 2_000
+_ELASTIC = ("Build", "Profile", "Settings", "Source", "Patches", "Trials")
+_LEAST_NEEDED = ("Date", "Driver", "Source", "Peak GPU", "Peak RAM", "Toolkit", "Patches")
+_NARROWEST = 10
 
 
 @dataclass(frozen=True)
@@ -50,27 +61,35 @@ class Shown:
 @dataclass(eq=False)
 class Run:
     title: str
+    kind: Kind
     status: Status = field(default_factory=lambda: Status("Starting"))
+    commits: Commits | None = None
     said: list[Line] = field(default_factory=list)
+    log: deque[str] = field(default_factory=partial(deque, maxlen=_KEPT_LINES))
     job: Job | None = None
     """None once it has ended."""
     shown: Shown | None = None
     seen: bool = False
     """Whether its end has been on the screen."""
-    redraw: Callable[[], object] | None = None
-    """Set while its screen is open."""
+    screen: "RunScreen | None" = None
+    """Set while it is open."""
 
-    def hear(self, event: ExperimentEvent) -> bool:
-        """Whether there is anything new to show."""
-        if isinstance(event, Status):
-            self.status = event
-        elif isinstance(event, Said):
-            self.said.append((event.mark, event.text))
-        elif isinstance(event, Finding):
-            self.said.append(event)
-        else:
-            return False
-        return True
+    def hear(self, event: ExperimentEvent) -> None:
+        match event:
+            case Status():
+                self.status = event
+            case Commits():
+                self.commits = event
+            case Said(mark, text):
+                self.said.append((mark, text))
+            case Tried():
+                self.said.append(tried_line(event))
+            case Finding():
+                self.said.append(event)
+            case Output(lines):
+                self.log.extend(lines)
+                if self.screen:
+                    self.screen.log_view.feed(lines)
 
 
 def first_failure(results: Iterable[Summary | None]) -> KilnError | None:
@@ -93,10 +112,10 @@ def pending(tab: KilnTab) -> Run | None:
 
 
 def begin(
-    tab: KilnTab, title: str, keys: str, work: Callable[[Watcher], T], show: Callable[[T], Shown]
+    tab: KilnTab, kind: Kind, work: Callable[[Watcher], T], show: Callable[[T], Shown]
 ) -> Run:
-    """`keys` are what brings its screen back."""
-    run = Run(title)
+    title, keys = kind.title(), keys_for(PLACES[kind])
+    run = Run(title, kind)
     tab.screen.query(_Holder).remove()
     tab.screen.mount(_Holder(run))
 
@@ -105,17 +124,18 @@ def begin(
             tab.tell_app(
                 SetStatus("experiment", " · ".join(filter(None, (title, run.status.left))))
             )
-        if run.redraw:
-            run.redraw()
+        if run.screen:
+            run.screen.redraw()
 
     def hear(event: ExperimentEvent) -> None:
-        if run.hear(event):
+        run.hear(event)
+        if not isinstance(event, Output):
             tab.call_later(update)
 
     def ended(shown: Shown) -> None:
         run.job, run.shown = None, shown
-        tab.tell_app(SetStatus("experiment", "" if run.redraw else f"{title} has ended: {keys}"))
-        if not run.redraw:
+        tab.tell_app(SetStatus("experiment", "" if run.screen else f"{title} has ended: {keys}"))
+        if not run.screen:
             tab.tell(f"{title} has ended. Press {keys} to see it.")
         update()
         if tab.display:
@@ -123,7 +143,7 @@ def begin(
 
     def failed(failure: KilnError) -> None:
         if isinstance(failure, Cancelled):
-            ended(Shown([("note", f"Cancelled. To go on from here, press {keys}.")]))
+            ended(Shown([("note", f"Stopped. To go on from here, press {keys}.")]))
         else:
             ended(Shown(list(failure.findings), failure=failure))
 
@@ -135,20 +155,21 @@ def begin(
     return run
 
 
-class RunScreen(Dialog[None]):
+class RunScreen(Dialog[None], Fixing):
     HELP = """
-        Escape hides this screen, and the work goes on. Cancelling brings back any server that was
-        stopped, and what has been measured is kept for when you start it again.
+        Escape hides this screen, and the work goes on. Stopping it brings back any server that
+        was stopped, and what has been measured is kept for when you start it again.
 
         A rate is the mean of separate launches, ± their standard deviation. A difference that
-        this spread could explain is a tie. The arrow keys scroll a wide table.
+        this spread could explain is a tie. A narrow window leaves out some columns, which c copies.
         """
     DEFAULT_CLASSES = "large"
     AUTO_FOCUS = "#story"
     BINDINGS = [
         Binding("enter", "take_next_step", "Go ahead", tooltip="Take the step that is offered"),
-        Binding("x", "cancel", "Cancel", tooltip="Cancel it"),
-        Binding("l", "failure", "Log", tooltip="Read the log of what failed"),
+        FIX_KEY,
+        Binding("x", "cancel", "Stop", tooltip="Stop it"),
+        Binding("o", "failure", "Open log", tooltip="Read the log of what failed"),
         Binding("c", "copy", "Copy", tooltip="Copy the outcome as text"),
         Binding("escape", "hide", "Hide", tooltip="Hide it, and let it go on"),
         Binding("escape", "close", "Close"),
@@ -157,46 +178,77 @@ class RunScreen(Dialog[None]):
     def __init__(self, tab: KilnTab, run: Run) -> None:
         super().__init__(run.title)
         self._tab, self._run = tab, run
+        self._headway, self._said, self._next = Headway(), FindingsView(), Static(id="next-step")
+        self._story = VerticalScroll(self._said, id="story")
+        self.log_view = LogView("Nothing has been logged yet.").add_class("pane")
 
     def body(self) -> ComposeResult:
-        self._said, self._status = FindingsView(), Static(id="status")
-        self._story = ScrollableContainer(self._said, id="story")
-        yield self._story
-        yield self._status
+        self.log_view.border_title = "Log"
+        yield from (self._headway, self._story, self.log_view, self._next)
 
     def on_mount(self) -> None:
-        self._run.redraw = self._redraw
-        self._redraw()
+        self.log_view.feed(self._run.log.copy())
+        self._run.screen = self
+        self.redraw()
 
     def on_unmount(self) -> None:
-        if self._run.redraw == self._redraw:
-            self._run.redraw = None
+        if self._run.screen is self:
+            self._run.screen = None
 
-    def _redraw(self) -> None:
+    def redraw(self) -> None:
         run = self._run
         if run.shown is None:
             following = self._story.scroll_y >= self._story.max_scroll_y
-            self._said.show(run.said)
-            self._status.update(_progress(run.status, bool(run.job and run.job.cancel.is_set())))
+            self._said.show(self._with_retries(run.said))
+            is_stopping = bool(run.job and run.job.cancel.is_set())
+            stopping = Status("Stopping, and putting everything back…")
+            self._headway.show(stopping if is_stopping else run.status, run.commits)
             if following:
                 self._story.scroll_end(animate=False)
         elif not run.seen:
             run.seen = True
             self._tab.tell_app(SetStatus("experiment"))
-            self._story.mount(*_widgets(run.shown.page), before=0)
-            self._said.show(_worth_keeping(run))
-            self._story.scroll_home(animate=False)
-            next_step = run.shown.next_step
-            self._status.display = next_step is not None
-            self._status.update(
-                Content.assemble(("Enter  ", "bold"), next_step.label) if next_step else ""
-            )
-            self.refresh_bindings()
+            self._show_outcome(run.shown)
+
+    def _show_outcome(self, shown: Shown) -> None:
+        run = self._run
+        self.add_class("-ended").set_class(bool(run.log), "-logged")
+        self._headway.show(None, run.commits if run.kind == "bisect" else None)
+        self._story.mount(*self._widgets(shown.page), before=0)
+        self._said.show(self._with_retries(_worth_keeping(run, shown.page)))
+        self._story.scroll_home(animate=False)
+        if shown.next_step:
+            key = ("Enter  ", "bold $text-accent")
+            self._next.update(Content.assemble(key, literal(shown.next_step.label)))
+            self._next.display = True
+        self.call_after_refresh(self.refresh_bindings)
+
+    def _widgets(self, page: Page) -> Iterator[Widget]:
+        for _, group in itertools.groupby(page, key=lambda part: isinstance(part, Table)):
+            parts = list(group)
+            yield from (_fitting(one) for one in parts if isinstance(one, Table))
+            if said := [one for one in parts if not isinstance(one, Table)]:
+                yield FindingsView(self._with_retries(said))
+
+    def _with_retries(self, said: Iterable[Line]) -> list[Line]:
+        """To try again with another answer is to start it again, which asks each question."""
+
+        def again(fix: Fix) -> Fix:
+            fix = fix.replace(otherwise=fix.otherwise and again(fix.otherwise))
+            return fix.replace(action=self._run.kind, details=()) if fix.action == "retry" else fix
+
+        return [
+            one.replace(fix=again(one.fix)) if isinstance(one, Finding) else one for one in said
+        ]
+
+    def make_way(self) -> None:
+        self.dismiss()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         run = self._run
         return {
             "take_next_step": bool(run.shown and run.shown.next_step),
+            "fix": bool(self.fixes),
             "cancel": run.job is not None,
             "hide": run.job is not None,
             "failure": bool(run.shown and run.shown.failure and run.shown.failure.log),
@@ -210,10 +262,10 @@ class RunScreen(Dialog[None]):
         def cancel(agreed: bool | None) -> None:
             if agreed and self._run.job:
                 self._run.job.cancel.set()
-                self._redraw()
+                self.redraw()
 
-        question = "Cancel it? Finished trials are kept for next time; a build under way is lost."
-        self.app.push_screen(Confirm(question, "Cancel it"), cancel)
+        question = "Stop it? Finished trials are kept for next time; a build under way is lost."
+        self.app.push_screen(Confirm(question, "Stop it"), cancel)
 
     def action_take_next_step(self) -> None:
         if self._run.shown and (next_step := self._run.shown.next_step):
@@ -229,45 +281,22 @@ class RunScreen(Dialog[None]):
             self.copy("\n".join(map(_as_text, self._run.shown.page)))
 
 
-def _worth_keeping(run: Run) -> list[Finding]:
-    """Under the outcome: what became of the user's servers, and any warnings."""
+def _worth_keeping(run: Run, page: Page) -> list[Finding]:
+    """Under the outcome: what became of the user's servers, and warnings that it does not have."""
     findings = {one.message: one for one in run.said if isinstance(one, Finding)}.values()
-    return [one for one in findings if one.severity != "note" or one.cause == "server-restored"]
+    new = (one for one in findings if not any(one.message in _as_text(part) for part in page))
+    return [one for one in new if one.severity != "note" or one.cause == "server-restored"]
 
 
-def _progress(status: Status, cancelling: bool) -> Content:
-    if cancelling:
-        return literal("Cancelling, and putting everything back…", "bold")
-    doing = Content.assemble(literal(status.doing, "bold"), "  ", literal(status.detail, MUTED))
-    if status.fraction is None:
-        return lines([doing, literal(status.left or "Time left is not known yet.", MUTED)])
-    done = round(status.fraction * _BAR)
-    bar = Content.assemble(("━" * done, "$accent"), ("─" * (_BAR - done), MUTED))
-    return lines([doing, bar + f"  {status.fraction:.0%}  {status.left}"])
-
-
-def _widgets(page: Page) -> Iterator[Widget]:
-    for _, group in itertools.groupby(page, key=lambda part: isinstance(part, Table)):
-        parts = list(group)
-        yield from (
-            Static(_aligned(one), classes="table") for one in parts if isinstance(one, Table)
-        )
-        if said := [one for one in parts if not isinstance(one, Table)]:
-            yield FindingsView(said)
-
-
-def _aligned(table: Table) -> Content:
-    widths = [max(map(cell_len, cells)) for cells in zip(table.headers, *table.rows, strict=True)]
-    styles = {f"{sign} ": STYLES[kind] for kind, sign in MARKS.items()}
-
-    def row(cells: tuple[str, ...]) -> Content:
-        padded = map(set_cell_size, cells, widths)
-        return Content("  ").join(literal(one, styles.get(one[:2], "")) for one in padded).rstrip()
-
-    return lines([row(table.headers).stylize(MUTED), *map(row, table.rows)])
+def _fitting(table: Table) -> Columns:
+    columns = Columns(
+        table.headers, least_needed=_LEAST_NEEDED, elastic=_ELASTIC, narrowest=_NARROWEST
+    )
+    columns.show(table.rows)
+    return columns
 
 
 def _as_text(part: Table | Finding | tuple[str, str]) -> str:
     if isinstance(part, Table):
-        return _aligned(part).plain
+        return "\n".join(line.plain for line in _fitting(part).lines_within(sys.maxsize))
     return part.message if isinstance(part, Finding) else part[1]

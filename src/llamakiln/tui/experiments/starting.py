@@ -27,7 +27,6 @@ from llamakiln.toolbox.text import listed
 from llamakiln.tui.experiments import forms, screen
 from llamakiln.tui.experiments.forms import Choosable, Form
 from llamakiln.tui.experiments.screen import NextStep, Run, RunScreen, Shown
-from llamakiln.tui.fixes import PLACES, keys_for
 from llamakiln.tui.tab import KilnTab
 from llamakiln.views import experiments
 
@@ -64,21 +63,21 @@ def tune(tab: KilnTab, name: str, edited: Profile | None) -> None:
 def results(tab: KilnTab) -> None:
     """What is under way, or else a choice of what has been kept."""
 
-    def kept() -> list[tuple[str, Shown]]:
-        found = [("Every comparison so far", Shown(experiments.matrix_page(stored_cells())))]
-        last: list[tuple[str, Callable[[], Shown]]] = [
-            ("The last upgrade", lambda: _upgraded(tab, records.last_outcome("upgrade", Upgrade))),
-            ("The last bisect", lambda: _bisected(tab, records.last_outcome("bisect", Bisection))),
-            ("The last tuning", lambda: _tuned(tab, records.last_outcome("tune", Tuning))),
-        ]
-        for title, read in last:
+    def kept() -> list[Run]:
+        matrix = Shown(experiments.matrix_page(stored_cells()))
+        found = [Run("Every comparison so far", "compare", shown=matrix)]
+        last: dict[Kind, Callable[[], Shown]] = {
+            "upgrade": lambda: _upgraded(tab, records.last_outcome("upgrade", Upgrade)),
+            "bisect": lambda: _bisected(tab, records.last_outcome("bisect", Bisection)),
+            "tune": lambda: _tuned(tab, records.last_outcome("tune", Tuning)),
+        }
+        for kind, read in last.items():
             with contextlib.suppress(KilnError):
-                found.append((title, read()))
+                found.append(Run(f"The last {kind}", kind, shown=read()))
         return found
 
-    def offer(found: list[tuple[str, Shown]]) -> None:
-        runs = [(title, Run(title, shown=shown)) for title, shown in found]
-        tab.choose("Results", runs, partial(_show, tab))
+    def offer(runs: list[Run]) -> None:
+        tab.choose("Results", [(run.title, run) for run in runs], partial(_show, tab))
 
     if run := screen.pending(tab):
         _show(tab, run)
@@ -131,7 +130,7 @@ def _open(
 def _run(
     tab: KilnTab, kind: Kind, work: Callable[[Watcher], T], show: Callable[[T], Shown]
 ) -> None:
-    _show(tab, screen.begin(tab, kind.title(), keys_for(PLACES[kind]), work, show))
+    _show(tab, screen.begin(tab, kind, work, show))
 
 
 def _asking_to_stop(tab: KilnTab, then: Callable[[bool], None]) -> None:

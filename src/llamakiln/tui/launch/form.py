@@ -21,16 +21,9 @@ from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.launch.api_key import choose_key
 from llamakiln.tui.launch.pickers import GpuPicker, ModelPicker, Picked
-from llamakiln.tui.launch.rows import (
-    Row,
-    cache_types,
-    environment_line,
-    preset_kind,
-    rows_for,
-    stepped,
-)
+from llamakiln.tui.launch.row_list import SettingList
+from llamakiln.tui.launch.rows import cache_types, environment_line, preset_kind, rows_for, stepped
 from llamakiln.tui.text import marked
-from llamakiln.tui.widgets.lists import RowList
 from llamakiln.views.memory import tokens
 
 _HINTS = {
@@ -42,7 +35,7 @@ _HINTS = {
 }
 _PRESET_VERDICTS = {
     "ok": "fits",
-    "warning": "fits with another split: f finds it",
+    "warning": "fits with another split: F finds it",
     "error": "does not fit",
 }
 _KEYS_BEHIND = {
@@ -55,7 +48,7 @@ _KEYS_BEHIND = {
 }
 
 
-class ProfileForm(RowList, Asking):
+class ProfileForm(SettingList, Asking):
     HELP = """
         Left and right step a value that sits between arrows. Enter types or picks any value,
         and Backspace leaves it to llama.cpp. Under the context, each usual size is marked
@@ -81,28 +74,15 @@ class ProfileForm(RowList, Asking):
         order: ModelOrder
 
     def __init__(self, id: str, machine: Machine) -> None:
-        super().__init__(id=id, compact=True)
-        self.rows: list[Row] = []
+        super().__init__(id)
         self.profile = Profile()
         self._untaken: list[Edits] = []
         self._outlook = Outlook()
         self._machine = machine
 
     def show(self, outlook: Outlook, machine: Machine) -> None:
-        """Only rows that changed are redrawn, and the cursor stays on its setting."""
         self._outlook, self._machine = outlook, machine
-        before, self.rows = self.rows, rows_for(self.profile, outlook, machine)
-        names, earlier_names = (
-            [(row.key, row.device) for row in rows] for rows in (self.rows, before)
-        )
-        if names != earlier_names:
-            name = None if self.highlighted is None else earlier_names[self.highlighted]
-            self.set_options(row.content() for row in self.rows)
-            self.highlighted = names.index(name) if name and name in names else 0
-            return
-        for index, (old, new) in enumerate(zip(before, self.rows, strict=True)):
-            if old != new or (old.below and new.below and not old.below.is_same(new.below)):
-                self.replace_option_prompt_at_index(index, new.content())
+        self.show_rows(rows_for(self.profile, outlook, machine))
 
     def _change(self, edits: Edits) -> None:
         self.profile = self.profile.changed(**edits)  # keys may outrun the tab

@@ -16,8 +16,9 @@ from llamakiln.profiles.profile import Edits
 from llamakiln.profiles.saved import profile_names
 from llamakiln.tui.dialogs import Asking, Dialog
 from llamakiln.tui.launch.api_key import choose_key
-from llamakiln.tui.launch.rows import Row
-from llamakiln.tui.widgets.lists import Picks, RowList
+from llamakiln.tui.launch.row_list import SettingList
+from llamakiln.tui.launch.rows import Row, restart_row
+from llamakiln.tui.widgets.lists import Picks
 from llamakiln.views import groups as describe
 
 
@@ -37,7 +38,7 @@ class MemberPicker(Dialog[tuple[str, ...]]):
             self.tell("Tick at least one profile.", "warning")
 
 
-class GroupForm(RowList, Asking):
+class GroupForm(SettingList, Asking):
     HELP = """
         A group serves several profiles at one address, through llama-server's router. Each member
         has the cards and the settings of its profile, which Enter on its row opens. Its members
@@ -52,23 +53,19 @@ class GroupForm(RowList, Asking):
         name: str
 
     def __init__(self, id: str) -> None:
-        super().__init__(id=id, compact=True)
+        super().__init__(id)
         self._group_name, self._group = "", Group(members=("none",))
         self._outlook = GroupOutlook()
-        self.rows: list[Row] = []
 
     def show(self, name: str, group: Group) -> None:
         if name != self._group_name:
-            self._outlook, self.highlighted = GroupOutlook(), None
+            self._outlook, self.highlighted = GroupOutlook(), 0 if self.rows else None
         self._group_name, self._group = name, group
         self.show_outlook(self._outlook)
 
     def show_outlook(self, outlook: GroupOutlook) -> None:
-        self._outlook, rows, place = outlook, _rows_for(self._group, outlook), self.highlighted
-        if rows != self.rows:
-            self.rows = rows
-            self.set_options(row.content() for row in rows)
-        self.highlighted = min(place or 0, len(rows) - 1)
+        self._outlook = outlook
+        self.show_rows(_rows_for(self._group, outlook))
 
     def change(self, edits: Edits) -> None:
         self._group = self._group.changed(**edits)  # keys may outrun the file
@@ -134,10 +131,10 @@ class GroupForm(RowList, Asking):
 
 def _rows_for(group: Group, outlook: GroupOutlook) -> list[Row]:
     together, members, width = outlook.together, [], max(map(len, group.members))
-    for name in group.members:
+    for place, name in enumerate(group.members):
         estimate = together.members.get(name) if together else None
         words = describe.member_words(estimate, outlook.forecasts.get(name)) if estimate else ""
-        members.append(Row("member", "", name, " " * (width - len(name)) + words))
+        members.append(Row("member", "", name, " " * (width - len(name)) + words, device=place))
     room = f"room for {describe.at_once(together)}" if together and group.on_demand else ""
     has_key = bool(group.api_key_file)
     return [
@@ -147,5 +144,5 @@ def _rows_for(group: Group, outlook: GroupOutlook) -> list[Row]:
         Row("port", options.PORT.label, str(group.port)),
         Row("host", options.HOST.label, group.host),
         Row("api_key_file", "API key", "set" * has_key, "" if has_key else "none of its own"),
-        Row("restart", "Restart", "after a crash" if group.restart else "never", steps=True),
+        restart_row(group.restart),
     ]

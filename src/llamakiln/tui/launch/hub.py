@@ -130,9 +130,11 @@ class QuantPicker(Dialog[ModelOrder | str]):
         accurate one that still runs well. ✗ marks an architecture that the build does not know.
         """
     BINDINGS = [
-        Binding("d", "draft", "Draft", tooltip="Take its draft model too, or not"),
-        Binding("l", "at_launch", "At launch", tooltip="Leave the download to the server"),
-        Binding("r", "retry", "Retry", tooltip="Ask the hub again"),
+        Binding("a", "draft", "Add draft", tooltip="Take its draft model too, or not"),
+        Binding(
+            "ctrl+l", "at_launch", "Later, at launch", tooltip="Leave the download to the server"
+        ),
+        Binding("f5,ctrl+r", "retry", "Refresh", tooltip="Ask the hub again"),
     ]
 
     def __init__(self, typed: str, machine: Machine, build: Build | None) -> None:
@@ -231,7 +233,7 @@ class QuantPicker(Dialog[ModelOrder | str]):
         parts = [
             f"{action}.",
             describe.projector_sentence(order.quant),
-            draft and f"Press d to {'leave out' if order.with_draft else 'add'} {draft}.",
+            draft and f"Press a to {'leave out' if order.with_draft else 'add'} {draft}.",
             describe.prospect_sentence(prospect) if prospect else "",
         ]
         doubt = self._conditions.doubt_about(prospect) if self._conditions and prospect else None

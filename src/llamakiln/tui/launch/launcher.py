@@ -72,7 +72,7 @@ class Launcher(Widget, Asking):
 
     def _show(self, line: str) -> None:
         if self.job:
-            self.progress = f"{line}… x cancels."
+            self.progress = f"{line}… x stops it."
             self.post_message(self.Progressed())
 
     def _end(self) -> None:

@@ -14,14 +14,14 @@ from llamakiln.launch.preview import GroupOutlook, Outlook
 from llamakiln.models.estimate import Estimate, Use
 from llamakiln.toolbox.text import listed, size
 from llamakiln.tui.launch.panes import Pane
-from llamakiln.tui.text import MUTED, STYLES, lines, literal, marked
+from llamakiln.tui.text import MUTED, STYLES, lines, literal, marked, shortened
 from llamakiln.views.memory import basis, taken
 from llamakiln.views.speed import speed_line
 
 _PARTS = (
-    ("█", "$text-primary", "weights"),
-    ("▓", "$text-success", "context"),
-    ("▒", "$text-warning", "compute and reserve"),
+    ("▆", "$text-primary", "weights"),
+    ("▄", "$text-success", "context"),
+    ("▂", "$text-warning", "compute and reserve"),
 )
 _FREE = ("·", "$foreground 35%", "free")
 
@@ -45,7 +45,7 @@ _LEGEND = _legend(_PARTS)
 
 def _member_parts(together: Together) -> list[tuple[str, str, str]]:
     """Signs too, so that neighbours differ without colour."""
-    signs, styles = itertools.cycle("█▓▒░"), itertools.cycle(_MEMBER_STYLES)
+    signs, styles = itertools.cycle("▆▃▅▂"), itertools.cycle(_MEMBER_STYLES)
     return list(zip(signs, styles, together.members, strict=False))
 
 
@@ -107,13 +107,12 @@ class MemoryBars(Widget):
     def render(self) -> Content:
         if not (uses := [bar.use for bar in self._bars]):
             return literal(self._instead, MUTED)
-        labels = [literal(use.label) for use in uses]
         figures = [_figure(use) for use in uses]
-        left = min(max(label.cell_length for label in labels), self.size.width * 3 // 10)
+        left = min(max(len(use.label) for use in uses), self.size.width * 3 // 10)
         right = max(len("✓ 10.0 of 10.0 GiB"), *(figure.cell_length for figure in figures))
         width = max(self.size.width - left - right - 2, 4)
-        labels = [label.truncate(left, ellipsis=True, pad=True) for label in labels]
-        bars = [_drawn(bar, width) for bar in self._bars]
+        labels = [literal(shortened(use.label, left)).truncate(left, pad=True) for use in uses]
+        bars = [_drawn(bar, _scale(uses), width) for bar in self._bars]
         return lines(Content(" ").join(row) for row in zip(labels, bars, figures, strict=True))
 
 
@@ -133,20 +132,28 @@ def _shared_bars(together: Together) -> list[_Bar]:
     return bars
 
 
-def _drawn(shown: _Bar, width: int) -> Content:
+def _scale(uses: Sequence[Use]) -> int:
+    """The bytes in a whole line. RAM comes last, and its free part would dwarf the cards."""
+    rooms = [use.free or 0 for use in uses[:-1] or uses]
+    return max(*rooms, *(use.total for use in uses), 1)
+
+
+def _drawn(shown: _Bar, scale: int, width: int) -> Content:
     use, parts = shown
-    scale = max(use.free or 0, use.total, 1)
     ends = itertools.accumulate(count for _, _, count in parts)
-    cuts = [0, *(round(width * end / scale) for end in ends), width]
+    room = round(width * max(use.free or 0, use.total) / scale)
+    cuts = [0, *(round(width * end / scale) for end in ends), min(room, width)]
     bar = Content()
     for (sign, style, _), (start, stop) in zip(
         [*parts, _FREE], itertools.pairwise(cuts), strict=True
     ):
         bar += Content.styled(sign * (stop - start), style)
-    if not use.shortfall:
-        return bar
-    fitting = min(width * (use.free or 0) // scale, width - 1)
-    return bar[:fitting] + Content.styled("╳" * (width - fitting), STYLES["error"])
+    if use.shortfall:
+        fitting = max(min(width * (use.free or 0) // scale, len(bar) - 1), 0)
+        bar = bar[:fitting] + Content.styled("×" * max(len(bar) - fitting, 1), STYLES["error"])
+    elif room > width:
+        bar = bar[:-1] + Content.styled("›", _FREE[1])
+    return bar.truncate(width, pad=True)
 
 
 class SpeedLine(Widget):

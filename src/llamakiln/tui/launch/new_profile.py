@@ -59,7 +59,7 @@ def from_a_model(tab: KilnTab, downloads: Downloads, made: Made, on_hub: str | N
 
     def picked(choice: Picked) -> None:
         if isinstance(choice, ModelOrder):
-            downloads.start(choice, partial(_offer_profile, tab, made))
+            downloads.start(choice, None)
         else:
             choose_starter(choice)
 
@@ -88,7 +88,7 @@ def _save(
     tab.work(lambda: create_profile(name, profile, like), lambda saved: made(name, saved, findings))
 
 
-def _offer_profile(tab: KilnTab, made: Made, got: Got) -> None:
+def offer_profile(tab: KilnTab, made: Made, got: Got) -> None:
     def offer(proposal: tuple[Profile, list[Finding]]) -> None:
         hint = f"{got.order.name} is here. This profile is fitted to the machine."
         ask_name(tab, got.model.stem, partial(_save, tab, made, *proposal, ""), hint)

@@ -11,10 +11,11 @@ from textual.widgets import OptionList
 from llamakiln.fitting.evidence import Measurement
 from llamakiln.server.supervisor.records import Server
 from llamakiln.tui.launch.unsaved import UnsavedEdits
-from llamakiln.tui.text import MUTED, STYLES, lines, literal
+from llamakiln.tui.text import MUTED, STYLES, lines, literal, shortened
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows
 
 _AROUND_A_NAME, _NARROWEST, _WIDEST = 5, 16, 44
+_SIGN_STYLES = {"✗": STYLES["error"], "●": STYLES["ok"], "○": STYLES["ok"], " ": ""}
 
 _TAKE_FOCUS = ("checks-pane", "memory-pane", "command-pane")
 
@@ -45,12 +46,23 @@ class ProfileList(OptionList):
     def __init__(self, id: str) -> None:
         super().__init__(id=id, compact=True)
         self.names: list[str] = []
+        self._width = _WIDEST
         self._entries: list[tuple[str, str, str, str]] = []
 
-    def width_within(self, room: int) -> int:
-        """Of its pane: enough for the longest name, but no more than a share of the room."""
+    def fit_within(self, room: int) -> int:
+        """Returns its pane's width: enough for the longest name, up to a share of the room."""
         wanted = max((len(one[2] + one[3]) for one in self._entries), default=0) + _AROUND_A_NAME
-        return max(min(wanted, room * 28 // 100, _WIDEST), _NARROWEST)
+        width = max(min(wanted, room * 28 // 100, _WIDEST), _NARROWEST)
+        if width != self._width:
+            self._width = width
+            for place, entry in enumerate(self._entries):
+                self.replace_option_prompt_at_index(place, self._line(*entry))
+        return width
+
+    def _line(self, sign: str, star: str, name: str, count: str) -> Content:
+        """Names of one family differ at their ends, so the middle gives way."""
+        name = shortened(name, self._width - _AROUND_A_NAME - len(count))
+        return Content.assemble((sign, _SIGN_STYLES[sign]), star, literal(name), (count, MUTED))
 
     def show(self, saved: UnsavedEdits, running: Mapping[str, Server], chosen: str) -> None:
         self.names, unsaved = saved.names, saved.unsaved
@@ -64,11 +76,7 @@ class ProfileList(OptionList):
         with self.prevent(OptionList.OptionHighlighted):
             if entries != self._entries:
                 self._entries = entries
-                colors = {"✗": STYLES["error"], "●": STYLES["ok"], "○": STYLES["ok"], " ": ""}
-                self.set_options(
-                    Content.assemble((sign, colors[sign]), star, literal(name), (count, MUTED))
-                    for sign, star, name, count in entries
-                )
+                self.set_options(self._line(*entry) for entry in entries)
             self.highlighted = self.names.index(chosen) if chosen in self.names else None
 
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,12 +21,14 @@ from llamakiln.models.header_files import is_header_file
 from llamakiln.profiles.profile import Profile
 from llamakiln.store.builds import CURRENT, build_names
 from llamakiln.toolbox.text import MIB, counted, size
-from llamakiln.tui.text import MUTED, STYLES, literal
+from llamakiln.tui.text import MUTED, STYLES, literal, shortened
 from llamakiln.tui.widgets.lists import between_arrows
 from llamakiln.views.memory import tokens
 
-LABEL_WIDTH = 12
+LABEL_WIDTH = 14
 AUTO = "auto"
+HEADING = "heading"
+_NARROWEST_VALUE = 16
 
 _IN_OTHER_ROWS = {
     "hf",
@@ -37,6 +40,22 @@ _IN_OTHER_ROWS = {
 }
 _MARGINS = (0, 512, 1024, 2048, 4096, 8192)
 _REMARKS = {"parallel": "requests served at once"}
+_SAME_AS = {"cache": "cache_type_k", "share": "tensor_split"}
+_ABOUT = {
+    "build": "The llama-server that runs it. current follows each upgrade; a name keeps to that "
+    "build, as for a fork.",
+    "gpus": "Which cards it uses, and in what order. Cards that you pick are kept when it is "
+    "fitted again.",
+    "margin_mib": "Memory that Fit leaves free on each card, for the desktop or another program.",
+    "restart": "Whether the server is started again when it crashes. A crash loop stops by itself.",
+    "args": "Any llama-server flag that has no row here, written as on its command line.",
+    "env": "Variables for the server, such as GGML_CUDA_DISABLE_GRAPHS=1.",
+    "cwd": "The server's working folder, where relative paths start.",
+    "members": "The profiles that answer at this address. A request's model names one of them.",
+    "member": "A member, with the memory and speed that it has here. Enter opens its profile.",
+    "on_demand": "Whether all members stay loaded, or each is loaded by its first request and may "
+    "take another's place.",
+}
 
 T = TypeVar("T")
 
@@ -44,7 +63,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Row:
     key: str
-    """A profile's key, "cache" for both cache types, or "share" for one device of the split."""
+    """A profile's key, "cache" for both cache types, "share" for one device, or HEADING."""
     label: str
     value: str
     remark: str = ""
@@ -52,8 +71,13 @@ class Row:
     below: Content | None = None
     device: int = 0
 
-    def content(self) -> Content:
-        value = literal(self.value.replace("\n", " "), "bold" * self.steps)
+    def content(self, width: int) -> Content:
+        if self.key == HEADING:
+            return literal(f"{self.label} ", "bold $text-primary") + literal(
+                "─" * (width - len(self.label) - 1), "$foreground 20%"
+            )
+        room = max(width - LABEL_WIDTH - 4 * self.steps, _NARROWEST_VALUE)
+        value = literal(shortened(self.value.replace("\n", " "), room), "bold" * self.steps)
         line = Content.assemble(
             literal(self.label).truncate(LABEL_WIDTH - 1, ellipsis=True, pad=True),
             " ",
@@ -64,25 +88,47 @@ class Row:
 
 
 def rows_for(profile: Profile, outlook: Outlook, machine: Machine) -> list[Row]:
-    """The settings that decide memory come first. Any other option with a key gets a plain row."""
+    """In groups. Any other option with a key gets a plain row in the last."""
+    plain = partial(_plain, profile)
     rows = [
         _model(profile, outlook),
+        plain("mmproj"),
         _build(profile, outlook),
+        Row(HEADING, "Memory", ""),
         _context(profile, outlook),
-        _plain(profile, "parallel"),
+        plain("parallel"),
         _gpus(profile, machine),
         *_split(profile, outlook),
         *_placement(profile, outlook),
         _margin(profile),
-        *(_plain(profile, key) for key in ("mmproj", "draft_model", "port", "host")),
+        Row(HEADING, "Speed", ""),
+        *map(plain, ("flash_attention", "ubatch", "batch", "threads", "draft_model")),
+        Row(HEADING, "Serving", ""),
+        *map(plain, ("port", "host")),
         _or_none("api_key_file", "API key", "set" if profile.value("api_key_file") else ""),
+        plain("alias"),
+        restart_row(profile.restart),
+        Row(HEADING, "Sampling", ""),
+        *(plain(option.key) for option in options.SAMPLING),
+        Row(HEADING, "More", ""),
         _or_none("args", "Arguments", shlex.join(profile.args)),
         _environment(profile),
+        _or_none("cwd", "Folder", profile.cwd or ""),
     ]
     shown = {row.key for row in rows} | _IN_OTHER_ROWS
-    rows += [_plain(profile, key) for key in options.BY_KEY if key not in shown]
-    restart = Row("restart", "Restart", "after a crash" if profile.restart else "never", steps=True)
-    return [*rows, restart, _or_none("cwd", "Folder", profile.cwd or "")]
+    return rows + [plain(key) for key in options.BY_KEY if key not in shown]
+
+
+def restart_row(restarts: bool) -> Row:
+    return Row("restart", "Restart", "after a crash" if restarts else "never", steps=True)
+
+
+def about(row: Row) -> tuple[str, str]:
+    """A title, and what the setting is for."""
+    key = _SAME_AS.get(row.key, row.key)
+    if option := options.BY_KEY.get(key):
+        return f"{option.label} ({option.on_flags[0]})", option.about or option.help
+    return row.label or row.value, _ABOUT[key]
 
 
 def cache_types(profile: Profile) -> str:
@@ -101,7 +147,7 @@ def _plain(profile: Profile, key: str) -> Row:
         if key == "draft_model" and not value:
             return _or_none(key, option.label, profile.value("draft_hf") or "")
         return _or_none(key, option.label, Path(words).name if option.is_path else words)
-    if isinstance(value, int):
+    if isinstance(value, int | float):
         value = f"{value:,}" if value >= 0 else None
     return Row(key, option.label, value or AUTO, _REMARKS.get(key, ""), steps=True)
 
@@ -151,7 +197,7 @@ def _placement(profile: Profile, outlook: Outlook) -> Iterator[Row]:
 
 
 def _build(profile: Profile, outlook: Outlook) -> Row:
-    remark = "" if profile.build != CURRENT else "none yet: 2 makes one"
+    remark = "" if profile.build != CURRENT else "nothing has been built yet"
     if outlook.build and profile.build == CURRENT:
         remark = outlook.build.name
     return Row("build", "Build", profile.build, remark, steps=True)
@@ -237,8 +283,9 @@ def _next_value(key: str, by: int, profile: Profile, outlook: Outlook) -> object
 
 def _next_step(option: Option[Any], now: Any, by: int) -> Any:
     if None not in option.steps:
-        return _past([size for size in option.steps if size], now or option.default or 0, by)
-    is_left_to_llama_cpp = now in (option.default, 0, -1, "auto")
+        sizes = [size for size in option.steps if size is not None]
+        return _past(sizes, (option.default or 0) if now is None else now, by)
+    is_left_to_llama_cpp = now not in option.steps and now in (option.default, 0, -1, "auto")
     return _along(option.steps, None if is_left_to_llama_cpp else now, by)
 
 

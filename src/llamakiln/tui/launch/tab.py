@@ -13,6 +13,7 @@ from textual.widget import Widget
 from textual.widgets import OptionList, Static
 
 from llamakiln.builder.choices import Choices
+from llamakiln.detached.orders import Destination
 from llamakiln.findings import Finding, Fix, KilnError, errors_in
 from llamakiln.fitting.choosing import Fit
 from llamakiln.fitting.holders import machine_alone
@@ -71,6 +72,7 @@ from llamakiln.tui.messages import AddKernels, ServersChanged
 from llamakiln.tui.tab import LOADING, KilnTab
 from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
+from llamakiln.tui.widgets.lists import RowList
 from llamakiln.views.builds import nothing_to_add
 from llamakiln.views.memory import summary
 
@@ -78,7 +80,7 @@ T = TypeVar("T")
 
 _SETTLE_SECONDS = 0.3
 """The checks run programs, so they wait for the keys to stop."""
-_THREE_COLUMNS, _ROOM_FOR_EVERY_ROW = 140, 48
+_THREE_COLUMNS = 140
 _FIRST_STEPS = (
     ("n", "Make one for a model, fitted to this machine"),
     ("g", "Get a model from Hugging Face"),
@@ -114,30 +116,32 @@ class LaunchTab(KilnTab):
         Binding("l", "launch", "Launch", tooltip="Save and launch"),
         Binding("w", "swap", "Swap", tooltip="Swap it in for the servers in its way"),
         Binding("r", "restart", "Restart", tooltip="Start its server afresh"),
-        Binding("x", "cancel", "Cancel", tooltip="Cancel the launch"),
+        Binding("x", "cancel", "Stop", tooltip="Stop the launch"),
         Binding("x", "stop", "Stop", tooltip="Stop its server"),
         Binding("s", "save", "Save", tooltip="Save your edits"),
-        Binding("f", "fit", "Fit", tooltip="Fit for me"),
+        Binding("F", "fit", "Fit", tooltip="Fit for me"),
         Binding("n", "new", "New", tooltip="Make a new profile"),
         Binding("X", "stop_download", "Stop download", tooltip="Stop a download"),
-        spare_key("g", "get", "Get", "Get a model from Hugging Face"),
+        spare_key("ctrl+z", "undo", "Undo", "Undo your unsaved edits"),
+        spare_key("g", "get", "Get a model", "Get a model from Hugging Face"),
         spare_key("i", "import_profile", "Import", "Import a command, script or process"),
-        spare_key("c", "command", "Command", "Show and copy the exact command"),
-        spare_key("N", "new_group", "Group", "Make a group, to serve several at one address"),
-        spare_key("b", "autostart", "Boot", "Start it after a reboot, or no longer"),
-        spare_key("u", "undo", "Undo", "Undo your unsaved edits"),
-        spare_key("slash", "find", "Find", "Find a profile by name"),
-        spare_key("k", "api_key", "", "Make, type or copy its API key"),
+        spare_key("c", "command", "Copy command", "Show and copy the exact command"),
         spare_key("T", "tune", "Tune", "Tune it for speed"),
-        spare_key("K", "add_kernels", "", "Compile the kernels that its tailored build lacks"),
-        spare_key("L", "launch(True)", "", "Launch in spite of the checks"),
-        spare_key("v", "checks", "", "Show the checks in full"),
-        spare_key("m", "measured", "", "Show predicted beside actual memory"),
-        spare_key("e", "export", "Export", "Export it"),
-        spare_key("d", "duplicate", "Duplicate", "Duplicate the profile"),
-        spare_key("R", "rename", "Rename", "Rename it"),
-        spare_key("o", "open_file", "File", "Edit its file"),
+        spare_key("slash", "find", "Search", "Find a profile by name"),
+        spare_key("N", "new_group", "New group", "Make a group, to serve several at one address"),
+        spare_key("A", "autostart", "Autostart", "Start it after a reboot, or no longer"),
+        spare_key("D", "duplicate", "Duplicate", "Duplicate the profile"),
+        spare_key("m", "rename", "Rename", "Rename it"),
         spare_key("delete", "remove", "Remove", "Remove it"),
+        spare_key("E", "export", "Export", "Export it"),
+        spare_key("o", "open_file", "Open file", "Edit its file"),
+        spare_key("K", "api_key", "Key", "Make, type or copy its API key"),
+        spare_key("z", "checks", "Enlarge checks", "Show the checks in full"),
+        spare_key(
+            "h", "measured", "History", "Show its last launch: predicted beside actual memory"
+        ),
+        spare_key("b", "add_kernels", "Build kernels", "Compile the kernels that its build lacks"),
+        spare_key("L", "launch(True)", "Launch anyway", "Launch in spite of the checks"),
     ]
 
     def __init__(self, machine: Machine, id: str) -> None:
@@ -156,7 +160,7 @@ class LaunchTab(KilnTab):
         self._settling: Timer | None = None
         self._list, self.form = panes.ProfileList("profiles"), ProfileForm("form", machine)
         self.group_form = GroupForm("group-form")
-        self._downloads, self._launcher = Downloads(), Launcher()
+        self._downloads, self._launcher = Downloads(machine), Launcher()
         self._form_pane = panes.Pane(
             self.form, self.group_form, Static(id="broken"), id="form-pane"
         )
@@ -170,6 +174,7 @@ class LaunchTab(KilnTab):
                 yield panes.Pane(self._list, id="profiles-pane", title="Profiles")
                 yield self._form_pane
                 with Vertical(id="launch-side"):
+                    yield panes.Pane(Static(id="about"), id="about-pane")
                     yield panes.Pane(Static(id="command"), id="command-pane", title="Command")
                     yield panes.Pane(Static(id="actual"), id="actual-pane", title="Last launch")
             yield self._memory
@@ -177,16 +182,15 @@ class LaunchTab(KilnTab):
 
     def on_mount(self) -> None:
         self.query_one("#launch-panes").display = self.query_one(EmptyState).display = False
-        self.query_one("#checks-pane").border_subtitle = "v shows them in full"
+        self.query_one("#checks-pane").border_subtitle = "z shows them in full"
 
     def on_resize(self) -> None:
         self._share_room()
 
     def _share_room(self) -> None:
-        width, height = self.app.size
-        self.set_class(height >= _ROOM_FOR_EVERY_ROW, "-roomy")
+        width = self.app.size.width
         self.set_class(width >= _THREE_COLUMNS, "-three-columns")
-        self.query_one("#profiles-pane").styles.width = self._list.width_within(width)
+        self.query_one("#profiles-pane").styles.width = self._list.fit_within(width)
 
     def shown(self) -> None:
         self.reload()
@@ -258,6 +262,8 @@ class LaunchTab(KilnTab):
     def on_option_list_option_highlighted(self, moved: OptionList.OptionHighlighted) -> None:
         if moved.option_list is self._list:
             self.select(self._list.names[moved.option_index])
+        elif isinstance(moved.option_list, RowList):
+            _update(self.query_one("#about", Static), moved.option_list.about)
 
     def _machine_for(self, name: str) -> Machine:
         """From a thread: only a profile's first estimate asks the driver."""
@@ -344,8 +350,8 @@ class LaunchTab(KilnTab):
 
     def _state_words(self) -> str:
         if self.name_shown in self.profiles.unsaved:
-            return "edited: s saves, u undoes"
-        return "starts by itself" if self.name_shown in self._at_boot else ""
+            return "edited: s saves, ctrl+z undoes"
+        return "starts by itself" if self.name_shown in self._at_boot else "? explains a row"
 
     def _show_form(self, shown: Widget | None) -> None:
         had_focus = self.form.has_focus or self.group_form.has_focus
@@ -387,7 +393,9 @@ class LaunchTab(KilnTab):
             elif shown == self._shown:
                 self.preview, self._last_seen[self.name_shown] = previewed, previewed.machine
                 self._show_outlook(previewed.outlook)
-                self.query_one("#command", Static).update(command_text(previewed.command))
+                self.query_one("#command", Static).update(
+                    command_text(with_tilde(previewed.command))
+                )
                 self.show_checks()
 
         shown = self._shown
@@ -427,7 +435,7 @@ class LaunchTab(KilnTab):
         for kind, names in (("group", group_names()), ("profile", profile_names())):
             yield from ((f"Launch: Open the {kind} {one}", f"select({one!r})") for one in names)
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+    def is_possible(self, action: str) -> bool:
         name, is_busy = self.name_shown, bool(self._launcher.job)
         is_readable = name in self.profiles.saved or name in self.profiles.groups
         possible = {
@@ -448,7 +456,7 @@ class LaunchTab(KilnTab):
 
     def _refresh_keys(self) -> None:
         """Only on a change: drawing the key bar holds up the memory bars on every arrow key."""
-        possible = [self.check_action(action, ()) for action in _COME_AND_GO]
+        possible = [self.is_possible(action) for action in _COME_AND_GO]
         if possible != self._possible:
             self._possible = possible
             self.refresh_bindings()
@@ -528,22 +536,29 @@ class LaunchTab(KilnTab):
         else:
             on_hub("")
 
+    def on_downloads_arrived(self, arrived: Downloads.Arrived) -> None:
+        if arrived.destination:
+            self.reload(partial(self._put_in_profile, arrived.got, arrived.destination))
+        else:
+            new_profile.offer_profile(self, self._made, arrived.got)
+
     def on_profile_form_ordered(self, ordered: ProfileForm.Ordered) -> None:
-        name, key, before = self.name_shown, ordered.key, self.form.profile
+        was = self.form.profile.value(ordered.key)
+        destination = Destination(profile=self.name_shown, key=ordered.key, was=was)
+        self._downloads.start(ordered.order, destination)
 
-        def take(got: Got) -> None:
-            profile = self.profiles.get(name)
-            if not profile or profile.value(key) != before.value(key):
-                self.tell(f"{got.order.name} has arrived.")
-                return
-            if key == "model":
-                self.profiles.add(name, profile.edits_to(with_model(profile, got)))
-            else:
-                self.profiles.add(name, file_edits(key, got.model))
-            self.redraw()
-            self.tell(f"{name} now has {got.order.name}. f fits it, and s saves.")
-
-        self._downloads.start(ordered.order, take)
+    def _put_in_profile(self, got: Got, destination: Destination) -> None:
+        name, key = destination.profile, destination.key
+        profile = self.profiles.get(name)
+        if not profile or profile.value(key) != destination.was:
+            self.tell(f"{got.order.name} has arrived.")
+            return
+        if key == "model":
+            self.profiles.add(name, profile.edits_to(with_model(profile, got)))
+        else:
+            self.profiles.add(name, file_edits(key, got.model))
+        self.select(name)
+        self.tell(f"{name} now has {got.order.name}. F fits it, and s saves.")
 
     def action_stop_download(self) -> None:
         self._downloads.cancel_one()
@@ -578,7 +593,7 @@ class LaunchTab(KilnTab):
 
     def _is_saved(self) -> bool:
         if edited := self.profiles.edits_in(self.name_shown):
-            self.tell(f"Save (s) or undo (u) your edits to {listed(edited)} first.", "warning")
+            self.tell(f"Save (s) or undo (ctrl+z) your edits to {listed(edited)} first.", "warning")
         return not edited
 
     def action_rename(self) -> None:

@@ -14,15 +14,15 @@ from textual.widgets import Static
 from llamakiln.findings import Finding
 from llamakiln.monitor.sample import Sample
 from llamakiln.server.client import Answer
-from llamakiln.tui.fixes import with_keys
 from llamakiln.tui.log import LogView
 from llamakiln.tui.monitor import charts, tables
 from llamakiln.tui.monitor.charts import figure_rows
-from llamakiln.tui.monitor.panel import Panel
 from llamakiln.tui.monitor.session import Session
 from llamakiln.tui.text import literal
+from llamakiln.tui.widgets.charts import columns_in
 from llamakiln.tui.widgets.findings import Entry, FindingsView
-from llamakiln.views.monitor import describe_answer, per_joule
+from llamakiln.tui.widgets.panel import Panel
+from llamakiln.views.monitor import describe_answer
 
 _BATCH_SECONDS = 0.1
 
@@ -115,6 +115,11 @@ class Dashboard(Vertical):
         if self._latest:
             self.show(*self._latest)
 
+    def zoom_to_show(self, seconds: float) -> None:
+        """The closest zoom that still shows what happened so long ago."""
+        columns = columns_in(self.app.size.width - 4) * 0.8
+        self.step = next((one for one in charts.STEPS if one * columns > seconds), charts.STEPS[0])
+
     def enlarge(self, pane: str) -> None:
         """Give the log, the requests or the answer the room of the slots and the cards."""
         for name in ("log", "requests", "answer"):
@@ -137,18 +142,16 @@ class Dashboard(Vertical):
         self._requests.draw(partial(tables.request_rows, sample))
         if sample.cards:
             self._cards.draw(partial(tables.gpu_rows, sample))
-        total = sample.tokens_per_joule
         _subtitle(self._charts, charts.step_words(self.step))
         _subtitle(self._slots, tables.slots_summary(sample))
-        _subtitle(self._cards, f"together {per_joule(total)} tok/J" if total else "")
+        _subtitle(self._cards, tables.cards_summary(sample))
 
     def _entries(self, sample: Sample) -> list[Entry]:
         def entry(finding: Finding) -> Entry:
             # The keys for a failure's fixes stand together, below its findings.
             brief = sample.state == "down" and finding is not sample.findings[0]
             cramped = self.screen.has_class("-short") and len(sample.findings) > 2
-            fix = "" if brief or cramped else with_keys(finding.fix)
-            return finding.severity, f"{finding.message} {fix}".strip()
+            return finding.replace(evidence="", fix="" if brief or cramped else finding.fix)
 
         return [entry(found) for found in sample.findings if found.cause != "last-good-build"]
 

@@ -11,10 +11,12 @@ from textual.message_pump import MessagePump
 from llamakiln.findings import KilnError
 from llamakiln.findings.errors import from_os_error
 from llamakiln.monitor.endpoints import Endpoint, other_endpoints, own_endpoint
-from llamakiln.monitor.poller import RouterModel
+from llamakiln.monitor.poller import RouterModel, now
 from llamakiln.monitor.sample import Sample, Timeline
 from llamakiln.monitor.watch import Watch
 from llamakiln.server import servers
+from llamakiln.server.history import server_folder
+from llamakiln.server.supervisor.activity import read_activity
 from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.background import in_background
 from llamakiln.toolbox.text import without_credentials
@@ -98,6 +100,8 @@ class Session:
         self.asked_for, self.timeline = endpoint, timeline
         self.watch: Watch | None = None
         self.latest: Sample | None = None
+        self.quiet_seconds: float | None = None
+        """How long before the watching its last request had ended, if its history was read."""
         self._listener, self._show_log = listener, show_log
         self._stop = threading.Event()
         in_background(self._run)
@@ -123,6 +127,7 @@ class Session:
 
     def _run(self) -> None:
         try:
+            self._recall()
             with Watch(self.asked_for, self._log) as watch:
                 self.watch = watch
                 for count, sample in enumerate(watch.samples(self._stop)):
@@ -133,6 +138,16 @@ class Session:
         except Exception as failure:
             known = from_os_error(failure) if isinstance(failure, OSError) else failure
             self._listener.post_message(self.Ended(self, known))
+
+    def _recall(self) -> None:
+        profile = self.asked_for.profile
+        if (
+            profile
+            and self.timeline.is_empty
+            and (earlier := read_activity(server_folder(profile)))
+        ):
+            self.timeline.recall(earlier, now())
+            self.quiet_seconds = now() - earlier[-1].ended
 
     def _log(self, lines: list[str]) -> None:
         if not self._stop.is_set():

@@ -8,6 +8,7 @@ from functools import partial
 
 from textual.app import ComposeResult
 from textual.binding import Binding
+from textual.containers import Vertical
 from textual.timer import Timer
 
 from llamakiln.findings import Cancelled, Finding, KilnError
@@ -25,46 +26,54 @@ from llamakiln.server import history, servers
 from llamakiln.server.history import get_server
 from llamakiln.toolbox.text import counted, without_credentials
 from llamakiln.tui.background import in_thread
+from llamakiln.tui.dialogs import StopOnQuit
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.messages import ServersChanged
 from llamakiln.tui.monitor.charts import STEPS
 from llamakiln.tui.monitor.dashboard import Dashboard
-from llamakiln.tui.monitor.dialogs import History, StopOnQuit
+from llamakiln.tui.monitor.history import History
 from llamakiln.tui.monitor.session import Known, Session, every_choice, identity, our_servers
 from llamakiln.tui.tab import KilnTab
+from llamakiln.tui.widgets.cards import Cards
 from llamakiln.tui.widgets.findings import EmptyState, Entry
 
 _LOOK_AGAIN_SECONDS = 3
 _WATCHED_UNSEEN_SECONDS = 300
 """So that a look at another tab leaves no gap in the charts."""
 _RUNS_SHOWN = 200
-_FIRST_STEPS = (("4", "Launch a profile"), ("a", "Attach to an address"), ("h", "Show past runs"))
+_FIRST_STEPS = (
+    ("4", "Launch a profile"),
+    ("a", "Watch a server at an address"),
+    ("h", "Show past runs"),
+)
 
 
 class MonitorTab(KilnTab):
     HELP = (
         "Rates are tokens over the time spent making them, for all clients together. Charts start "
         "at zero: a line is zero, a gap is unknown, and so is a question mark. In a card's bar, ▆ "
-        "is this server's memory and ▒ is others'. Watching pauses after 5 minutes on other tabs."
+        "is this server's memory and ▄ is others'. Watching pauses after 5 minutes on other tabs."
     )
     BINDINGS = [
         Binding("e", "explain", "Explain", tooltip="Explain the failure, with its fixes"),
-        Binding("b", "go_back", "Roll back", tooltip="Launch it on the last build that worked"),
-        Binding("g", "start", "Launch", tooltip="Launch it again"),
+        Binding("R", "go_back", "Roll back", tooltip="Launch it on the last build that worked"),
+        Binding("l", "start", "Launch", tooltip="Launch it again"),
         Binding("t", "test", "Test", tooltip="Send a test prompt"),
         Binding("x", "stop", "Stop", tooltip="Stop the server"),
-        Binding("c", "connect", "Connect", tooltip="Show how to use it, with each part to copy"),
-        Binding("l", "enlarge('log')", "Log", tooltip="Enlarge the log, or put it back"),
-        Binding("s", "switch", "Switch", tooltip="Switch to another server or model"),
-        spare_key("r", "enlarge('requests')", "Requests", "Enlarge the recent requests"),
-        spare_key("h", "history", "Runs", "Show past runs"),
+        Binding(
+            "c", "connect", "Copy address", tooltip="Show how to use it, with each part to copy"
+        ),
+        Binding("o", "enlarge('log')", "Open log", tooltip="Enlarge the log, or put it back"),
+        Binding("S", "switch", "Switch", tooltip="Watch another server or model"),
         spare_key("p", "prompt", "Prompt", "Send a prompt of your own"),
+        spare_key("h", "history", "History", "Show past runs"),
+        spare_key("z", "enlarge('requests')", "Enlarge requests", "Enlarge the recent requests"),
         spare_key("slash", "search", "Search", "Search the log"),
-        spare_key("a", "attach", "Attach", "Attach to an address"),
-        spare_key("k", "key", "", "Give the server's API key"),
-        spare_key("z", "let_sleep", "", "Let a remote server sleep"),
-        spare_key("plus,equals_sign", "zoom(-1)", "", "Zoom in on the last minutes"),
-        spare_key("minus", "zoom(1)", "", "Zoom out to hours"),
+        spare_key("a", "attach", "Add a server", "Watch a server at an address"),
+        spare_key("plus,equals_sign", "zoom(-1)", "Zoom in", "Zoom in on the last minutes"),
+        spare_key("minus", "zoom(1)", "Zoom out", "Zoom out to hours"),
+        spare_key("K", "key", "Key", "Give the server's API key"),
+        spare_key("Z", "let_sleep", "Sleep", "Let a remote server sleep"),
         Binding("escape", "enlarge('')", show=False),
     ]
 
@@ -80,15 +89,31 @@ class MonitorTab(KilnTab):
         self._timer: Timer | None = None
         self._dashboard = Dashboard()
         self._empty = EmptyState("No server of llamakiln's is running.", _FIRST_STEPS)
+        self._cards = Cards(machine)
+        self._no_server = Vertical(self._empty, self._cards, id="no-server")
 
     def compose(self) -> ComposeResult:
         self._dashboard.display = False
-        yield self._empty
+        yield self._no_server
         yield self._dashboard
+
+    def on_mount(self) -> None:
+        self.machine_changed()
+
+    def machine_changed(self) -> None:
+        self._cards.show_machine(self.machine)
+
+    def _show_dashboard(self, is_watching: bool) -> None:
+        self._dashboard.display, self._no_server.display = is_watching, not is_watching
+        if is_watching or not self.display:
+            self._cards.stop()
+        else:
+            self._cards.start()
 
     def shown(self) -> None:
         self._replace_timer(self.set_interval(_LOOK_AGAIN_SECONDS, self._look_if_down))
         if self._endpoint is None:
+            self._show_dashboard(False)
             self._say_nothing_runs([])
         elif not self.session or self.session.stopped:
             self.watch_endpoint(self._endpoint)
@@ -98,6 +123,7 @@ class MonitorTab(KilnTab):
 
     def hidden(self) -> None:
         self._dashboard.enlarge("")
+        self._cards.stop()
         session = self.session
         self._replace_timer(
             self.set_timer(_WATCHED_UNSEEN_SECONDS, session.stop) if session else None
@@ -143,7 +169,7 @@ class MonitorTab(KilnTab):
                 self.watch_endpoint(ours[0].endpoint)
 
     def _say_nothing_runs(self, others: list[Endpoint]) -> None:
-        watch = ("s", f"Watch {counted(len(others), 'other llama-server')} found on this machine")
+        watch = ("S", f"Watch {counted(len(others), 'other llama-server')} found on this machine")
         self._empty.show((watch, *_FIRST_STEPS) if others else _FIRST_STEPS)
 
     def watch_endpoint(self, endpoint: Endpoint) -> None:
@@ -153,7 +179,7 @@ class MonitorTab(KilnTab):
         if not self.display:
             return
         dashboard = self._dashboard
-        self._empty.display, dashboard.display = False, True
+        self._show_dashboard(True)
         dashboard.log_view.clear()
         timeline = self._timelines.setdefault(identity(endpoint), Timeline())
         self.session = Session(endpoint, timeline, self, dashboard.log_view.feed)
@@ -161,6 +187,9 @@ class MonitorTab(KilnTab):
     def on_session_sampled(self, message: Session.Sampled) -> None:
         session, sample = message.session, message.sample
         if session is self.session:
+            if session.quiet_seconds is not None:
+                self._dashboard.zoom_to_show(session.quiet_seconds)
+                session.quiet_seconds = None
             session.timeline.add(sample)
             if self.display:
                 self._show(session, sample)
@@ -182,7 +211,7 @@ class MonitorTab(KilnTab):
             raise message.failure
         if message.session is self.session:
             self.session = self._endpoint = None
-            self._empty.display, self._dashboard.display = True, False
+            self._show_dashboard(False)
             self.report(message.failure)
 
     def _offer_build(self, build: str | None) -> None:
@@ -192,16 +221,16 @@ class MonitorTab(KilnTab):
     def _keys_on_offer(self, session: Session, sample: Sample) -> list[Entry]:
         keys = ["e explains it"] if session.failure else []
         if self._good_build:
-            keys.append(f"b launches it on {self._good_build}, where it last worked")
-        if self.check_action("start", ()):
-            keys.append("g launches it again")
+            keys.append(f"R launches it on {self._good_build}, where it last worked")
+        if self.is_possible("start"):
+            keys.append("l launches it again")
         if any(finding.cause == "key-needed" for finding in sample.findings):
-            keys.append("k asks for the key")
+            keys.append("K asks for the key")
         if session.server and sample.state == "idle" and not sample.requests:
             keys.append("Ready: c shows how to use it, and t sends a test prompt")
         return [("note", " · ".join(keys))] if keys else []
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+    def is_possible(self, action: str) -> bool:
         session = self.session
         if session is None:
             return action in ("switch", "attach", "history", "home_focus", "menu")
@@ -290,7 +319,7 @@ class MonitorTab(KilnTab):
             self.work(lambda: identified(endpoint_at(typed)), self._remember)
 
         hint = "A port on this machine, HOST:PORT or a URL. It asks for a key if one is needed."
-        self.ask("Attach to an address", attach, hint=hint, check=endpoint_at)
+        self.ask("Watch a server at an address", attach, hint=hint, check=endpoint_at)
 
     def _remember(self, endpoint: Endpoint) -> None:
         if not (endpoint.profile or endpoint.process):

@@ -1,19 +1,19 @@
 """The headline, the slots, the cards and the recent requests, as rows that fit a width."""
 
 import math
-import time
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.monitor.endpoints import Endpoint
 from llamakiln.monitor.sample import Sample, Slot, tokens_per_joule
 from llamakiln.server.supervisor.records import Server
 from llamakiln.toolbox.text import without_credentials
-from llamakiln.tui.monitor.panel import Row
+from llamakiln.tui.widgets.panel import Row, bar, fitted
 from llamakiln.views import monitor
 
 SLOT_WIDTH = 37
+_PCIE_WIDTH = 27
 
 _STATES = {
     "loading": ("◌", "warning"),
@@ -25,36 +25,27 @@ _STATES = {
 _PHASE_TONES = {"idle": "muted", "working": "", "prompt": "prompt", "generating": "generation"}
 
 
-def _fitted(text: str, width: int) -> str:
-    if cell_len(text) <= width:
-        return set_cell_size(text, width)
-    return set_cell_size(text, width - 1) + "…"
-
-
-def _bar(width: int, total: float | None, *parts: tuple[float | None, str, str]) -> Row:
-    """Parts of a total, each with its own sign and tone. An unknown total is blank."""
-    if not total or all(amount is None for amount, _, _ in parts):
-        return [(" " * width, "")]
-    row, used = [], 0
-    for amount, sign, tone in parts:
-        cells = min(max(round((amount or 0) / total * width), bool(amount)), width - used)
-        row.append((sign * cells, tone))
-        used += cells
-    return [*row, ("·" * (width - used), "muted")]
-
-
 def headline(endpoint: Endpoint, server: Server | None, sample: Sample, width: int) -> Row:
+    state = monitor.state_words(sample)
     sign, tone = _STATES[sample.state]
-    state = "restarting" if server and server.state == "restarting" else monitor.state_words(sample)
-    name = _fitted(endpoint.name, min(cell_len(endpoint.name), width // 3))
+    if server and server.state == "restarting":
+        state = server.state
+    elif sample.state == "down" and any(one.cause == "server-stopped" for one in sample.findings):
+        sign, tone, state = "■", "muted", "stopped"
+    name = fitted(endpoint.name, min(cell_len(endpoint.name), width // 3))
     row: Row = [(f" {sign} ", tone), (name, "strong"), (f"  {state}", tone)]
     if sample.loading_progress is not None:
-        row += [(" ", ""), *_bar(16, 1, (sample.loading_progress, "▆", "warning"))]
+        row += [(" ", ""), *bar(16, 1, (sample.loading_progress, "▆", "warning"))]
+    if latest := monitor.last_request(sample):
+        row += [
+            (" · last request ", "muted"),
+            (f"{monitor.rate(latest.generation_tps)} tok/s", "strong"),
+        ]
     about = [
         without_credentials(endpoint.url),
         sample.model if sample.model != endpoint.name else None,
         f"build {server.build}" if server else None,
-        _uptime(time.time() - server.run.started) if server and server.process else None,
+        _uptime(sample.time - server.run.started) if server and server.process else None,
     ]
     room = width - sum(cell_len(text) for text, _ in row)
     for part in filter(None, about):
@@ -94,7 +85,7 @@ def _why_no_slots(sample: Sample) -> str:
     return {
         "sleeping": "Asleep. Watching will not wake it; a request will, and t sends one.",
         "loading": "They appear once the model has loaded.",
-        "down": "None while the server is down.",
+        "down": "None while it does not run.",
     }.get(sample.state, "The server has not shown them.")
 
 
@@ -109,8 +100,8 @@ def _slot(slot: Slot, width: int) -> Row:
         (f"{rate:>{12 if roomy else 7}} ", ""),
     ]
     context = f" {context:<{17 if roomy else 9}}"
-    bar = max(width - len(context) - sum(len(text) for text, _ in row), 0)
-    return [*row, *_bar(bar, slot.context, (slot.context_used, "▆", tone)), (context, "")]
+    room = max(width - len(context) - sum(len(text) for text, _ in row), 0)
+    return [*row, *bar(room, slot.context, (slot.context_used, "▆", tone)), (context, "")]
 
 
 def _short_context(slot: Slot) -> str:
@@ -136,13 +127,16 @@ def gpu_rows(sample: Sample, width: int, _height: int) -> list[Row]:
     figures = "{:>10}{:>7}{:>7}{:>5}{:>4}{:>10}{:>6}"
     titles = figures.format("Used, GiB", "Server", "Others", "Load", "°C", "Power", "tok/J")
     last = "  Throttled by        " if roomy else "  "
-    bar = max(width - name - 1 - len(titles) - len(last), 4)
-    rows: list[Row] = [[(f"{'':<{name}} {'Memory'[:bar]:<{bar}}{titles}{last}", "muted")]]
+    pcie = _PCIE_WIDTH if width >= 140 and monitor.traffic(sample.cards) else 0
+    titles += "PCIe".rjust(pcie) if pcie else ""
+    room = max(width - name - 1 - len(titles) - len(last), 4)
+    largest = max(card.memory_total or 0 for card in sample.cards) or 1
+    rows: list[Row] = [[(f"{'':<{name}} {'Memory'[:room]:<{room}}{titles}{last}", "muted")]]
     for card in sample.cards:
         working = card.memory_server != 0
         per_joule = tokens_per_joule(sample.generation_tps, card) if working else None
         others = card.memory_used if card.memory_server is None else card.memory_others
-        shares = (card.memory_server, "▆", "generation"), (others, "▒", "others")
+        shares = (card.memory_server, "▆", "generation"), (others, "▄", "memory")
         values = figures.format(
             f"{monitor.gib(card.memory_used)}/{monitor.gib(card.memory_total)}",
             monitor.gib(card.memory_server),
@@ -152,8 +146,10 @@ def gpu_rows(sample: Sample, width: int, _height: int) -> list[Row]:
             monitor.card_power(card),
             monitor.per_joule(per_joule) if working and sample.generation_tps != 0 else "-",
         )
-        label = _fitted(f"{card.index} {'lost' if card.lost else card.short_name}", name)
-        memory = _bar(bar, card.memory_total, *shares)
+        label = fitted(f"{card.index} {'lost' if card.lost else card.short_name}", name)
+        values += monitor.traffic([card]).rjust(pcie) if pcie else ""
+        own = max(room * (card.memory_total or 0) // largest, 1)
+        memory = [*bar(own, card.memory_total, *shares), (" " * (room - own), "")]
         rows.append([(f"{label} ", ""), *memory, (values, ""), _throttling(card, roomy)])
     return rows
 
@@ -168,9 +164,16 @@ def _throttling(card: GpuReading, roomy: bool) -> tuple[str, str]:
 def request_rows(sample: Sample, _width: int, height: int) -> list[Row]:
     if not sample.requests:
         return [[("None yet. Press t to send a test prompt.", "muted")]]
-    line = "{:<8}{:>5}{:>8}{:>8}{:>8}{:>11}{:>7}{:>6}"
+    line = "{:<8}{:>5}{:>8}{:>8}{:>8}{:>17}{:>7}{:>6}"
     rows: list[Row] = [[(line.format(*monitor.REQUEST_HEADERS), "muted")]]
     for request in sample.requests[: height - 1]:
         tone = "muted" if request.complete is False else ""
         rows.append([(line.format(*monitor.request_row(request)), tone)])
     return rows
+
+
+def cards_summary(sample: Sample) -> str:
+    total, traffic = sample.tokens_per_joule, monitor.traffic(sample.cards)
+    parts = (f"{monitor.per_joule(total)} tok/J" if total else "", traffic and f"PCIe {traffic}")
+    known = " · ".join(filter(None, parts))
+    return known and f"together {known}"

@@ -37,6 +37,17 @@ class RowList(OptionList):
         Binding("backspace", "reset", "Reset", tooltip="Reset this row", show=False),
     ]
 
+    @property
+    def about(self) -> Content:
+        """What the row under the cursor is for."""
+        if self.highlighted is None:
+            return Content()
+        title, text = self.explain_row(self.highlighted)
+        return Content.assemble(literal(title, "bold $text-accent"), "\n", literal(text))
+
+    def explain_row(self, place: int) -> tuple[str, str]:
+        raise NotImplementedError
+
     def edit_row(self, place: int) -> None:
         raise NotImplementedError
 
@@ -133,8 +144,8 @@ class Picks(TickList):
 
 class OrderedPicks(Picks):
     BINDINGS = [
-        Binding("left,K,shift+up", "move(-1)", "Earlier"),
-        Binding("right,J,shift+down", "move(1)", "Later"),
+        Binding("left,shift+up", "move(-1)", "Earlier"),
+        Binding("right,shift+down", "move(1)", "Later"),
     ]
 
     @property

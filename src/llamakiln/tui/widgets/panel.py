@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual.geometry import Region
@@ -11,12 +12,30 @@ from textual.widget import Widget
 
 from llamakiln.toolbox.text import plain
 
-TONES = ("strong", "muted", "generation", "prompt", "card", "others", "ok", "warning", "error")
+TONES = ("strong", "muted", "generation", "prompt", "load", "memory", "ok", "warning", "error")
 
 Row = list[tuple[str, str]]
 """Pieces of text, each with one of the tones or with none."""
 Drawing = Callable[[int, int], list[Row]]
 """The rows for a width and a height."""
+
+
+def fitted(text: str, width: int) -> str:
+    if cell_len(text) <= width:
+        return set_cell_size(text, width)
+    return set_cell_size(text, width - 1) + "…"
+
+
+def bar(width: int, total: float | None, *parts: tuple[float | None, str, str]) -> Row:
+    """Parts of a total, each with its own sign and tone. An unknown total is blank."""
+    if not total or all(amount is None for amount, _, _ in parts):
+        return [(" " * width, "")]
+    row, used = [], 0
+    for amount, sign, tone in parts:
+        cells = min(max(round((amount or 0) / total * width), bool(amount)), width - used)
+        row.append((sign * cells, tone))
+        used += cells
+    return [*row, ("·" * (width - used), "muted")]
 
 
 class Panel(Widget):

@@ -1,31 +1,37 @@
 """The recipe as rows, and what Enter, the arrows and Backspace do on each."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from textual.content import Content
 from textual.message import Message
 from textual.widgets.option_list import Option
 
-from llamakiln.builder.choices import Choices, choices_from, parse_options, programs_for
+from llamakiln.builder.choices import Choices, parse_options
 from llamakiln.builder.cost import round_minutes
+from llamakiln.builder.patches import BUILTIN_PATCHES
 from llamakiln.builder.planner import Plan
 from llamakiln.builder.source import source_from
-from llamakiln.builder.tree import Tree
 from llamakiln.cuda.architectures import cmake_list
-from llamakiln.findings import BadInput, errors_in
+from llamakiln.findings import errors_in
 from llamakiln.launch.tailoring import tailored
 from llamakiln.machine.model import Machine, read_machine
 from llamakiln.models.forks import FORKS
 from llamakiln.store.builds import check_new_name
-from llamakiln.store.manifest import SERVER, UPSTREAM, Recipe, Source
+from llamakiln.store.manifest import PDL_PATCH, SERVER, UPSTREAM, Recipe, Source
 from llamakiln.toolbox.files import user_path
 from llamakiln.toolbox.text import listed
-from llamakiln.tui.build.dialogs import ArchitecturesDialog, KernelsDialog, PatchesDialog
-from llamakiln.tui.build.recipe import EditedRecipe
+from llamakiln.tui.compile.dialogs import (
+    ArchitecturesDialog,
+    KernelsDialog,
+    OptionsDialog,
+    PatchesDialog,
+    ProgramsDialog,
+    RefPicker,
+)
+from llamakiln.tui.compile.recipe import EditedRecipe
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.text import MUTED, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.lists import RowList, between_arrows
@@ -41,6 +47,30 @@ _LEFT_TO_THE_PLANNER: dict[str, Changes] = {
     "targets": {"gpus": (), "machines": (), "cpu_flags": None},
     "patches": {"patches": (), "without_patches": ()},
     "kernels": {"tailoring": None},
+    "programs": {"programs": ()},
+    "options": {"options": {}},
+    "source": {"source": None},
+}
+_ABOUT = {
+    "source": "Where llama.cpp comes from: upstream, a fork, or a checkout or archive of yours, "
+    "which is copied and never changed.",
+    "ref": "Which version of the source. A new model often needs a newer llama.cpp than the "
+    "latest release: nightly has it first.",
+    "toolkit": "The CUDA compiler and libraries. It must know your newest card and still know "
+    "your oldest, and your driver must be able to run what it makes.",
+    "compiler": "The C++ compiler that nvcc works with. Each toolkit refuses those newer than "
+    "itself, so the system's own is not always the one.",
+    "architectures": "The generations of cards to compile for: 86 is RTX 30, 89 is RTX 40 and 120a "
+    "is RTX 50. Each one adds to the time, and a card that is left out fails or starts slowly.",
+    "targets": "The cards that the build must run on: all here, one of them, or those of another "
+    "machine, from its machine file.",
+    "patches": "Changes to llamakiln's copy of the source: a pull request, a revert, a diff of "
+    f"yours, or one of ours. {PDL_PATCH}: {BUILTIN_PATCHES[PDL_PATCH].wanted_when}",
+    "kernels": "All of them, so that any model runs, or only those that your models can reach, "
+    "which compiles in much less time. One key adds what a later model needs.",
+    "programs": "What to build beside llama-server, such as llama-cli or llama-bench.",
+    "options": "CMake options, as you would give them with -D. Most builds need none.",
+    "name": "What the build is called under Builds, and in a profile that keeps to it.",
 }
 
 
@@ -105,8 +135,10 @@ def _kernels_row(choices: Choices, plan: Plan) -> Row:
 
 
 def _reset(edited: EditedRecipe, row: str) -> EditedRecipe:
-    if row in _TYPED:
-        return _TYPED[row].read(edited, "")
+    if row == "ref":
+        return _with_ref(edited, "")
+    if row == "name":
+        return _with_name(edited, "")
     return edited.changed(**_LEFT_TO_THE_PLANNER[row])
 
 
@@ -153,32 +185,16 @@ def _read_machine(typed: str) -> Machine:
     return read_machine(user_path(typed))
 
 
-def _words(typed: str) -> list[str]:
-    try:
-        return [word for word in shlex.split(typed) if word != "-D"]
-    except ValueError as failure:
-        raise BadInput("option-invalid", f"{failure}.", "Close the quotation.") from None
-
-
-def _read_source(edited: EditedRecipe, typed: str) -> EditedRecipe:
+def _with_source(edited: EditedRecipe, typed: str) -> EditedRecipe:
     return edited.changed(source=source_from(typed) if typed else None)
 
 
-def _read_ref(edited: EditedRecipe, typed: str) -> EditedRecipe:
+def _with_ref(edited: EditedRecipe, typed: str) -> EditedRecipe:
     return edited.changed(source=source_from(edited.source.location, typed or None))
 
 
-def _read_programs(edited: EditedRecipe, typed: str) -> EditedRecipe:
-    choices = choices_from({"program": [typed]})
-    programs_for(choices, Tree())
-    return edited.changed(programs=[name for name in choices.programs if name != SERVER])
-
-
-class _Typed(NamedTuple):
-    title: str
-    hint: str
-    current: Callable[[EditedRecipe], str]
-    read: Callable[[EditedRecipe, str], EditedRecipe]
+def _with_name(edited: EditedRecipe, typed: str) -> EditedRecipe:
+    return replace(edited, name=check_new_name(typed) if typed else None)
 
 
 _SOURCES = [
@@ -186,42 +202,6 @@ _SOURCES = [
     ("llama.cpp, from upstream", UPSTREAM),
     *((f"{fork.name}, {fork.good_for}", fork.url) for fork in FORKS.values()),
 ]
-
-_TYPED = {
-    "source": _Typed(
-        "Source",
-        "A git URL, a checkout or an archive. A checkout is copied, and never changed.",
-        lambda edited: edited.source.location,
-        _read_source,
-    ),
-    "ref": _Typed(
-        "Ref",
-        "A tag, branch or commit, or the line to follow from now on: stable or nightly. "
-        "Empty: the newest on your line, or a folder with its edits.",
-        lambda edited: edited.source.ref or "",
-        _read_ref,
-    ),
-    "programs": _Typed(
-        "Programs beside llama-server",
-        "Such as: llama-cli llama-mtmd-cli llama-bench ggml-rpc-server",
-        lambda edited: " ".join(edited.choices.programs),
-        _read_programs,
-    ),
-    "options": _Typed(
-        "CMake options",
-        "Such as: BUILD_SHARED_LIBS=OFF GGML_CUDA_FA_QUANTS=all",
-        lambda edited: shlex.join(
-            f"{key}={value}" for key, value in edited.choices.options.items()
-        ),
-        lambda edited, typed: edited.changed(options=parse_options(_words(typed))),
-    ),
-    "name": _Typed(
-        "Name of the build",
-        "Empty: named after the ref and the toolkit.",
-        lambda edited: edited.name or "",
-        lambda edited, typed: replace(edited, name=check_new_name(typed) if typed else None),
-    ),
-}
 
 
 class RecipeList(RowList, Asking):
@@ -235,7 +215,7 @@ class RecipeList(RowList, Asking):
 
     def __init__(self, recipe: EditedRecipe) -> None:
         super().__init__(classes="pane")
-        self.border_title = "Recipe"
+        self.border_title, self.border_subtitle = "Recipe", "? explains a row"
         self.recipe = recipe
         self._rows: dict[str, Row] = {}
 
@@ -273,43 +253,59 @@ class RecipeList(RowList, Asking):
     def edit_row(self, place: int) -> None:
         self.edit(list(self._rows)[place])
 
-    def edit(self, row: str) -> None:
-        recipe = self.recipe
-        if row == "source":
-            self.choose("Source", _SOURCES, self._set_source)
-        elif row in _TYPED:
-            self._type(row)
-        elif row == "architectures":
-            self.open(ArchitecturesDialog(recipe), self._set_architectures)
-        elif row == "patches":
-            chosen = (recipe.plan.recipe or recipe.choices).patches
-            self.open(PatchesDialog(chosen), partial(self._set_patches, chosen))
-        elif row == "kernels":
-            tailoring = recipe.choices.tailoring
-            self.open(KernelsDialog(tailoring.names if tailoring else ()), self._tailor_to)
-        elif row == "targets":
-            self._choose_targets()
-        else:
-            tools = [(_judged(recipe, label, made), made) for label, made in _tools(recipe, row)]
-            planners = (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row])
-            self.choose(row.title(), [planners, *tools], self._change)
+    def explain_row(self, place: int) -> tuple[str, str]:
+        key = list(self._rows)[place]
+        return self._rows[key].label, _ABOUT[key]
 
-    def _type(self, row: str) -> None:
-        recipe, (title, hint, current, read) = self.recipe, _TYPED[row]
-        self.ask(
-            title,
-            lambda typed: self._take(read(recipe, typed)),
-            value=current(recipe),
-            hint=hint,
-            check=lambda typed: read(recipe, typed),
-            path=row == "source",
-        )
+    def edit(self, row: str, architectures: str | None = None) -> None:
+        """`architectures` are offered in place of the recipe's."""
+        recipe = self.recipe
+        match row:
+            case "source":
+                self.choose("Source", _SOURCES, self._set_source)
+            case "ref":
+                self.open(RefPicker(recipe.source), lambda ref: self._take(_with_ref(recipe, ref)))
+            case "architectures":
+                offered = recipe.changed(
+                    architectures=architectures or recipe.choices.architectures
+                )
+                self.open(ArchitecturesDialog(offered), self._set_architectures)
+            case "patches":
+                chosen = (recipe.plan.recipe or recipe.choices).patches
+                self.open(PatchesDialog(chosen), partial(self._set_patches, chosen))
+            case "kernels":
+                tailoring = recipe.choices.tailoring
+                self.open(KernelsDialog(tailoring.names if tailoring else ()), self._tailor_to)
+            case "programs":
+                chosen = tuple(name for name in recipe.choices.programs if name != SERVER)
+                programs = ProgramsDialog(chosen, recipe.tree)
+                self.open(programs, lambda names: self._change({"programs": names}))
+            case "options":
+                options = OptionsDialog(recipe.choices.options, recipe.tree)
+                self.open(options, lambda typed: self._change({"options": parse_options(typed)}))
+            case "targets":
+                self._choose_targets()
+            case "name":
+                hint = "Empty: named after the ref and the toolkit."
+                self._type("Name of the build", _with_name, value=recipe.name or "", hint=hint)
+            case _:
+                tools = [(_judged(recipe, name, made), made) for name, made in _tools(recipe, row)]
+                planners = (literal("  Let llamakiln choose"), _LEFT_TO_THE_PLANNER[row])
+                self.choose(row.title(), [planners, *tools], self._change)
+
+    def _type(
+        self, title: str, read: Callable[[EditedRecipe, str], EditedRecipe], **ask_options: Any
+    ) -> None:
+        edited = partial(read, self.recipe)
+        self.ask(title, lambda typed: self._take(edited(typed)), check=edited, **ask_options)
 
     def _set_source(self, location: str) -> None:
         if location:
-            self._take(_read_source(self.recipe, location))
+            self._take(_with_source(self.recipe, location))
         else:
-            self._type("source")
+            hint = "A git URL, a checkout or an archive. A checkout is copied, and never changed."
+            now = self.recipe.source.location
+            self._type("Source", _with_source, value=now, hint=hint, path=True)
 
     def _set_architectures(self, typed: str) -> None:
         self._change({"architectures": typed, "cpu": False} if typed else {"architectures": None})
@@ -340,7 +336,7 @@ class RecipeList(RowList, Asking):
                 {"machines": (*self.recipe.choices.machines, _read_machine(typed)), "gpus": ()}
             )
 
-        hint = "On that machine, m on the Machine tab saves one."
+        hint = "On that machine, E on the Machine tab exports one."
         self.ask(
             "Build for the machine in this file", add, hint=hint, check=_read_machine, path=True
         )

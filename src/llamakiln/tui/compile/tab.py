@@ -1,6 +1,7 @@
 """Choosing a recipe, seeing whether it will run, and building it."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,54 +13,57 @@ from textual.containers import Container, VerticalScroll
 from textual.message import Message
 from textual.widgets import Static
 
-from llamakiln.advice.builds import build_and_advise
 from llamakiln.advice.fixes import Rebuild
-from llamakiln.builder import on_request
 from llamakiln.builder.choices import Choices, choices_in, with_named_tools
 from llamakiln.builder.cmake import commands_by_hand
 from llamakiln.builder.cost import job_count
 from llamakiln.builder.preparation import PreparedBuild, dry_run
 from llamakiln.builder.progress import Event, Listener, Output, Phase, Planned, Progress, Refitted
+from llamakiln.builder.remembering import WrittenChoices, last_choices, remember_choices
+from llamakiln.detached.orders import BuildOrder, ToolchainOrder
+from llamakiln.detached.tasks import Task, tasks
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, errors_in
-from llamakiln.launch.tailoring import build_in_place_of
 from llamakiln.machine.model import Machine
 from llamakiln.profiles.saved import profile_names
-from llamakiln.store.builds import current_name
+from llamakiln.store.builds import build_if_any, current_name, get_build
 from llamakiln.store.features import lacks_in_words
 from llamakiln.store.manifest import Build
 from llamakiln.toolbox.downloading import Transfer
 from llamakiln.toolbox.text import duration, plain
 from llamakiln.tui.background import Job
-from llamakiln.tui.build.form import RecipeList
-from llamakiln.tui.build.phase_line import PhaseLine
-from llamakiln.tui.build.recipe import EditedRecipe
-from llamakiln.tui.consent import consent_in
-from llamakiln.tui.dialogs import Confirm, ShowText
+from llamakiln.tui.compile.form import RecipeList
+from llamakiln.tui.compile.phase_line import PhaseLine
+from llamakiln.tui.compile.recipe import EditedRecipe
+from llamakiln.tui.dialogs import ShowText
+from llamakiln.tui.fixes import RECIPE_ROWS
+from llamakiln.tui.following import follow
+from llamakiln.tui.keys import spare_key
 from llamakiln.tui.log import LogView
 from llamakiln.tui.messages import Detected, SetStatus, StoreChanged
-from llamakiln.tui.tab import KilnTab
-from llamakiln.tui.text import command_text, literal
-from llamakiln.tui.widgets.findings import FindingsView
+from llamakiln.tui.tab import LOADING, KilnTab
+from llamakiln.tui.text import command_text, literal, with_tilde
+from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.views.builds import kernels_added
-from llamakiln.views.toolchains import outcome
+
+_TITLES = {"build": "the build", "toolchain": "the toolchain's download"}
 
 
-class BuildTab(KilnTab):
+class CompileTab(KilnTab):
     HELP = """
     The proposed recipe is the best that this machine's toolkits and compilers allow: b builds it.
-    Every build starts from an empty folder, and appears under Builds only once it is whole.
+    Your changes to it are remembered. Every build starts from an empty folder, and appears under
+    Builds only once it is whole. It can go on after you quit, and is found again.
     """
     FOCUS = "RecipeList"
     BINDINGS = [
         Binding("b", "build", "Build", tooltip="Build this recipe"),
-        Binding("f", "fetch", "Fetch", tooltip="Fetch the toolchain that the plan offers"),
-        Binding("x", "cancel", "Cancel", tooltip="Cancel the build"),
-        Binding("t", "check", "Try", tooltip="Try the source, patches and toolchain first"),
-        Binding("c", "command", "Command", tooltip="Show and copy the CMake command"),
-        Binding("d", "diffs", "Diffs", tooltip="Show the patches' diffs"),
+        Binding("x", "cancel", "Stop", tooltip="Stop the build"),
         Binding("e", "explain", "Explain", tooltip="Show why the build failed"),
+        Binding("t", "check", "Test", tooltip="Test the source, patches and toolchain first"),
+        Binding("c", "command", "Copy command", tooltip="Show and copy the CMake command"),
+        Binding("d", "diffs", "Diff", tooltip="Show the patches' diffs"),
         Binding("slash", "search", "Search", tooltip="Search the log"),
-        Binding("u", "undo", "Undo", tooltip="Undo your edits to the recipe", show=False),
+        spare_key("ctrl+z", "undo", "Undo", "Undo your changes to the recipe"),
     ]
 
     @dataclass
@@ -75,22 +79,35 @@ class BuildTab(KilnTab):
 
     def compose(self) -> ComposeResult:
         self.recipe = EditedRecipe(self.machine)
+        self._outcome, self._outlook = FindingsView(), FindingsView()
+        yield PhaseLine()
+        yield VerticalScroll(self._outcome, id="outcome", can_focus=False)
         with Container(id="choosing"):
             yield RecipeList(self.recipe)
             with VerticalScroll(id="outlook", classes="pane") as outlook:
                 outlook.border_title = "Will it run?"
-                yield FindingsView()
-        yield PhaseLine()
-        with VerticalScroll(id="command", classes="pane") as command:
-            command.border_title = "Command"
-            yield Static()
+                yield self._outlook
+        yield Static(id="about", classes="pane")
         log = LogView("The build's output appears here.").add_class("pane")
         log.border_title = "Log"
         yield log
+        with VerticalScroll(id="command", classes="pane") as command:
+            command.border_title = "The same build by hand"
+            yield Static()
 
     def on_mount(self) -> None:
         self.show_recipe(self.recipe)
-        self._check_if_cheap()
+        if not self.machine.from_file:
+            self.work(partial(_as_it_was_left, self.machine), self._go_on, latest=LOADING)
+
+    def _go_on(self, left: tuple[EditedRecipe, Task | None]) -> None:
+        edited, task = left
+        if self.recipe.choices == Choices():  # keys may have been quicker
+            self._untouched = edited.choices
+            self.show_recipe(edited)
+            self._check_if_cheap()
+        if task and not self._busy:
+            self._follow(task)
 
     def machine_changed(self) -> None:
         self.show_recipe(replace(self.recipe, machine=self.machine))
@@ -98,24 +115,42 @@ class BuildTab(KilnTab):
     def show_recipe(self, edited: EditedRecipe) -> None:
         before, self.recipe = self.recipe.choices, edited
         self.query_one(RecipeList).show(edited)
-        self.query_one(FindingsView).show(edited.outlook())
-        self.query_one("#command Static", Static).update(command_text(self._command()))
+        self._outlook.show(edited.outlook())
+        command = command_text(with_tilde(self._command()))
+        self.query_one("#command Static", Static).update(command)
         if not self._busy:
             self.remove_class("-logging")
-            self.query_one(PhaseLine).show_outcome(*self._next_step())
+            self._outcome.show([self._next_step()])
         if (before.source, before.patches) != (edited.choices.source, edited.choices.patches):
             self._check_if_cheap()
         self.refresh_bindings()
 
+    def _edit(self, edited: EditedRecipe) -> None:
+        """The user's own change, which the next start finds again."""
+        self.show_recipe(edited)
+        if not self.machine.from_file:
+            remember_choices(edited.choices)
+
+    def on_option_list_option_highlighted(self) -> None:
+        self.query_one("#about", Static).update(self.query_one(RecipeList).about)
+
     def take(self, fix: Fix) -> None:
-        if fix.action == "build" and fix.known_details:
+        if fix.action == "fetch":
+            self._fetch()
+        elif fix.action == "retry":
+            row = next(RECIPE_ROWS[name] for name, _ in fix.details if name in RECIPE_ROWS)
+            self.query_one(RecipeList).edit(row, fix.known_details.get("arch"))
+        elif fix.action == "build" and fix.known_details:
             self.work(partial(choices_in, fix, self.recipe.choices), self._show_choices)
 
     def _show_choices(self, choices: Choices) -> None:
-        self.show_recipe(self.recipe.changed(**dict(choices)))
+        self._edit(self.recipe.changed(**dict(choices)))
 
     def start_from(self, build: Build) -> None:
-        edit_ref = partial(self.query_one(RecipeList).edit, "ref")
+        def edit_ref() -> None:
+            self._edit(self.recipe)
+            self.query_one(RecipeList).edit("ref")
+
         self._open(f"{build.name}'s", partial(Choices.like_build, build), edit_ref)
 
     def build_with(self, fix: Rebuild) -> None:
@@ -132,7 +167,7 @@ class BuildTab(KilnTab):
                 self._start(self.recipe.choices, jobs, old)
 
         if self._busy:
-            self.tell("A build is under way. Cancel it with x, or wait for it.", "warning")
+            self.tell("A build is under way. Stop it with x, or wait for it.", "warning")
         else:
             self._open("the fix's", lambda: choices, start)
 
@@ -152,12 +187,6 @@ class BuildTab(KilnTab):
         else:
             read()
 
-    async def before_quit(self) -> bool:
-        if not self._is_edited or self.machine.from_file:
-            return True
-        question = "The recipe on the Build tab has edits that were never built."
-        return bool(await self.app.push_screen_wait(Confirm(question, "Quit anyway")))
-
     @property
     def _is_edited(self) -> bool:
         return not self._busy and self.recipe.choices not in (Choices(), self._untouched)
@@ -166,12 +195,9 @@ class BuildTab(KilnTab):
     def _busy(self) -> bool:
         return self._job is not None
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+    def is_possible(self, action: str) -> bool:
         return {
             "build": not self._busy and not self.machine.from_file,
-            "fetch": not self._busy
-            and not self.machine.from_file
-            and bool(self.recipe.plan.downloads),
             "check": not self._busy,
             "cancel": self._busy,
             "command": self.recipe.plan.recipe is not None,
@@ -182,9 +208,9 @@ class BuildTab(KilnTab):
         }.get(action, True)
 
     def on_recipe_list_edited(self) -> None:
-        self.show_recipe(self.query_one(RecipeList).recipe)
+        self._edit(self.query_one(RecipeList).recipe)
 
-    def on_build_tab_happened(self, happened: Happened) -> None:
+    def on_compile_tab_happened(self, happened: Happened) -> None:
         match happened.event:
             case Phase(name) if self._busy:
                 self.query_one(PhaseLine).show_phase(name)
@@ -230,25 +256,17 @@ class BuildTab(KilnTab):
             self._end()
             self._take_check(edited, prepared)
 
-        self._begin(self.long_work("trying the recipe", check, checked, self._failed))
+        self._begin(self.long_work("testing the recipe", check, checked, self._failed), time.time())
 
-    def action_fetch(self) -> None:
-        edited, listener, app = self.recipe, self._listener(), self.app
-
-        def fetch(cancel: threading.Event) -> on_request.Equipped:
-            consent = consent_in(app, cancel)
-            return on_request.install(edited.machine, edited.choices, consent, listener, cancel)
-
-        def fetched(done: on_request.Equipped) -> None:
-            self._end()
-            self._take_check(edited, done.prepared)
-            self.tell(" ".join(line for _, line in outcome(done)))
-
-        self._begin(self.long_work("the download", fetch, fetched, self._failed))
+    def _fetch(self) -> None:
+        if self._busy or self.machine.from_file:
+            self.tell("Nothing can be fetched just now.", "warning")
+        else:
+            self._follow(ToolchainOrder(recipe=WrittenChoices.of(self.recipe.choices)))
 
     def action_cancel(self) -> None:
         if job := self._job:
-            self.confirm(f"Cancel {job.title}?", "Cancel it", job.cancel.set)
+            self.confirm(f"Stop {job.title}?", "Stop it", job.cancel.set)
 
     def action_command(self) -> None:
         command = self._command()
@@ -269,8 +287,8 @@ class BuildTab(KilnTab):
         self.query_one(LogView).action_search()
 
     def action_undo(self) -> None:
-        question = "Drop your edits to the recipe?"
-        self.confirm(question, "Drop them", lambda: self.show_recipe(EditedRecipe(self.machine)))
+        question = "Drop your changes, and go back to the proposed recipe?"
+        self.confirm(question, "Drop them", lambda: self._edit(EditedRecipe(self.machine)))
 
     def _command(self) -> str:
         plan = self.recipe.plan
@@ -298,7 +316,7 @@ class BuildTab(KilnTab):
 
         def failed(failure: KilnError) -> None:
             if not (self._busy or isinstance(failure, Cancelled)):
-                self.query_one(PhaseLine).show_outcome("error", failure.finding.message)
+                self._outcome.show([failure.finding])
 
         choices = edited.choices.replace(source=edited.source)
         self._reading = self.long_work(
@@ -331,64 +349,80 @@ class BuildTab(KilnTab):
 
     def _start(self, choices: Choices, jobs: int | None = None, old: Build | None = None) -> None:
         """The new build takes the place of `old`."""
-        machine, name, listener, app = self.machine, self.recipe.name, self._listener(), self.app
-        make = partial(build_in_place_of, old) if old else build_and_advise
-
-        def build(cancel: threading.Event) -> Build:
-            consent = consent_in(app, cancel, for_helpers_alone=False)
-            return make(
-                machine,
-                choices,
-                name=name,
-                jobs=jobs,
-                listener=listener,
-                cancel=cancel,
-                consent=consent,
-            )
-
-        def built(build: Build) -> None:
-            self._untouched = choices.replace(force=False)
-            self.show_recipe(replace(self.recipe, name=None))
-            self._end()
-            self.tell_app(StoreChanged(build.name))
-            message = kernels_added(old, build) if old else _built(build)
-            if old and not build.manifest.has_source_of(old.manifest):
-                message += " Press 3, then u, to use the new one."
-            self.query_one(PhaseLine).show_outcome("ok", message)
-            if not self.display:
-                self.tell(message)
-
-        self._begin(self.long_work("the build", build, built, self._failed))
+        recipe, name = WrittenChoices.of(choices), self.recipe.name
+        if not old:
+            remember_choices(choices)
+        self._follow(BuildOrder(recipe=recipe, name=name, jobs=jobs, in_place_of=old and old.name))
         if not profile_names():
-            self.query_one(
-                LogView
-            ).border_title = "Log · meanwhile, to get a model: press 4, then g"
+            self.tell("Meanwhile, to get a model: press 4, then g.")
 
-    def _begin(self, job: Job) -> None:
+    def _follow(self, work: BuildOrder | ToolchainOrder | Task) -> None:
+        order, started = (
+            (work.order, work.started) if isinstance(work, Task) else (work, time.time())
+        )
+        done = partial(self._built, order) if isinstance(order, BuildOrder) else self._fetched
+        job = follow(self, _TITLES[order.kind], work, self._listener(), done, self._failed)
+        self._begin(job, started)
+
+    def _built(self, order: BuildOrder, name: str) -> None:
+        self._untouched = order.recipe.whole.replace(force=False)
+        self.show_recipe(replace(self.recipe, name=None))
+        self.tell_app(StoreChanged(name))
+        self._end(("ok", f"Built {name}."))
+        self.work(partial(_news_of, name, order.in_place_of), self._announce, lambda _: None)
+
+    def _fetched(self, message: str) -> None:
+        self._end(("ok", message))
+        self._announce(f"{message} Press b to build.")
+
+    def _announce(self, message: str) -> None:
+        self._outcome.show([("ok", message)])
+        if not self.display:
+            self.tell(message)
+
+    def _begin(self, job: Job, started: float) -> None:
         self._job, self._failure = job, None
-        self.add_class("-logging")
-        self.query_one(PhaseLine).show_phase("source")
+        self.add_class("-logging", "-busy")
+        self.query_one(PhaseLine).begin(started)
         self.refresh_bindings()
 
-    def _end(self) -> None:
+    def _end(self, *outcome: Entry) -> None:
         self._job = None
+        self.remove_class("-busy")
+        self.query_one(PhaseLine).end()
+        self._outcome.show(outcome)
         self.query_one(LogView).border_title = "Log"
         self.tell_app(SetStatus("build"))
         self.refresh_bindings()
 
     def _failed(self, failure: KilnError) -> None:
-        cancelled = isinstance(failure, Cancelled)
-        self._failure = None if cancelled else failure
-        self._end()
         finding = failure.finding
-        self.query_one(PhaseLine).show_outcome("note" if cancelled else "error", finding.message)
+        if isinstance(failure, Cancelled):
+            self._end(("note", finding.message))
+            return
+        self._failure = failure
+        self._end(finding)
         if finding.line:
             self.query_one(LogView).jump_to(finding.line)
-        if not cancelled:
-            self.report(failure)
+        self.report(failure)
 
 
-def _built(build: Build) -> str:
+def _as_it_was_left(machine: Machine) -> tuple[EditedRecipe, Task | None]:
+    """The last recipe, with the tools that it names, and the work that has gone on since."""
+    task = next((one for one in tasks() if one.order.kind in _TITLES), None)
+    try:
+        return EditedRecipe(*with_named_tools(machine, last_choices())), task
+    except KilnError:  # the recipe will show which has gone
+        return EditedRecipe(machine, last_choices()), task
+
+
+def _news_of(name: str, in_place_of: str | None) -> str:
+    build = get_build(name)
+    if old := in_place_of and build_if_any(in_place_of):
+        is_in_use = build.manifest.has_source_of(old.manifest)
+        return kernels_added(old, build) + (
+            "" if is_in_use else " Press 3, then u, to use the new one."
+        )
     is_current = current_name() == build.name
     step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
     took = duration(build.manifest.seconds or 0)

@@ -104,7 +104,7 @@ async def test_reading_the_source_is_dropped_without_a_question(tree, monkeypatc
         cancel.wait()
         raise Cancelled
 
-    monkeypatch.setattr("llamakiln.tui.build.tab.dry_run", read_until_cancelled)
+    monkeypatch.setattr("llamakiln.tui.compile.tab.dry_run", read_until_cancelled)
     async with opened("build", described_machine("two-cards")) as pilot:
         for count, ref in enumerate(("b1", "b2"), 1):
             await go_to(pilot, "ref")

@@ -56,13 +56,15 @@ class EditedRecipe:
     def patches(self) -> tuple[PatchReport, ...]:
         return self.checked.patches if self.checked else ()
 
+    @property
+    def tree(self) -> Tree:
+        return self.checked.tree if self.checked else Tree()
+
     @cached_property
     def plan(self) -> Plan:
-        tree, failed = (
-            (self.checked.tree, self.checked.failed_pairs) if self.checked else (Tree(), {})
-        )
+        failed = self.checked.failed_pairs if self.checked else {}
         try:
-            proposed = plan(self.machine, self.choices, tree, failed)
+            proposed = plan(self.machine, self.choices, self.tree, failed)
         except KilnError as failure:
             return Plan(backend="cuda", findings=failure.findings)
         findings = worst_first((*conflicts_in(self.patches), *proposed.findings))

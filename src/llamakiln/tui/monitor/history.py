@@ -1,4 +1,4 @@
-"""Past runs, and what to do with running servers on quitting."""
+"""Past runs, and how each ended."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,9 +10,7 @@ from textual.widgets import DataTable, Static
 from llamakiln.machine.xids import describe_xids
 from llamakiln.server.endings import describe_ending
 from llamakiln.server.supervisor.records import Run
-from llamakiln.toolbox.text import listed
-from llamakiln.tui.dialogs import Choose, Dialog
-from llamakiln.tui.keys import key_line
+from llamakiln.tui.dialogs import Dialog
 from llamakiln.tui.text import cell, literal
 from llamakiln.views.monitor import RUN_HEADERS, run_row
 
@@ -51,20 +49,3 @@ class History(Dialog[None]):
         error = f"\n{run.error.message}" if run.error else ""
         text = f"{run.profile} on {run.build}: {describe_ending(run)}.{xids}{error}"
         self.query_one("#run-ending", Static).update(literal(text))
-
-
-class StopOnQuit(Choose[bool]):
-    """True to stop the servers, False to leave them; Escape stays in the app."""
-
-    BINDINGS = [
-        Binding("l,q", "dismiss(False)", "Leave running", key_display="l"),
-        Binding("s", "dismiss(True)", "Stop"),
-    ]
-
-    def __init__(self, profiles: Sequence[str]) -> None:
-        them, are = ("it", "is") if len(profiles) == 1 else ("them", "are")
-        choices = [
-            (key_line("l", f"Leave {them} running: the next start finds {them} again"), False),
-            (key_line("s", f"Stop {them}"), True),
-        ]
-        super().__init__("Quit", choices, f"{listed(profiles)} {are} still running.")

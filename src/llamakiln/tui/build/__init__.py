@@ -1,1 +1,0 @@
-"""The Build tab."""

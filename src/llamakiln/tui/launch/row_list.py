@@ -1,0 +1,39 @@
+"""The list that shows a profile's or a group's rows."""
+
+from textual.widgets.option_list import Option
+
+from llamakiln.tui.launch.rows import HEADING, Row, about
+from llamakiln.tui.widgets.lists import RowList
+
+
+class SettingList(RowList):
+    def __init__(self, id: str) -> None:
+        super().__init__(id=id, compact=True)
+        self.rows: list[Row] = []
+        self._width = 0
+
+    def show_rows(self, rows: list[Row]) -> None:
+        """Only rows that changed are redrawn, and the cursor stays on its setting."""
+        before, self.rows = self.rows, rows
+        names, earlier = (
+            [(row.key, row.label, row.device) for row in one] for one in (rows, before)
+        )
+        if names != earlier:
+            name = None if self.highlighted is None else earlier[self.highlighted]
+            self.set_options(
+                Option(row.content(self._width), disabled=row.key == HEADING) for row in rows
+            )
+            self.highlighted = names.index(name) if name and name in names else 0
+            return
+        for place, (old, new) in enumerate(zip(before, rows, strict=True)):
+            if old != new or (old.below and new.below and not old.below.is_same(new.below)):
+                self.replace_option_prompt_at_index(place, new.content(self._width))
+
+    def on_resize(self) -> None:
+        if self._width != (width := self.size.width - 1):  # less the scroll bar
+            self._width = width
+            for place, row in enumerate(self.rows):
+                self.replace_option_prompt_at_index(place, row.content(width))
+
+    def explain_row(self, place: int) -> tuple[str, str]:
+        return about(self.rows[place])
