@@ -12,11 +12,13 @@ from llamakiln.tui.widgets.line import Line
 
 @contextlib.asynccontextmanager
 async def opened(tab="machine", machine=None, size=(80, 24)):
-    """The app on a tab, ready for keys. Without a machine, this one is detected."""
-    app = KilnApp(machine, TABS.index(tab) + 1)
+    """The app on a tab, or where it chooses, ready for keys. By default this machine is read."""
+    app = KilnApp(machine, tab and TABS.index(tab) + 1)
     try:
         async with app.run_test(size=size, notifications=True) as pilot:
-            await until(pilot, lambda: tab in app.tabs and app.tabs[tab].display)
+            await until(pilot, lambda: app.active in app.tabs and app.tabs[app.active].display)
+            await app.tabs[app.active].loaded()
+            await pilot.pause()
             yield pilot
     finally:
         app.cancel_jobs_and_wait()
@@ -64,6 +66,26 @@ async def click_on(pilot, text):
     rows = screen_text(pilot.app).splitlines()
     y = max(y for y, row in enumerate(rows) if text in row)
     await pilot.click(offset=(rows[y].index(text), y))
+
+
+async def from_the_palette(pilot, title):
+    await pilot.press("ctrl+p")
+    pilot.app.focused.value = title
+    await until(pilot, lambda: screen_text(pilot.app).count(title) == 2)
+    await pilot.press("enter")
+
+
+async def go_to_row(pilot, key):
+    """Of the recipe, or of the profile in view."""
+    if pilot.app.active == "compile":
+        rows = pilot.app.query_one("RecipeList")
+        rows.highlighted = rows.get_option_index(key)
+    else:
+        rows = pilot.app.tabs["launch"].form
+        await until(pilot, lambda: key in [row.key for row in rows.rows])
+        rows.highlighted = [row.key for row in rows.rows].index(key)
+    rows.focus()
+    await pilot.pause()
 
 
 def picture(app, png):

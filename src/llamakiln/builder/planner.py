@@ -303,8 +303,8 @@ def _plan_for_cuda(
         return proposed
     if proposed.recipe and choices.force:
         return proposed
-    # Where choices are at fault and installed tools would do, the findings say so already.
-    mendable = any(finding.fix.action == "retry" for finding in errors_in(proposed.findings))
+    # Where the arch list is at fault and installed tools would do, the findings say so already.
+    mendable = any("arch" in finding.fix.known_details for finding in errors_in(proposed.findings))
     downloads = [] if mendable else downloads_that_work(machine, choices, demand, failed)
     return proposed.replace(downloads=downloads)
 
@@ -356,7 +356,9 @@ def _about_pair(
     working = next((other for other in pairs if not other.obstacles), None)
     for obstacle in pair.obstacles:
         if working:
-            obstacle = obstacle.replace(fix=f"{_names(working)} would work, and are installed.")
+            advice = f"{_names(working)} would work, and are installed."
+            tools = {"toolkit": working.fitness.toolkit.nvcc, "host_compiler": working.compiler.cxx}
+            obstacle = obstacle.replace(fix=Fix.by("retry", advice, **tools))
         yield obstacle
     if not fitness.obstacles:
         native = ";".join(f"{native_target(card)}-real" for card in targets.capabilities)
@@ -370,7 +372,8 @@ def _about_pair(
                 yield error(verdict.cause or "no-kernel-image", message, fix, verdict.reason)
             elif verdict.verdict == "jit":
                 message = f"{card.label} would run it by JIT."
-                yield warning("runs-by-jit", message, verdict.fix, verdict.reason)
+                fix = Fix.by("retry", verdict.fix, arch=native)
+                yield warning("runs-by-jit", message, fix, verdict.reason)
     yield from map(Finding.as_warning, targets.faults)
     yield from fitness.cautions
     yield from filter(None, [pair.glibc_patched, _shadow(fitness.toolkit, machine.toolkits)])

@@ -22,7 +22,9 @@ LACK_OF_MEMORY: tuple[CauseId, ...] = ("gpu-out-of-memory", "host-out-of-memory"
 _ASK = Fix.by(
     "report", "Read the log around this line. A report gathers what a maintainer would ask for."
 )
-_CHECK_DISK = "See with df -h that the disk has room: compilers word a full one in many ways."
+_CHECK_DISK = Fix(
+    text="Compilers word a full disk in many ways, so check for room.", command="df -h"
+)
 # Healthy programs say "error" too. These are the kinds that nothing carries on after.
 _GRAVE = re.compile(
     r"(?i)fatal|\d\)?: error|^error:|load(ing)? (the )?model|undefined reference"

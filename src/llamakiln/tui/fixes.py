@@ -70,7 +70,7 @@ _BY_DETAIL: dict[tuple[Action | None, str], Place] = {
     ("run", "build"): Place("monitor", "R"),
     ("run", "replace"): Place("launch", "w"),
     ("retry", "api_key_file"): Place("monitor", "K"),
-    **{("retry", name): Place("compile") for name in RECIPE_ROWS},
+    **{("retry", name): Place("compile") for name in (*RECIPE_ROWS, "toolkit")},
 }
 
 

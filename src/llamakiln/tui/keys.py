@@ -112,8 +112,8 @@ def _that_fit(keys: list[Key], width: int) -> list[Key]:
             return width >= _ROOM_FOR_THE_PALETTE
         return bool(key.binding.description and (key.binding.show or key.binding.tooltip))
 
-    def need(key: Key) -> tuple[bool, bool]:
-        return not key.binding.show, not _is_way_out(key)
+    def need(key: Key) -> tuple[bool, ...]:
+        return not key.binding.show, not _is_way_out(key), key.binding.action != "fix"
 
     kept, room = [], width + _GAP
     for key in sorted(filter(is_offered, keys), key=need):

@@ -20,6 +20,8 @@ from llamakiln.tui.text import literal
 KEPT_LINES = 10_000
 LONGEST_LINE = 1_000
 _FLUSH_SECONDS = 0.08
+_OBJECT_FOLDER = re.compile(r"(?<= object )\S*CMakeFiles/\S*/")
+"""It would push the name of the file that is compiled out of a narrow window."""
 
 _TONES = (
     ("log--error", re.compile(r"\berror\b[: ]|\bError\b|^FAILED|^[0-9.]+ E |\bfatal\b")),
@@ -82,6 +84,7 @@ class LogView(ScrollView, can_focus=True):
             self.call_after_refresh(self.jump_to, marked)
 
     def jump_to(self, number: int) -> None:
+        self._flush()
         self.marked, self._following, self._unread = number, False, 0
         row = number - self.first_number
         self.scroll_to(0, max(row - self.size.height // 3, 0), animate=False, immediate=True)
@@ -163,7 +166,8 @@ class LogView(ScrollView, can_focus=True):
             text = Text(self._placeholder if row == 0 else "")
             text.stylize(self.get_component_rich_style("log--placeholder"))
             return text
-        text = Text(plain(self.lines[row]).expandtabs())
+        line = plain(self.lines[row]).expandtabs()
+        text = Text(_OBJECT_FOLDER.sub("…/", line, 1) if len(line) > self.size.width else line)
         tone = next((name for name, pattern in _TONES if pattern.search(text.plain)), None)
         if row + self.first_number == self.marked:
             tone = "log--marked"

@@ -1,7 +1,9 @@
 """The list of builds, and what is known about the one under the cursor."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import rich.columns
+from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
@@ -20,7 +22,7 @@ from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import Dialog
 from llamakiln.tui.fixing import FIX_KEY, Fixing
 from llamakiln.tui.log import LogView
-from llamakiln.tui.text import MUTED, cell, literal, with_tilde
+from llamakiln.tui.text import MUTED, cell, literal, shortened, with_tilde
 from llamakiln.tui.widgets.columns import Columns
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.verify.verification import CHECKS
@@ -32,7 +34,7 @@ _SHRINKABLE = {0: 18, 1: 18, 2: 9, 3: 8}
 """The least that each of these columns is cut to, before the last column is given up."""
 _FRAME = 3
 _SPEED_HEADERS = ("Profile", "  Build", "Generation", "", "Prompt", "From")
-_SPEED_BAR = 12
+_SPEED_BAR, _WIDEST_VALUE = 12, 20
 _NOT_VERIFIED = "Not verified on this machine. Press v."
 
 _TITLE_WIDTH = max(len(title) for *_, title in CHECKS) + 2
@@ -106,12 +108,15 @@ class Details(VerticalScroll):
             id="speeds",
             least_needed=("", "From"),
             elastic=_SPEED_HEADERS[:2],
-            narrowest=12,
+            readable=16,
         )
         self._speeds.border_title, self._facts.border_title = "Measured speeds, tok/s", "Recipe"
         with Container():
             yield Vertical(self._evidence.add_class("pane"), self._speeds.add_class("pane"))
             yield self._facts.add_class("pane")
+        self._values = Static(id="cmake-values", classes="pane")
+        self._values.border_title = "CMake values that are set"
+        yield self._values
 
     def show(
         self,
@@ -122,12 +127,25 @@ class Details(VerticalScroll):
     ) -> None:
         """`so_far` holds the checks made, while this build is being verified."""
         self._evidence.border_title = literal(entry.name + (" (current)" if entry.current else ""))
-        self._evidence.show(_evidence(entry, machine, so_far))
+        is_short = self.screen.has_class("-short")
+        self._evidence.show(_evidence(entry, machine, so_far, briefly=is_short))
         none = "None yet. Each request that it serves counts, and C compares it with another."
         self._speeds.show(_speed_rows(entry.name, speeds), none)
         facts = all_facts(entry.build) if entry.build else {}
         rows = ((Text(name, "dim"), with_tilde(value)) for name, value in facts.items())
         self._facts.update(wrapping_table((), rows))
+        self._values.update(_cmake_values(entry.build.manifest.cmake_values if entry.build else {}))
+
+
+def _cmake_values(values: Mapping[str, str]) -> RenderableType:
+    def named(name: str) -> Text:
+        value = shortened(plain(with_tilde(values[name])), _WIDEST_VALUE)
+        return Text.assemble((f"{plain(name)}=", "dim"), value)
+
+    names = [name for name, value in values.items() if value and value.upper() != "OFF"]
+    if not names:
+        return Text("None were recorded.", "dim")
+    return rich.columns.Columns(map(named, sorted(names)), padding=(0, 3), column_first=True)
 
 
 def _speed_rows(build: str, speeds: Sequence[MeasuredSpeed]) -> list[tuple[str, ...]]:
@@ -166,7 +184,9 @@ def gpu_entry(card: GpuVerdict) -> Entry:
     return card.mark, headline
 
 
-def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) -> Iterator[Entry]:
+def _evidence(
+    entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None, *, briefly: bool
+) -> Iterator[Entry]:
     if entry.build is None:
         yield from filter(None, [entry.problem])
         return
@@ -184,7 +204,9 @@ def _evidence(entry: BuildRow, machine: Machine, so_far: Sequence[Step] | None) 
         yield gpu_entry(card)
     if machine.visible_gpus and not entry.build.has_cuda:
         yield "warning", "It holds no CUDA code, so it runs on the CPU."
-    if here and here.steps:
+    if briefly and here and here.steps and all(one.status == "passed" for one in here.steps):
+        yield "ok", f"All {len(here.steps)} checks passed, up to: {here.steps[-1].title}."
+    elif here and here.steps:
         yield from _checks(here.steps)
     elif not machine.from_file:
         is_tested = bool(here and here.status == "tested")

@@ -164,6 +164,9 @@ class BuildsTab(KilnTab):
     def on_data_table_row_highlighted(self) -> None:
         self._describe()
 
+    def on_resize(self) -> None:
+        self._describe()
+
     def on_data_table_row_selected(self) -> None:
         self.action_menu()
 

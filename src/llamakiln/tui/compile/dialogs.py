@@ -25,7 +25,7 @@ from llamakiln.models.library import find_models
 from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.store.manifest import SERVER, Source
 from llamakiln.tui.background import failures_to
-from llamakiln.tui.compile.recipe import EditedRecipe, gpu_entries
+from llamakiln.tui.compile.recipe import EditedRecipe, gpu_entries, usual_ref
 from llamakiln.tui.dialogs import Ask, Dialog, Narrowing
 from llamakiln.tui.text import MUTED, literal, shortened, with_tilde
 from llamakiln.tui.widgets.findings import FindingsView
@@ -126,8 +126,7 @@ class RefPicker(Narrowing[str]):
     def __init__(self, source: Source) -> None:
         super().__init__("Ref", Line(usual="Type a tag, a branch or a commit, or pick one"))
         self._source, self._cancel = source, threading.Event()
-        usual = "the newest on your line" if source.is_remote else "the folder as it stands"
-        self._refs = {"": usual, **_LINES}
+        self._refs = {"": usual_ref(source), **_LINES}
         self._listed: list[str] = []
 
     def body(self) -> ComposeResult:
@@ -153,7 +152,7 @@ class RefPicker(Narrowing[str]):
         matching = (name for name, about in self._refs.items() if self.matches(f"{name} {about}"))
         self._listed = list(dict.fromkeys([self.line.typed, *matching]))
         self.options.set_options(
-            literal(f"{name or 'none':<12} ") + literal(self._refs.get(name, "as typed"), MUTED)
+            literal(f"{name or 'usual':<12} ") + literal(self._refs.get(name, "as typed"), MUTED)
             for name in self._listed
         )
         self.options.highlighted = place

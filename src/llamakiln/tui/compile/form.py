@@ -31,7 +31,7 @@ from llamakiln.tui.compile.dialogs import (
     ProgramsDialog,
     RefPicker,
 )
-from llamakiln.tui.compile.recipe import EditedRecipe
+from llamakiln.tui.compile.recipe import EditedRecipe, usual_ref
 from llamakiln.tui.dialogs import Asking
 from llamakiln.tui.text import MUTED, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.lists import RowList, between_arrows
@@ -89,7 +89,7 @@ def _rows(choices: Choices, plan: Plan, source: Source, name: str | None) -> dic
     no_toolkit = "none: CPU only" if plan.backend == "cpu" else choices.toolkit or "none works"
     cards = f"GPU {listed(choices.gpus)}" if choices.gpus else "this machine"
     location = with_tilde(source.replace(ref=None).label)
-    ref = source.ref or ("the newest on your line" if source.is_remote else "as it stands")
+    ref = source.ref or usual_ref(source)
     archs = cmake_list(recipe.architectures) or choices.architectures or "none"
     targets = listed(target.name for target in choices.machines) or cards
     patches = ", ".join(one.rpartition("/")[2] for one in recipe.patches or choices.patches)
@@ -235,7 +235,7 @@ class RecipeList(RowList, Asking):
         spare = room - value.cell_length - 2
         detail = shortened(row.detail, spare) if spare >= min(len(row.detail), 24) else ""
         label = f"{row.label:<{_LABEL_WIDTH - 1}}{'•' if row.overridden else ' '} "
-        return Content.assemble(label, value, literal(f"  {detail}", MUTED))
+        return Content.assemble(label, value, literal(detail and f"  {detail}", MUTED))
 
     def _take(self, recipe: EditedRecipe) -> None:
         self.recipe = recipe  # keys may outrun the tab

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from llamakiln.builder.choices import Choices
+from llamakiln.builder.lines import chosen_line
 from llamakiln.builder.patches import PatchReport, conflicts_in
 from llamakiln.builder.planner import Plan, plan
 from llamakiln.builder.preparation import PreparedBuild
@@ -13,10 +14,17 @@ from llamakiln.builder.source import default_source
 from llamakiln.builder.tree import Tree
 from llamakiln.findings import KilnError, worst_first
 from llamakiln.machine.model import Machine
-from llamakiln.store.manifest import Source
+from llamakiln.store.manifest import UPSTREAM, Source
 from llamakiln.tui.widgets.findings import Entry
 
 _ALIGNED_NAME = 16
+
+
+def usual_ref(source: Source) -> str:
+    """What is built when no ref is named."""
+    if not source.is_remote:
+        return "as it stands"
+    return f"the newest {chosen_line()} tag" if source.location == UPSTREAM else "the newest"
 
 
 def gpu_entries(proposed: Plan) -> list[Entry]:

@@ -135,12 +135,12 @@ class CompileTab(KilnTab):
         self.query_one("#about", Static).update(self.query_one(RecipeList).about)
 
     def take(self, fix: Fix) -> None:
+        rows = [RECIPE_ROWS[name] for name, _ in fix.details if name in RECIPE_ROWS]
         if fix.action == "fetch":
             self._fetch()
-        elif fix.action == "retry":
-            row = next(RECIPE_ROWS[name] for name, _ in fix.details if name in RECIPE_ROWS)
-            self.query_one(RecipeList).edit(row, fix.known_details.get("arch"))
-        elif fix.action == "build" and fix.known_details:
+        elif fix.action == "retry" and rows:  # its value may be only an example
+            self.query_one(RecipeList).edit(rows[0], fix.known_details.get("arch"))
+        elif fix.known_details:
             self.work(partial(choices_in, fix, self.recipe.choices), self._show_choices)
 
     def _show_choices(self, choices: Choices) -> None:
@@ -403,7 +403,7 @@ class CompileTab(KilnTab):
         self._failure = failure
         self._end(finding)
         if finding.line:
-            self.query_one(LogView).jump_to(finding.line)
+            self.call_after_refresh(self.query_one(LogView).jump_to, finding.line)
         self.report(failure)
 
 

@@ -11,6 +11,7 @@ from textual.containers import Horizontal, VerticalScroll
 from textual.widgets import Button, Label, Static
 
 from llamakiln.builder.git import checked_ref
+from llamakiln.builder.lines import chosen_line
 from llamakiln.builder.source import source_from
 from llamakiln.experiments.bisect.commits import bisect_choices
 from llamakiln.experiments.bisect.judging import BisectOrders
@@ -91,8 +92,11 @@ class Form(Dialog[T], Generic[T]):
             yield Button(f"Enter  {self._verb}", compact=True)
 
     def on_descendant_focus(self, focused: events.DescendantFocus) -> None:
-        labels = (label for label, field in self._fields.items() if field is focused.widget)
-        self.query_one("#about", Static).update(literal(_ABOUT.get(next(labels, ""), "")))
+        about = ""
+        for (name, field), label in zip(self._fields.items(), self.query(Label), strict=True):
+            label.set_class(field is focused.widget, "-lit")
+            about = _ABOUT.get(name, "") if field is focused.widget else about
+        self.query_one("#about", Static).update(literal(about))
 
     def _submit(self) -> None:
         with failures_to(self.complain):
@@ -143,7 +147,7 @@ def upgrade_form(choosable: Choosable, typed: dict[str, str]) -> Form[UpgradeOrd
     build = typed.get("build", builds.CURRENT)
     following = [name for name, one in choosable.profiles.items() if one.build == build]
     profiles, trial = Picks(list(choosable.profiles), following), TrialFields()
-    ref = Line(typed.get("ref", ""), "the newest on your line; or stable, nightly or any ref")
+    ref = Line(typed.get("ref", ""), f"the newest {chosen_line()} tag; or any ref")
     source = Line(usual="that of the build", path=True)
     model = Line(typed.get("model", ""), "none; or a file, to see which tag knows it", path=True)
 

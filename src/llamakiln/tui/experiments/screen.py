@@ -37,9 +37,9 @@ from llamakiln.views.experiments import Line, Page, Table, tried_line
 T = TypeVar("T")
 
 _KEPT_LINES = 2_000
-_ELASTIC = ("Build", "Profile", "Settings", "Source", "Patches", "Trials")
+_ELASTIC = ("Build", "Profile", "Settings", "Source", "Patches")
 _LEAST_NEEDED = ("Date", "Driver", "Source", "Peak GPU", "Peak RAM", "Toolkit", "Patches")
-_NARROWEST = 10
+_READABLE = 22
 
 
 @dataclass(frozen=True)
@@ -290,7 +290,7 @@ def _worth_keeping(run: Run, page: Page) -> list[Finding]:
 
 def _fitting(table: Table) -> Columns:
     columns = Columns(
-        table.headers, least_needed=_LEAST_NEEDED, elastic=_ELASTIC, narrowest=_NARROWEST
+        table.headers, least_needed=_LEAST_NEEDED, elastic=_ELASTIC, readable=_READABLE
     )
     columns.show(table.rows)
     return columns

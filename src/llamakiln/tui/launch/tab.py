@@ -188,9 +188,8 @@ class LaunchTab(KilnTab):
         self._share_room()
 
     def _share_room(self) -> None:
-        width = self.app.size.width
-        self.set_class(width >= _THREE_COLUMNS, "-three-columns")
-        self.query_one("#profiles-pane").styles.width = self._list.fit_within(width)
+        self.set_class(self.app.size.width >= _THREE_COLUMNS, "-three-columns")
+        self.query_one("#profiles-pane").styles.width = self._list.fit_within(self.app.size)
 
     def shown(self) -> None:
         self.reload()
@@ -404,7 +403,12 @@ class LaunchTab(KilnTab):
     def show_checks(self) -> None:
         found = self._verdict(self.preview) if self.preview else []
         progress = self._launcher.progress
-        self._checks.show([("note", progress)] if progress else [*self.remarks, *found])
+        entries: list[Entry] = [("note", progress)] if progress else [*self.remarks, *found]
+        if self.screen.has_class("-short"):  # the evidence would push the fix out of sight
+            entries = [
+                one.replace(evidence="") if isinstance(one, Finding) else one for one in entries
+            ]
+        self._checks.show(entries)
 
     def _verdict(self, previewed: Preview) -> list[Entry]:
         """What the checks come to, then what they found, the worst first."""

@@ -17,6 +17,9 @@ _TITLES: dict[StepName, str] = {
 
 
 class Steps(Static):
+    def on_mount(self) -> None:
+        self.auto_links = False
+
     def show(self, standing: Standing) -> None:
         self.update(lines(_line(standing, step) for step in standing.done))
 
@@ -26,7 +29,7 @@ def _line(standing: Standing, step: StepName) -> Content:
     if standing.done[step]:
         return Content.assemble(("✓", STYLES["ok"]), title, literal(_done(standing, step)))
     if step != standing.next_step:
-        return literal(f"·{title}{_to_do(standing, step)}", MUTED)
+        return literal(f" {title}{_to_do(standing, step)}", MUTED)
     lit = literal(f"▶{title}Enter: {_to_do(standing, step)}", "bold $text-accent")
     return lit.stylize(Style.from_meta({"@click": "app.simulate_key('enter')"}))
 

@@ -105,7 +105,8 @@ class MachineTab(KilnTab):
     def _show(self, standing: Standing) -> None:
         self.standing, machine, recipe = standing, self.machine, standing.plan.recipe
         self.query_one(Steps).show(standing)
-        remarks = (*describe.remarks(machine), *standing.plan.findings)
+        to_act_on = (one for one in standing.plan.findings if one.severity != "note")
+        remarks = (*describe.remarks(machine), *to_act_on)
         self.query_one(FindingsView).show(
             worst_first({one.message: one for one in remarks}.values())
         )

@@ -36,7 +36,7 @@ def _rate_chart(sample: Sample, series: str) -> Chart:
         monitor.expected_rates(sample).get(series, ""),
     )
     value = f"{monitor.leading_rates(sample)[series]} tok/s"
-    return Chart(series, series, value, series, None, " t/s", tuple(filter(None, remarks)))
+    return Chart(series, series, value, series, remarks=tuple(filter(None, remarks)))
 
 
 def step_words(step: int) -> str:

@@ -86,7 +86,7 @@ def _bar_rows(machine: Machine, now: Occupancy, width: int, _height: int) -> lis
     labels = [f"{card.index} {'lost' if card.lost else card.short_name}" for card in now.cards]
     left = min(max(map(len, [*labels, "RAM"])), max(width // 4, 8))
     figures = [_figures(card) for card in now.cards]
-    ram = f"{monitor.gib(now.ram_used)} of {monitor.gib(now.ram_total)} GiB"
+    ram = f"{monitor.gib(now.ram_used):>4} of {monitor.gib(now.ram_total)} GiB"
     room = max(width - left - max(map(len, [*figures, ram])) - 3, 4)
     largest = max((card.memory_total or 0 for card in now.cards), default=0)
     rows: list[Row] = [] if now.cards else [[(no_gpus_line(machine), "muted")]]

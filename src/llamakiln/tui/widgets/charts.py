@@ -12,7 +12,7 @@ from llamakiln.tui.widgets.panel import Row
 from llamakiln.views import monitor
 from llamakiln.views.charts import bar_rows
 
-_LABEL, _VALUE, _SCALE = 12, 13, 10
+_LABEL, _VALUE, _SCALE = 12, 13, 11
 _TICK_EVERY = {5: 24, 15: 20}
 _ROOM_FOR_THE_AXIS = 7
 

@@ -12,15 +12,15 @@ from llamakiln.toolbox.text import plain
 from llamakiln.tui.text import MUTED, STYLES, lines, literal, shortened, with_tilde
 
 _GAP = 2
-_NARROWEST_LAST = 12
+_NARROWEST, _NARROWEST_LAST = 10, 12
 _STYLES = {f"{sign} ": STYLES[kind] for kind, sign in MARKS.items()} | {"● ": "bold $text-accent"}
 
 
 class Columns(Widget):
     """Columns go by their headers. The last one wraps.
 
-    Short of room, the `elastic` ones are cut in the middle, to `narrowest` at the least, and the
-    `least_needed` are left out in that order.
+    Short of room, the `elastic` ones are cut in the middle. Before that makes them less than
+    `readable`, the `least_needed` are left out, in that order.
     """
 
     def __init__(
@@ -30,10 +30,10 @@ class Columns(Widget):
         id: str | None = None,
         least_needed: Sequence[str] = (),
         elastic: Collection[str] = (),
-        narrowest: int = 28,
+        readable: int = 28,
     ) -> None:
         super().__init__(id=id)
-        self._headers, self._narrowest = headers, narrowest
+        self._headers, self._readable = headers, readable
         self._least_needed = [headers.index(one) for one in least_needed if one in headers]
         self._elastic = [headers.index(one) for one in elastic if one in headers]
         self._rows: Sequence[Sequence[str]] = ()
@@ -63,14 +63,14 @@ class Columns(Widget):
         def excess() -> int:
             return sum(widths.values()) + _GAP * (len(widths) - 1) - room
 
-        def give() -> dict[int, int]:
-            spare = {n: widths.get(n, 0) - self._narrowest for n in self._elastic}
+        def give(down_to: int) -> dict[int, int]:
+            spare = {n: widths.get(n, 0) - down_to for n in self._elastic}
             return {n: cells for n, cells in spare.items() if cells > 0}
 
         for column in self._least_needed:
-            if excess() > sum(give().values()):
+            if excess() > sum(give(self._readable).values()):
                 widths.pop(column, None)
-        while excess() > 0 and (spare := give()):
+        while excess() > 0 and (spare := give(_NARROWEST)):
             widths[max(spare, key=spare.__getitem__)] -= 1
         return widths
 
