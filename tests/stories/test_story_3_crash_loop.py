@@ -62,6 +62,6 @@ async def test_a_crash_loop_stops_shows_the_xid_and_offers_the_last_good_build(
         assert shows(pilot.app, "Xids: 43")
         await pilot.press("e")
         await until(pilot, lambda: len(pilot.app.screen_stack) == 2)
-        await pilot.press("escape", "b")
+        await pilot.press("escape", "R")
         await until(pilot, "chat idle")
     assert servers.stop(servers.require_server("chat")).build == "b8679"

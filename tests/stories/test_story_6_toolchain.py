@@ -54,7 +54,7 @@ async def test_the_first_screen_offers_the_toolchain_and_it_leads_to_a_build(off
 
 
 async def test_saying_no_or_cancelling_fetches_nothing(offering, host):
-    async with opened("build") as pilot:
+    async with opened("compile") as pilot:
         await until(pilot, "Press b to fetch CUDA 13.1 and GCC 15, and build.")
         await pilot.press("f")
         await until(pilot, "NVIDIA's licence")
@@ -75,7 +75,7 @@ async def test_saying_no_or_cancelling_fetches_nothing(offering, host):
 async def test_a_toolchain_is_removed_on_the_machine_tab(offering):
     call("toolchain", "install", "--gcc", "15")
     async with opened() as pilot:
-        await pilot.press("t")
+        await pilot.press("delete")
         await until(pilot, "gcc15 GCC 15")
         await pilot.press("enter")
         await until(pilot, "Remove gcc15?")

@@ -9,7 +9,7 @@ from support.building import build
 from support.builds import stored
 from support.failing import saved_profile
 from support.machines import described_machine
-from support.tui import fill, opened, shows, type_in, until
+from support.tui import fill, opened, screen_text, shows, type_in, until
 from support.upstream import CUDA, quick_request, upstream
 
 FORMATS = Path(__file__).parents[1] / "data" / "formats"
@@ -24,19 +24,21 @@ async def test_a_refused_upgrade_leads_to_the_culprit(tmp_path):
         await until(pilot, "stable")
         await pilot.press("U")
         await until(pilot, "See what is new")
-        fill(pilot, "chat JSON", quick_request(tmp_path))
+        fill(pilot, "a file with yours", quick_request(tmp_path))
         await pilot.press("enter")
         await until(pilot, "b2 CUDA Change [/]")
         await pilot.press("enter")
         await until(pilot, "Running now: chat")
         await pilot.press("enter")
         await until(pilot, "b2-cpu is refused")
+        assert screen_text(pilot.app).count("A CUDA kernel crashed") == 1
         assert shows(pilot.app, "chat is running again, on stable")
         await pilot.press("enter")
         await until(pilot, "Running now: chat")
         await pilot.press("down", "enter")
         await until(pilot, f"The first bad commit is {hashes[1][:9]}")
         assert shows(pilot.app, "with that commit reverted")
+        assert shows(pilot.app, "Commits b1 × b2 1 commit: × 1 bad")
     assert builds.current_name() == "stable"
     assert [one.build for one in servers.list_servers()] == ["stable"]
 
@@ -54,10 +56,10 @@ async def test_a_comparison_goes_on_while_hidden_and_can_be_cancelled_and_resume
         await until(pilot, "Trying chat on never")
         await pilot.press("escape")
         assert [job.title for job in pilot.app.jobs] == ["Compare"]
-        await pilot.press("R")
+        await pilot.press("h")
         await until(pilot, "Loading the model")
         await pilot.press("x", "y")
-        await until(pilot, "Cancelled.")
+        await until(pilot, "Stopped.")
         builds.remove_build("never")
         stored("never")
         await pilot.press("escape", "C")
@@ -85,8 +87,8 @@ async def test_a_winner_is_saved_only_when_asked(home):
     (home / "data/outcomes/tune.json").write_bytes((FORMATS / "tune-1.json").read_bytes())
     async with opened("builds") as pilot:
         await until(pilot, "No builds yet")
-        await pilot.press("R")
-        await until(pilot, "The last tuning")
+        await pilot.press("h")
+        await until(pilot, "The last tune")
         await pilot.press("down", "enter")
         await until(pilot, "Save them as a new profile")
         await pilot.press("enter")

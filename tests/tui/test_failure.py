@@ -34,7 +34,7 @@ async def test_it_opens_on_the_finding_and_one_key_shows_the_fix(tmp_path):
         log = pilot.app.screen.query_one(LogView)
         await until(pilot, lambda: log.marked == 30_001)
         assert "couldn't bind" in log.lines[log.marked - log.first_number]
-        await pilot.press("j", "j")
+        await pilot.press("right_square_bracket", "right_square_bracket")
         await until(pilot, lambda: log.marked == 50_002)
         await pilot.press("f")
         await until(pilot, f"port: {before} →")
@@ -80,7 +80,7 @@ async def test_any_log_can_be_explained_and_reported(tmp_path, monkeypatch):
         await until(pilot, "Explain a log file")
         await type_in(pilot, log)
         await until(pilot, "A card has dropped off the bus.")
-        await pilot.press("r")
+        await pilot.press("f3")
         await until(pilot, "### What happened")
         assert "GPU has fallen off the bus" in pilot.app.screen.text
 
@@ -121,8 +121,8 @@ async def test_a_rebuild_asks_before_it_drops_an_edited_recipe(tmp_path):
     machine, source = detect(), Source(location=str(miniature.source_tree(tmp_path / "source")))
     recipe = plan(machine, Choices(cpu=True, source=source)).recipe
     killed = logged_failure(tmp_path, causes()["build-out-of-memory"].sample)
-    async with opened("build") as pilot:
-        tab = pilot.app.tabs["build"]
+    async with opened("compile") as pilot:
+        tab = pilot.app.tabs["compile"]
         tab.show_recipe(tab.recipe.changed(options={"MINE": "ON"}))
         pilot.app.report(advise_build(killed, recipe, machine, jobs=2))
         await until(pilot, "f Build with 1 job instead of 2")

@@ -62,7 +62,7 @@ async def test_a_groups_rows_save_at_once_and_lead_to_its_members(tmp_path):
         await until(pilot, "not a valid setting")
         await answer(pilot, "Empty resets it", "8091")
         await until(pilot, "Port 8091")
-        await pilot.press("k", "enter")
+        await pilot.press("K", "enter")
         await until(pilot, "API key set")
         await pilot.press("up", "up", "backspace")
         await until(pilot, "desk (1)")
@@ -77,10 +77,10 @@ async def test_a_groups_rows_save_at_once_and_lead_to_its_members(tmp_path):
         )
 
         await on(pilot, "desk", "Members")
-        await pilot.press("R")
+        await pilot.press("m")
         await answer(pilot, "Rename desk", "office")
         await until(pilot, "office (1)")
-        await pilot.press("e", "enter")
+        await pilot.press("E", "enter")
         await until(pilot, "llama-swap --config FILE")
         await pilot.press("escape", "delete")
         await until(pilot, "Its profiles stay")
@@ -164,9 +164,9 @@ async def test_one_key_has_it_start_by_itself_or_no_longer(systemd, tmp_path):
     saved_profile(tmp_path)
     async with opened("launch") as pilot:
         await until(pilot, "GPU layers")
-        await pilot.press("b")
+        await pilot.press("A")
         await until(pilot, "starts by itself")
         assert autostarted() == ["chat"]
-        await pilot.press("b")
+        await pilot.press("A")
         await until(pilot, "no longer start")
         assert autostarted() == []

@@ -41,7 +41,7 @@ async def test_nothing_is_sent_until_it_is_asked_for(hub):
         await pilot.press("enter")
         await until(pilot, "org/large-32B 32B 2 on the cards")
         assert not shows(pilot.app, "org/tiny")
-        await pilot.press("escape", "escape", "f")
+        await pilot.press("escape", "escape", "F")
         await until(pilot, "Fit for me")
         await pilot.press("escape")
         await until(pilot, "19.1 GiB fetched at launch")
@@ -62,13 +62,13 @@ async def test_rows_fill_in_as_they_arrive_and_agree_with_the_command(hub):
         assert not pilot.app.jobs
         hub.released.set()
         await until(pilot, "cannot be reached")
-        await pilot.press("r")
+        await pilot.press("f5")
         await until(pilot, "Q4_K_M is recommended")
         assert shows(pilot.app, "Enter downloads 19.1 GiB.")
         said = call("hub", "quants", "org/large-32B", "--machine", machine_file("two-cards")).stdout
         (printed,) = (line.split() for line in said.splitlines() if "★" in line)
         assert row_of(pilot, "★") == printed
-        await pilot.press("l")
+        await pilot.press("ctrl+l")
         await until(pilot, "Start from")
         await pilot.press("enter")
         await until(pilot, "Name the profile")
@@ -89,7 +89,7 @@ async def test_a_download_is_cancelled_resumed_and_ends_in_a_profile(hub, nvml):
         await until(pilot, "Popular now")
         await pilot.press("enter")
         await until(pilot, "Q8_0 is recommended")
-        await pilot.press("d")
+        await pilot.press("a")
         await until(pilot, "Enter downloads 8 MiB")
         hub.faults = [("stall", MIB)]
         await pilot.press("enter")
@@ -125,7 +125,7 @@ async def test_a_failed_download_offers_to_go_on(hub):
         hub.faults = ["damage"]
         await pilot.press("enter")
         await until(pilot, "tiny-Q4_K_M.gguf did not match its checksum")
-        await pilot.press("f")
+        await pilot.press("F")
         await until(pilot, "Go on with org/tiny-100M:Q4_K_M")
         await pilot.press("enter")
         await until(pilot, "org/tiny-100M:Q4_K_M is here")
@@ -142,7 +142,7 @@ async def test_a_profiles_own_model_is_downloaded_into_it(hub, keys):
             await until(pilot, "None found")
             await type_in(pilot, "org/tiny-100M:Q4_K_M")
         await until(pilot, "Q8_0 is recommended")
-        await pilot.press("d", "enter")
+        await pilot.press("a", "enter")
         await until(pilot, "p now has org/tiny-100M:Q4_K_M")
         await pilot.press("s")
         await until(pilot, lambda: load_profile("p").model)

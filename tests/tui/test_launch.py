@@ -75,7 +75,7 @@ async def test_a_newcomer_gets_to_tokens_by_accepting_what_is_proposed(tmp_path,
         await pilot.press("4")
         await until(pilot, "Running at http://127.0.0.1")
         assert shows(pilot.app, "Memory (measured)")
-        await pilot.press("m")
+        await pilot.press("h")
         await until(pilot, "180 / 180")
     servers.stop_named("small")
 
@@ -92,7 +92,7 @@ async def test_bars_and_presets_follow_the_keys_and_fit_mends_it(chat):
         await pilot.press("left", "left")
         bars = pilot.app.query_one(MemoryBars)
         await until(pilot, lambda: [use.layers for use in bars.estimate.devices] == [31, 2])
-        await pilot.press("f")
+        await pilot.press("F")
         await until(pilot, "Best for 131,072 tokens")
         await pilot.press("enter")
         await until(pilot, "It fits.")
@@ -108,7 +108,7 @@ async def test_fit_says_what_it_gave_up(tmp_path):
     create_profile("big", Profile(model=str(sample_model(tmp_path, "qwen3moe")), context=262144))
     async with opened("launch", TWO_CARDS, size=(160, 50)) as pilot:
         await until(pilot, "Memory (")
-        await pilot.press("f")
+        await pilot.press("F")
         await until(pilot, "of experts on CPU")
         assert all(shows(pilot.app, words) for words in ("Balanced", "tok/s", "gives up nothing"))
         await pilot.press("enter")

@@ -26,7 +26,7 @@ def generating(pilot):
 async def test_the_empty_monitor_names_the_next_keys_and_notices_a_new_server(tmp_path):
     async with opened("monitor") as pilot:
         await until(pilot, "4 Launch a profile")
-        await pilot.press("t", "x", "l", "h")
+        await pilot.press("t", "x", "o", "h")
         await until(pilot, "Nothing has run yet")
         await pilot.press("escape")
         with running(miniature_launch(tmp_path)):
@@ -44,7 +44,7 @@ async def test_a_real_server_is_paused_killed_and_restarted_under_the_monitor():
                 os.kill(server.pid, signal.SIGSTOP)
                 await until(pilot, "The server is paused")
                 assert shows(pilot.app, "generation ? tok/s")
-                await pilot.press("r")
+                await pilot.press("z")
                 await until(pilot, "Requests ─")
                 await pilot.press("escape")
                 os.kill(server.pid, signal.SIGCONT)
@@ -112,7 +112,7 @@ async def test_switching_and_attaching(tmp_path):
     with running(first), running(second):
         async with opened("monitor") as pilot:
             await until(pilot, "second idle")
-            await pilot.press("s")
+            await pilot.press("S")
             await until(pilot, "An address…")
             await pilot.press("down", "enter")
             await until(pilot, "first idle")

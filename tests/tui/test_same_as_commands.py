@@ -255,7 +255,7 @@ async def test_a_running_profile_is_fitted_into_its_own_memory(tmp_path, nvml):
 async def test_building(tmp_path):
     save_preferences(source=str(miniature.source_tree(tmp_path / "tree")))
     call("build", "--name", "cli")
-    async with opened("build") as pilot:
+    async with opened("compile") as pilot:
         await walk(pilot, ("Will it run?", "b"))
         await until(pilot, lambda: len(builds.build_names()) == 2)
     app, cli = (build.manifest for build in builds.list_builds()[0])

@@ -16,7 +16,7 @@ from llamakiln.tui.tab_bar import TABS
 from support.builds import stored
 from support.machines import described_machine, machine_file
 from support.serving import miniature_launch, running
-from support.tui import opened, screen_text, shows, type_in, until
+from support.tui import from_the_palette, opened, screen_text, shows, type_in, until
 
 LEAVE_ALTERNATE_SCREEN = "\x1b[?1049l"
 F2 = "\x1bOQ"
@@ -29,13 +29,6 @@ class LogDialog(Dialog):
         yield LogView().add_class("pane")
 
 
-async def from_the_palette(pilot, title):
-    await pilot.press("ctrl+p")
-    pilot.app.focused.value = title
-    await until(pilot, lambda: screen_text(pilot.app).count(title) == 2)
-    await pilot.press("enter")
-
-
 async def test_digits_and_clicks_reach_every_tab():
     async with opened(machine=described_machine("two-cards")) as pilot:
         for number, name in reversed(list(enumerate(TABS, 1))):
@@ -46,11 +39,11 @@ async def test_digits_and_clicks_reach_every_tab():
             assert [tab.display for tab in pilot.app.tabs.values()].count(True) == 1
             assert pilot.app.tabs[name] in pilot.app.focused.ancestors_with_self
         await pilot.click("TabBar", offset=(14, 0))
-        await until(pilot, "[2 Build]")
+        await until(pilot, "[2 Compile]")
 
 
 async def test_help_follows_the_focus():
-    async with opened("build", described_machine("two-cards")) as pilot:
+    async with opened("compile", described_machine("two-cards")) as pilot:
         await pilot.press("f1")
         await until(pilot, "Reset this row")
         await pilot.press("escape", "tab", "question_mark")
@@ -60,15 +53,15 @@ async def test_help_follows_the_focus():
 
 async def test_the_palette_runs_an_action_of_another_tab():
     async with opened(machine=described_machine("two-cards")) as pilot:
-        await from_the_palette(pilot, "Build: Show and copy the CMake command")
-        await until(pilot, "The same build by hand")
+        await from_the_palette(pilot, "Compile: Show and copy the CMake command")
+        await until(pilot, "s Save to a file")
 
 
 async def test_the_palette_has_a_panes_own_keys_and_waits_for_a_tab_to_load():
     stored("mine")
-    async with opened("build", described_machine("two-cards")) as pilot:
+    async with opened("compile", described_machine("two-cards")) as pilot:
         await pilot.press("down", "down")
-        await from_the_palette(pilot, "Build: Step this row down")
+        await from_the_palette(pilot, "Compile: Step this row down")
         await until(pilot, "CUDA 12.0 cannot target sm_120a")
         await from_the_palette(pilot, "Builds: Remove it")
         await until(pilot, "Remove mine")
@@ -79,9 +72,9 @@ async def test_the_key_bar_fits_and_offers_more_where_there_is_room():
     async with opened("builds", described_machine("two-cards")) as pilot:
         await until(pilot, "u Use")
         assert screen_text(pilot.app).endswith("space Actions  ? Help  q Quit")
-        assert not shows(pilot.app, "p Prune")
+        assert not shows(pilot.app, "P Prune")
         await pilot.resize_terminal(240, 24)
-        await until(pilot, "p Prune")
+        await until(pilot, "P Prune")
 
 
 async def test_tab_completes_a_path_typed_after_the_folder_on_offer(tmp_path):
@@ -123,7 +116,7 @@ async def test_markup_in_a_cards_name_is_text():
     machine = described_machine("rtx5090")
     machine = machine.replace(name="[/]", gpus=[machine.gpus[0].replace(name="[/][Q4_K]\x1b[2J")])
     async with opened(machine=machine) as pilot:
-        assert shows(pilot.app, "[/][Q4_K] 12.0")
+        assert shows(pilot.app, "0 [/][Q4_K] ")
         await pilot.press("2")
         await until(pilot, "✓ [/][Q4_K] 12.0")
 
@@ -212,4 +205,4 @@ def test_the_first_frame_does_not_wait_for_the_core():
 def test_without_a_terminal_it_prints_a_summary(kiln):
     printed = kiln("--machine", machine_file("two-cards")).stdout
     assert "RTX 5060 Ti" in printed
-    assert "CUDA 13.3 with GCC 13.3, for 86 and 120a" in printed
+    assert "CUDA 13.3 with GCC 13.3, for RTX 5060 Ti and RTX 3060" in printed

@@ -6,7 +6,7 @@ from support.tui import opened, shows, until
 
 async def test_the_row_gives_both_times_and_its_dialog_tailors(tmp_path):
     profile_in(tmp_path, "chat", "Q4_K")
-    async with opened("build", described_machine("two-cards")) as pilot:
+    async with opened("compile", described_machine("two-cards")) as pilot:
         await until(pilot, "min, tailored ")
         recipe = pilot.app.query_one("RecipeList")
         recipe.highlighted = recipe.get_option_index("kernels")
@@ -26,7 +26,7 @@ async def test_one_key_adds_what_a_launch_lacks(tmp_path, nvml):
     built(tailorable(tmp_path / "llama.cpp"), "--for", model_in(tmp_path, "Q4_K"), "--name", "old")
     async with opened("launch", size=(160, 48)) as pilot:
         await until(pilot, "then K")
-        await pilot.press("K")
+        await pilot.press("b")
         await until(pilot, "adding Q6_K matrices. It takes the place of old.")
         await pilot.press("4")
         await until(pilot, "Ready. Press l")

@@ -65,7 +65,7 @@ PLACES: dict[Action, Place] = {
 }
 RECIPE_ROWS = {"arch": "architectures", "target": "targets", "source": "source", "patch": "patches"}
 """The row of the recipe that stands for the option which a retry would add."""
-_BY_DETAIL: dict[tuple[Action | None, str], Place] = {
+BY_DETAIL: dict[tuple[Action | None, str], Place] = {
     ("monitor", "let_sleep"): Place("monitor", "Z"),
     ("run", "build"): Place("monitor", "R"),
     ("run", "replace"): Place("launch", "w"),
@@ -77,8 +77,8 @@ _BY_DETAIL: dict[tuple[Action | None, str], Place] = {
 def place_of(fix: Fix) -> Place | None:
     """None for a retry whose question the app asks by itself."""
     for name, _ in fix.details:
-        if (fix.action, name) in _BY_DETAIL:
-            return _BY_DETAIL[fix.action, name]
+        if (fix.action, name) in BY_DETAIL:
+            return BY_DETAIL[fix.action, name]
     return PLACES.get(fix.action) if fix.action else None
 
 

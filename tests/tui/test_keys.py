@@ -1,0 +1,123 @@
+"""A key means one thing, and no keys in any order do harm."""
+
+import asyncio
+import importlib
+import pkgutil
+import random
+import re
+import string
+from collections import defaultdict
+
+import pytest
+from textual import events
+from textual.dom import DOMNode
+
+import llamakiln.tui
+from llamakiln import paths
+from llamakiln.profiles.saved import list_profiles
+from llamakiln.store.builds import list_builds
+from llamakiln.toolbox.preferences import save_preferences
+from llamakiln.tui.keys import named_bindings
+from llamakiln.tui.tab_bar import TABS
+from support import miniature
+from support.builds import stored
+from support.failing import saved_profile
+from support.machines import described_machine
+from support.scenes import SCENES, staged
+from support.tui import go_to_row, opened, until
+
+ANSWERS = {"y", "n", "enter", "escape", "space", "tab", "left", "right"}
+"""These answer a question or work a list, so their words follow what is asked."""
+
+
+def our_bindings():
+    for module in pkgutil.walk_packages(llamakiln.tui.__path__, "llamakiln.tui."):
+        for kind in vars(importlib.import_module(module.name)).values():
+            if isinstance(kind, type) and issubclass(kind, DOMNode):
+                yield from named_bindings(kind)
+
+
+def test_a_key_has_one_verb_wherever_it_is_bound():
+    verbs = defaultdict(set)
+    for binding in our_bindings():
+        if binding.key not in ANSWERS and (binding.key, binding.description) != ("n", "No"):
+            verbs[binding.key].add(re.split("[ ,]", binding.description)[0])
+    assert len(verbs) > 40
+    assert {key: words for key, words in verbs.items() if len(words) > 1} == {}
+    assert not verbs.keys() & {"j", "k"}
+
+
+async def test_j_and_k_move_except_where_they_are_typed():
+    async with opened("compile", described_machine("two-cards")) as pilot:
+        await pilot.press("j", "j", "j", "k")
+        assert pilot.app.focused.highlighted == 2
+        await go_to_row(pilot, "name")
+        await pilot.press("enter", "j", "k", "enter")
+        await until(pilot, "Name • jk")
+
+
+NAMED = ["enter"] * 8 + ["escape"] * 8 + ["down", "up", "left", "right"] * 3
+NAMED += ["tab", "shift+tab", "space", "backspace", "delete", "end", "home", "pagedown"]
+NAMED += ["f1", "f3", "f4", "f5", "ctrl+p", "ctrl+z", "ctrl+s", "question_mark", "slash", "minus"]
+# y would agree to a removal, m renames, q quits, A enables a real unit and a types an address.
+LETTERS = sorted(set(string.ascii_letters + "12345") - set("ymqAa"))
+SIGNS = {"space": " ", "question_mark": "?", "minus": "-"}
+
+
+async def press_in_bursts(pilot, seed, bursts):
+    """As a terminal delivers them: all at once, with no wait for what each one starts."""
+    chance, app = random.Random(seed), pilot.app
+    for _ in range(bursts):
+        for _ in range(chance.randint(1, 9)):
+            key = chance.choice(NAMED if chance.random() < 0.5 else LETTERS)
+            app.post_message(events.Key(key, key if len(key) == 1 else SIGNS.get(key)))
+        if chance.random() < 0.05:
+            await pilot.resize_terminal(chance.randint(20, 180), chance.randint(6, 50))
+        await asyncio.sleep(chance.choice([0, 0.02, 0.2]))
+        assert app.is_running, app.bug
+    await pilot.pause()
+    assert not app.bug
+
+
+def saved_files():
+    """A file may be edited, or gain a neighbour, but each must still be there and readable."""
+    (profiles, unreadable), (builds, broken) = list_profiles(), list_builds()
+    assert (unreadable, broken) == ({}, {})
+    return {*profiles, *(build.name for build in builds)}
+
+
+@pytest.fixture
+def nowhere_else(tmp_path, monkeypatch):
+    """What is typed by chance names a file here, and Remove is never confirmed."""
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    monkeypatch.setattr("llamakiln.tui.dialogs.Confirm.on_button_pressed", _refuse)
+    monkeypatch.setattr("llamakiln.tui.monitor.tab.MonitorTab.action_attach", lambda _: None)
+
+
+def _refuse(dialog, _pressed):
+    dialog.dismiss(False)
+
+
+@pytest.mark.parametrize("tab", TABS)
+async def test_random_keys_on_real_parts(tab, tmp_path, nowhere_else, channel):
+    miniature.history(tmp_path / "llama.cpp", ["none"] * 2)
+    save_preferences(source=str(tmp_path / "llama.cpp"))
+    stored("one"), stored("two"), saved_profile(tmp_path), saved_profile(tmp_path, "code")
+    before = saved_files()
+    async with opened(tab) as pilot:
+        await press_in_bursts(pilot, tab, 120)
+    assert saved_files() >= before
+
+
+@pytest.mark.parametrize("name", SCENES)
+async def test_random_keys_on_every_screen(name, tmp_path, nowhere_else, channel):
+    settings = (paths.config_dir() / "settings.toml").read_bytes()
+    with pytest.MonkeyPatch.context() as patch:
+        async with staged(name, tmp_path, patch, (80, 24)) as pilot:
+            paths.config_dir().mkdir(parents=True, exist_ok=True)
+            (paths.config_dir() / "settings.toml").write_bytes(settings)
+            before = saved_files()
+            await press_in_bursts(pilot, name, 20)
+        assert saved_files() >= before
