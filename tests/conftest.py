@@ -1,4 +1,3 @@
-import contextlib
 import ctypes
 import functools
 import os
@@ -7,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 from hypothesis import settings
 
@@ -18,7 +16,7 @@ from support.cli import fail_on_a_bug
 from support.hosts import hosting
 from support.hub import serving_hub
 from support.nvml import LIBRARY, Driver
-from support.serving import processes_of
+from support.serving import end_processes_of
 from support.systemd import user_manager
 
 # Seeded, and never timed: speed belongs to scripts/bench.
@@ -70,14 +68,7 @@ def home(tmp_path_factory, monkeypatch):
     (folder / "config").mkdir()
     (folder / "config/settings.toml").write_text(f'format = 1\nsource = "{folder}/no-source"\n')
     yield folder
-    _end_processes_of(folder)
-
-
-def _end_processes_of(home):
-    """A failed test must not leave its servers behind. They carry its home in their environment."""
-    for process in processes_of(home) if (home / "state").exists() else ():
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    end_processes_of(folder)
 
 
 @pytest.fixture

@@ -116,3 +116,10 @@ def test_one_stray_timing_does_not_decide_a_slowdown():
     assert verdict_on_speed(fault, [0.7, 0.6], None) == "bad"
     assert verdict_on_speed(fault, [0.7, 1.0], None) is None
     assert verdict_on_speed(fault, [0.7, 1.0, 0.97, 1.02, 0.99], None) == "good"
+
+
+def test_each_commit_has_its_place_on_the_strip():
+    span = Range(line(*[("core",)] * 8))
+    verdicts = {"0": "good", "2": "good", "4": "skip", "7": "bad"}
+    expected = "good good suspect skip trying suspect bad bad"
+    assert span.states(verdicts, "5") == tuple(expected.split())

@@ -177,12 +177,12 @@ def test_the_first_format_of_secret_variables_still_opens():
 
 def test_a_key_beats_args_and_args_beat_a_variable():
     profile = Profile(model="m", context=1024).changed(
-        args="--ctx_size 99 -np 1 --parallel=3 -fa --top-k 5",
+        args="--ctx_size 99 -np 1 --parallel=3 -fa --seed 5",
         env={"LLAMA_ARG_N_PARALLEL": "8", "LLAMA_ARG_PORT": "9000"},
     )
     assert [profile.value(key) for key in ("context", "parallel", "port")] == [1024, 3, 9000]
     assert profile.value("flash_attention") == "on"
-    assert profile.with_keys(options.BY_KEY).args == ("--top-k", "5")
+    assert profile.with_keys(options.BY_KEY).args == ("--seed", "5")
     assert "99" not in profile.settings.argv
     assert "--port" not in profile.settings.argv
 

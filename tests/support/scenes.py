@@ -24,6 +24,7 @@ from llamakiln.toolbox.text import GIB
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.experiments.screen import Shown
 from llamakiln.views import experiments
+from support.serving import end_processes_of
 from support.tui import go_to_row, opened, screen_text, type_in, until
 from support.workstation import NOW, Workstation, in_utc, wave
 
@@ -71,10 +72,13 @@ async def staged(name, home, patch, size):
     if furnished:
         station.furnish()
     patch.setattr("llamakiln.tui.app._since_last_time", lambda _: [])
-    async with opened(tab, station.machine, size) as pilot:
-        await play(pilot, station)
-        await _at_rest(pilot)
-        yield pilot
+    try:
+        async with opened(tab, station.machine, size) as pilot:
+            await play(pilot, station)
+            await _at_rest(pilot)
+            yield pilot
+    finally:
+        end_processes_of(station.home / "llamakiln")
 
 
 async def _at_rest(pilot):

@@ -94,3 +94,10 @@ def processes_of(home):
         except psutil.Error:
             continue
     return found
+
+
+def end_processes_of(home):
+    """A failed test must not leave its servers behind. They carry its home in their environment."""
+    for process in processes_of(home) if (home / "state").exists() else ():
+        with contextlib.suppress(psutil.Error):
+            process.kill()

@@ -73,7 +73,7 @@ class Workstation:
         cards.install(patch)
         without_usual_folders(patch, self.home)
         patch.setenv("HOME", str(home))
-        patch.delenv("LLAMAKILN_HOME", raising=False)
+        patch.setenv("LLAMAKILN_HOME", str(self.home / "llamakiln"))
         patch.setenv("GIT_ALLOW_PROTOCOL", "file")
         patch.setattr("llamakiln.machine.detect.probe_system", lambda: self.machine.system)
         patch.setattr("llamakiln.tui.widgets.cards.occupancies", self._occupancies)

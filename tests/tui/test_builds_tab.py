@@ -3,8 +3,10 @@ import pytest
 from llamakiln.housekeeping.removing import running_users
 from llamakiln.profiles.profile import Profile
 from llamakiln.store import builds, results
+from llamakiln.store.builds import use_build
 from support import miniature
 from support.builds import UNEVEN, WITH_BLACKWELL, WITHOUT_BLACKWELL, stored, tiny_model
+from support.failing import saved_profile, serve_requests
 from support.launches import save_profile
 from support.machines import described_machine, machine_file
 from support.tui import answer, opened, shows, until
@@ -126,3 +128,14 @@ async def test_a_verification_can_be_cancelled(tmp_path, here):
         await pilot.press("x")
         await until(pilot, "Cancelled")
     assert (results.results_of(build), running_users()) == ((), {})
+
+
+async def test_a_build_shows_what_its_profiles_did_on_it_and_on_others(tmp_path):
+    stored("quick"), stored("slow", "slow"), saved_profile(tmp_path)
+    for name in ("slow", "quick"):
+        use_build(name)
+        serve_requests("chat", 2)
+    async with opened("builds", size=(160, 48)) as pilot:
+        await until(pilot, "chat ▸ quick 200 ▆▆▆▆▆▆▆▆▆▆▆▆ 10,000 2 requests")
+        assert shows(pilot.app, "chat slow 50.0 ▆▆▆ ")
+        assert not shows(pilot.app, "Not verified")

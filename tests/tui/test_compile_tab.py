@@ -173,7 +173,7 @@ async def test_a_ref_is_picked_from_the_sources_tags(tmp_path):
         await go_to_row(pilot, "ref")
         await pilot.press("enter")
         await until(pilot, "Change 3")
-        await pilot.press(*"ge 2", "down", "enter")
+        await pilot.press(*"change", "down", "down", "enter")
         await until(pilot, "Ref • b2")
 
 

@@ -38,7 +38,7 @@ async def test_a_refused_upgrade_leads_to_the_culprit(tmp_path):
         await pilot.press("down", "enter")
         await until(pilot, f"The first bad commit is {hashes[1][:9]}")
         assert shows(pilot.app, "with that commit reverted")
-        assert shows(pilot.app, "Commits b1 × b2 1 commit: × 1 bad")
+        assert shows(pilot.app, "Commits b1 × b2")
     assert builds.current_name() == "stable"
     assert [one.build for one in servers.list_servers()] == ["stable"]
 

@@ -2,7 +2,7 @@ from llamakiln.advice.builds import advise_build
 from llamakiln.advice.servers import advise_server
 from llamakiln.builder.choices import Choices
 from llamakiln.builder.planner import plan
-from llamakiln.findings import BadInput, Fix
+from llamakiln.findings import BadInput, Fix, Refused
 from llamakiln.findings.catalogue import causes
 from llamakiln.launch.run import launch
 from llamakiln.machine.detect import detect
@@ -145,3 +145,15 @@ async def test_a_fix_opens_the_monitor_on_its_own_server(tmp_path):
         await pilot.press("f")
         await until(pilot, "─ Log ─")
         assert pilot.app.tabs["monitor"].session.endpoint.profile == "older"
+
+
+async def test_a_command_that_only_the_user_can_run_is_copied_whole():
+    command = "sudo apt install " + " ".join(f"package-{number}" for number in range(20))
+    failure = Refused(
+        "dependency-missing", "It is missing.", Fix(text="Install it.", command=command)
+    )
+    async with opened(machine=described_machine("no-gpu")) as pilot:
+        pilot.app.report(failure)
+        await until(pilot, "(f copies it)")
+        await pilot.press("f")
+        await until(pilot, lambda: pilot.app.clipboard == command)

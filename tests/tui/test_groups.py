@@ -38,13 +38,13 @@ async def test_a_group_is_made_fitted_as_by_the_command_and_shows_each_share(tmp
         expected = ask("fit", "desk", "--machine", machine_file("two-cards"))["members"]
         await pilot.press("enter")
         await until(pilot, lambda: load_profile("embed").gpus)
-        await until(pilot, "█ coder ▓ embed")
+        await until(pilot, "▆ coder ▃ embed")
         bars = pilot.app.query_one(MemoryBars)
 
         def signs():
-            return sorted("".join({*row} & {*"█▓"}) for row in bars.render().plain.splitlines()[:2])
+            return sorted("".join({*row} & {*"▆▃"}) for row in bars.render().plain.splitlines()[:2])
 
-        await until(pilot, lambda: signs() == ["█", "▓"])
+        await until(pilot, lambda: signs() == ["▃", "▆"])
     saved = [one.settings.env for one in load_group("desk").profiles.values()]
     assert saved == [one["env"] for one in expected]
 

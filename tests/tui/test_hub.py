@@ -125,7 +125,7 @@ async def test_a_failed_download_offers_to_go_on(hub):
         hub.faults = ["damage"]
         await pilot.press("enter")
         await until(pilot, "tiny-Q4_K_M.gguf did not match its checksum")
-        await pilot.press("F")
+        await pilot.press("f")
         await until(pilot, "Go on with org/tiny-100M:Q4_K_M")
         await pilot.press("enter")
         await until(pilot, "org/tiny-100M:Q4_K_M is here")

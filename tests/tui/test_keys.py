@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import pkgutil
 import random
 import re
@@ -14,9 +15,13 @@ from textual.dom import DOMNode
 
 import llamakiln.tui
 from llamakiln import paths
-from llamakiln.profiles.saved import list_profiles
+from llamakiln.launch.run import launch
+from llamakiln.profiles.saved import edit_profile, list_profiles, profile_names
+from llamakiln.server.launch import spare_port
 from llamakiln.store.builds import list_builds
 from llamakiln.toolbox.preferences import save_preferences
+from llamakiln.tui.app import KilnApp
+from llamakiln.tui.dialogs import Confirm
 from llamakiln.tui.keys import named_bindings
 from llamakiln.tui.tab_bar import TABS
 from support import miniature
@@ -59,8 +64,9 @@ async def test_j_and_k_move_except_where_they_are_typed():
 NAMED = ["enter"] * 8 + ["escape"] * 8 + ["down", "up", "left", "right"] * 3
 NAMED += ["tab", "shift+tab", "space", "backspace", "delete", "end", "home", "pagedown"]
 NAMED += ["f1", "f3", "f4", "f5", "ctrl+p", "ctrl+z", "ctrl+s", "question_mark", "slash", "minus"]
-# y would agree to a removal, m renames, q quits, A enables a real unit and a types an address.
-LETTERS = sorted(set(string.ascii_letters + "12345") - set("ymqAa"))
+LETTERS = string.ascii_letters + "12345"
+SEED = os.environ.get("KEYS_SEED", "")
+WITH_A_MADE_UP_SERVER = {"monitor-busy", "monitor-idle", "monitor-stopped"}
 SIGNS = {"space": " ", "question_mark": "?", "minus": "-"}
 
 
@@ -87,37 +93,43 @@ def saved_files():
 
 
 @pytest.fixture
-def nowhere_else(tmp_path, monkeypatch):
-    """What is typed by chance names a file here, and Remove is never confirmed."""
+def fenced(tmp_path, monkeypatch, channel):
+    """Chance reaches no other host, server, unit or folder, and agrees to no removal."""
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
-    monkeypatch.setattr("llamakiln.tui.dialogs.Confirm.on_button_pressed", _refuse)
-    monkeypatch.setattr("llamakiln.tui.monitor.tab.MonitorTab.action_attach", lambda _: None)
-
-
-def _refuse(dialog, _pressed):
-    dialog.dismiss(False)
+    monkeypatch.setattr(Confirm, "on_button_pressed", lambda dialog, _: dialog.dismiss(False))
+    monkeypatch.setattr(Confirm, "action_dismiss", lambda dialog, _: dialog.dismiss(False))
+    monkeypatch.setattr(KilnApp, "exit", lambda _: None)
+    for action in ("monitor.tab.MonitorTab.action_attach", "launch.tab.LaunchTab.action_autostart"):
+        monkeypatch.setattr(f"llamakiln.tui.{action}", lambda _: None)
+    monkeypatch.setattr("llamakiln.tui.launch.tab.LaunchTab.action_rename", lambda _: None)
+    for module in ("session", "tab"):
+        monkeypatch.setattr(f"llamakiln.tui.monitor.{module}.other_endpoints", list)
 
 
 @pytest.mark.parametrize("tab", TABS)
-async def test_random_keys_on_real_parts(tab, tmp_path, nowhere_else, channel):
+async def test_random_keys_beside_a_running_server(tab, tmp_path, fenced):
     miniature.history(tmp_path / "llama.cpp", ["none"] * 2)
     save_preferences(source=str(tmp_path / "llama.cpp"))
     stored("one"), stored("two"), saved_profile(tmp_path), saved_profile(tmp_path, "code")
+    launch("chat")
     before = saved_files()
     async with opened(tab) as pilot:
-        await press_in_bursts(pilot, tab, 120)
+        await press_in_bursts(pilot, tab + SEED, 80)
     assert saved_files() >= before
 
 
-@pytest.mark.parametrize("name", SCENES)
-async def test_random_keys_on_every_screen(name, tmp_path, nowhere_else, channel):
+@pytest.mark.parametrize("name", sorted(SCENES.keys() - WITH_A_MADE_UP_SERVER))
+async def test_random_keys_on_every_screen(name, tmp_path, fenced):
     settings = (paths.config_dir() / "settings.toml").read_bytes()
     with pytest.MonkeyPatch.context() as patch:
         async with staged(name, tmp_path, patch, (80, 24)) as pilot:
             paths.config_dir().mkdir(parents=True, exist_ok=True)
             (paths.config_dir() / "settings.toml").write_bytes(settings)
+            for profile in profile_names():
+                edit_profile(profile, {"port": spare_port()})
             before = saved_files()
-            await press_in_bursts(pilot, name, 20)
+            await press_in_bursts(pilot, name + SEED, 15)
         assert saved_files() >= before

@@ -14,7 +14,7 @@ from llamakiln.toolbox.preferences import load_preferences
 from llamakiln.transfer.importing import running_servers
 from llamakiln.tui.launch.form import defaults
 from llamakiln.tui.launch.memory import MemoryBars, SpeedLine
-from llamakiln.tui.launch.rows import rows_for, stepped
+from llamakiln.tui.launch.rows import HEADING, rows_for, stepped
 from support import miniature
 from support.lab import model_file, ready_server
 from support.machines import described_machine
@@ -163,6 +163,7 @@ async def test_typed_values_are_checked_and_secrets_never_shown(chat):
 
 def test_every_stepping_row_goes_there_and_back(chat):
     chat = chat.replace(tensor_split=(20, 13), batch=2048, ubatch=512, threads=4, margin_mib=1024)
+    chat = chat.replace(temperature=0.1, top_k=10, repeat_penalty=1.1, presence_penalty=0.5)
     outlook = outlook_of(chat, TWO_CARDS, probe=False)
     for row in rows_for(chat, outlook, TWO_CARDS):
         if row.steps and row.key != "build":
@@ -172,7 +173,8 @@ def test_every_stepping_row_goes_there_and_back(chat):
 
 
 def test_the_form_has_every_key_of_a_profile(chat):
-    keys = {key for row in rows_for(chat, Outlook(), TWO_CARDS) for key in defaults(row.key)}
+    rows = [row for row in rows_for(chat, Outlook(), TWO_CARDS) if row.key != HEADING]
+    keys = {key for row in rows for key in defaults(row.key)}
     assert set(KEYS) - keys == {"format", "model", "hf"}  # the picker's
 
 
@@ -219,9 +221,9 @@ async def test_a_broken_profile_is_explained_and_can_be_mended(chat):
 async def test_duplicate_export_and_remove(chat):
     async with opened("launch", TWO_CARDS) as pilot:
         for sight, keys in (
-            ("Memory (", "d"),
+            ("Memory (", "D"),
             ("chat-2", "enter"),
-            ("─ chat-2 ─", "e enter"),
+            ("─ chat-2 ─", "E enter"),
             ("#!/", "escape c"),
             ("The exact command", "c escape delete"),
             ("Remove the profile chat-2", "y"),
@@ -252,7 +254,7 @@ async def test_the_picker_takes_a_folder_a_path_or_a_repository(chat, tmp_path, 
         await until(pilot, "Type to search")
         await type_in(pilot, "org/repo:Q4_K_M")
         await until(pilot, "cannot be reached")
-        await pilot.press("l")
+        await pilot.press("ctrl+l")
         await until(pilot, "org/repo:Q4_K_M fetched at launch")
         assert (tab.profile.model, tab.profile.mmproj) == (None, None)
     assert load_preferences().model_folders == (str(tmp_path / "disk"),)
@@ -325,7 +327,7 @@ async def test_eight_cards_fit_a_small_terminal(chat):
     profile_path("chat").write_text(f'model = "{chat.model}"\ncontext = 4096\n')
     async with opened("launch", machine) as pilot:
         await until(pilot, "GPU 7 (RTX 5060 Ti)")
-        assert shows(pilot.app, "v shows them in full")  # the lowest border
+        assert shows(pilot.app, "z shows them in full")  # the lowest border
         await on_row(pilot, "share")
         await pilot.press("right")
         await until(pilot, "CUDA0 ◂ 6 ▸")

@@ -5,12 +5,14 @@ import signal
 import pytest
 
 from llamakiln.models.forecast import Curve, Speed
+from llamakiln.monitor.sample import GENERATION
 from llamakiln.server import servers
+from llamakiln.server.supervisor.activity import read_activity
 from llamakiln.server.supervisor.records import RestartPolicy
 from support.cli import ask
 from support.lab import model_file, ready_server
 from support.machines import machine_file
-from support.serving import kept_busy, launch_for, miniature_launch, running
+from support.serving import eventually, generate, kept_busy, launch_for, miniature_launch, running
 from support.tui import opened, screen_text, shows, type_in, until
 
 
@@ -84,7 +86,8 @@ async def test_one_key_tests_it_another_copies_and_stopping_asks(tmp_path):
             assert pilot.app.clipboard == f"{server.url}/v1"
             await until(pilot, "Stop glimmer?")
             await pilot.press("y")
-            await until(pilot, "g launches it again")
+            await until(pilot, "l launches it again")
+            assert shows(pilot.app, "■ glimmer stopped")
             await pilot.press("h")
             await until(pilot, "glimmer on b1: stopped")
 
@@ -133,15 +136,15 @@ async def test_eight_cards_with_hostile_names_all_fit(tmp_path, nvml, size):
         async with opened("monitor", size=size) as pilot:
             await until(pilot, "77 ?/180 W")
             assert all(f"{n} [/] RTX" in screen_text(pilot.app) for n in range(8))
-            assert shows(pilot.app, "prompt 0 tok/s")
+            assert shows(pilot.app, "prompt - tok/s")
 
 
-@pytest.mark.parametrize(("key", "left"), [("l", 1), ("s", 0)])
+@pytest.mark.parametrize(("key", "left"), [("q", 1), ("x", 0)])
 async def test_quitting_asks_whether_to_leave_the_server_running(tmp_path, key, left):
     with running(miniature_launch(tmp_path)):
         async with opened("machine") as pilot:
             await pilot.press("q")
-            await until(pilot, "glimmer is still running")
+            await until(pilot, "Still running: glimmer.")
             await pilot.press("escape")
             await until(pilot, lambda: not shows(pilot.app, "Leave it"))
             await pilot.press("q")
@@ -150,3 +153,15 @@ async def test_quitting_asks_whether_to_leave_the_server_running(tmp_path, key, 
             await pilot.app.workers.wait_for_complete()
             assert pilot.app.return_code == 0
         assert len(servers.list_servers()) == left
+
+
+async def test_requests_from_before_it_opened_are_drawn_and_give_the_idle_speed(tmp_path):
+    with running(miniature_launch(tmp_path)) as server:
+        with servers.client_for(server) as client:
+            generate(client, 500)
+        eventually(lambda: read_activity(server.folder))
+        async with opened(None) as pilot:
+            await until(pilot, "idle · last request 200 tok/s")
+            drawn = pilot.app.tabs["monitor"].session.timeline.columns(GENERATION, 200, 1)
+    assert {round(rate) for rate in drawn if rate} == {200}
+    assert 2 <= sum(map(bool, drawn)) <= 3

@@ -17,7 +17,7 @@ async def test_from_detection_to_tokens_and_back(tmp_path, monkeypatch):
     without_usual_folders(monkeypatch, tmp_path)
     monkeypatch.setattr("llamakiln.tui.launch.new_profile.PROPOSED", Profile(port=spare_port()))
     async with opened() as pilot:
-        for word in ("Go on", "b Build"):
+        for word in ("Enter: compile", "b Build"):
             await click_on(pilot, word)
         await until(pilot, "Built ")
         for word in ("4 Launch", "Make one for a model", "small ", "proposed", "Accept"):
@@ -27,7 +27,7 @@ async def test_from_detection_to_tokens_and_back(tmp_path, monkeypatch):
         await until(pilot, "24 tokens at")
         for word in ("space Actions", "Stop the server", "Stop it"):
             await click_on(pilot, word)
-        await until(pilot, "g launches it again")
+        await until(pilot, "l launches it again")
     assert servers.list_servers() == []
 
 

@@ -89,7 +89,7 @@ async def test_fitting(twins):
     keep = ("--keep", "context", "--keep", "cache_type")
     call("fit", "cli", "--refit", *keep, "--save", "--machine", machine_file("two-cards"))
     async with opened("launch", TWO_CARDS) as pilot:
-        await walk(pilot, ("Memory (", "f"), ("Best for", "enter"))
+        await walk(pilot, ("Memory (", "F"), ("Best for", "enter"))
         await until(pilot, lambda: pilot.app.tabs["launch"].profiles.unsaved)
         await pilot.press("s")
         await until(pilot, lambda: load_profile("app") != twins)
@@ -156,7 +156,7 @@ async def test_duplicating_exporting_and_removing(twins):
     call("profile", "duplicate", "app", "copy")
     script = call("profile", "export", "app").stdout
     async with opened("launch", TWO_CARDS) as pilot:
-        await walk(pilot, ("Memory (", "e enter"), ("#!/", "c escape d"), ("app-2", "enter"))
+        await walk(pilot, ("Memory (", "E enter"), ("#!/", "c escape D"), ("app-2", "enter"))
         await until(pilot, "─ app-2 ─")
         assert pilot.app.clipboard.strip() == script.strip()
         assert load_profile("app-2") == load_profile("copy")
@@ -193,7 +193,14 @@ async def test_using_rolling_back_and_pruning_builds(home, monkeypatch):
         stored(name)
     assert state() != by_command
     async with opened("builds", detect_gpus()) as pilot:
-        await walk(pilot, ("● a", "up u"), ("● b", "b"), ("● a", "p"), ("nothing uses?", "y"))
+        await walk(
+            pilot,
+            ("● a", "up u"),
+            ("● b", "R"),
+            ("Roll back from b to a?", "y"),
+            ("● a", "P"),
+            ("nothing uses?", "y"),
+        )
         await until(pilot, f"{len(by_command[0])} builds")
     assert state() == by_command
 
@@ -210,7 +217,7 @@ async def test_a_failed_verification_names_the_same_cause(tmp_path):
 async def test_a_key_is_stored_alike(twins):
     call("profile", "key", "cli", "--stdin", stdin=b"hush-1234\n")
     async with opened("launch", TWO_CARDS) as pilot:
-        await walk(pilot, ("Memory (", "k"), ("Type a key", "down enter"))
+        await walk(pilot, ("Memory (", "K"), ("Type a key", "down enter"))
         await until(pilot, lambda: not shows(pilot.app, "Type a key"))
         await type_in(pilot, "hush-1234")
         await until(pilot, lambda: load_profile("app").api_key_file)
@@ -247,7 +254,7 @@ async def test_a_running_profile_is_fitted_into_its_own_memory(tmp_path, nvml):
         driver.set(index, processes={server.pid: card.free_mib}, free_mib=0)
     assert ask(*refit)["argv"] == idle["argv"]
     async with opened("launch", size=(160, 50)) as pilot:
-        await walk(pilot, ("Running at", "f"), ("Best for", "enter"), ("edited: s saves", "s"))
+        await walk(pilot, ("Running at", "F"), ("Best for", "enter"), ("edited: s saves", "s"))
         await until(pilot, lambda: not pilot.app.tabs["launch"].profiles.unsaved)
     assert list(load_profile("chat").settings.argv) == idle["argv"]
 
@@ -280,12 +287,12 @@ async def test_adopting_marking_moving_and_removing_a_build(tmp_path, home, monk
         await walk(pilot, ("No builds yet", "a"))
         await answer(pilot, "Yours is copied", server)
         await answer(pilot, "Name this build", "mine")
-        await walk(pilot, ("● mine", "e"))
+        await walk(pilot, ("● mine", "E"))
         await answer(pilot, "Export mine to", tmp_path / "app.tar.gz")
         await walk(pilot, ("Wrote", "delete"), ("Remove mine", "y"), ("No builds yet", "i"))
         await answer(pilot, "An archive", tmp_path / "app.tar.gz")
         await answer(pilot, "Name this build", "copy")
-        await walk(pilot, ("· planned", "m"))
+        await walk(pilot, ("· planned", "M"))
         await answer(pilot, "which machine?", other)
         await walk(pilot, ("Excluded", "down enter"))
         await answer(pilot, "Why?", "aarch64")
@@ -328,7 +335,7 @@ async def test_upgrading_and_bisecting(tmp_path, home, monkeypatch):
     prepare()
     async with opened("builds") as pilot:
         await walk(pilot, ("stable", "U"), ("See what is new", ""))
-        fill(pilot, "chat JSON", request)
+        fill(pilot, "a file with yours", request)
         await pilot.press("enter")
         await walk(pilot, ("b2 CUDA Change", "enter"), ("b2-cpu is refused", "enter"))
         await until(pilot, "The first bad commit is")
@@ -356,7 +363,7 @@ async def test_comparing_and_tuning(tmp_path, home, monkeypatch):
     prepare()
     async with opened("builds") as pilot:
         await walk(pilot, ("● sound", "C"), ("[x] broken", ""))
-        fill(pilot, "chat JSON", request)
+        fill(pilot, "a file with yours", request)
         await pilot.press("enter")
         await until(pilot, lambda: not pilot.app.jobs and shows(pilot.app, "✓ passed"))
         await pilot.press("escape", "4")

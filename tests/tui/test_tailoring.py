@@ -25,8 +25,8 @@ async def test_one_key_adds_what_a_launch_lacks(tmp_path, nvml):
     profile_in(tmp_path, "coder", "Q6_K")
     built(tailorable(tmp_path / "llama.cpp"), "--for", model_in(tmp_path, "Q4_K"), "--name", "old")
     async with opened("launch", size=(160, 48)) as pilot:
-        await until(pilot, "then K")
-        await pilot.press("b")
+        await until(pilot, "f Fix")
+        await pilot.press("f")
         await until(pilot, "adding Q6_K matrices. It takes the place of old.")
         await pilot.press("4")
         await until(pilot, "Ready. Press l")

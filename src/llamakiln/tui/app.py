@@ -12,9 +12,11 @@ import sys
 from typing import TYPE_CHECKING, cast
 
 from textual import events
-from textual.app import ComposeResult
+from textual.app import ComposeResult, ScreenStackError
 from textual.binding import Binding
 from textual.containers import Container
+from textual.css.query import NoMatches
+from textual.widget import Widget
 from textual.widgets import Static
 from textual.worker import WorkerFailed
 
@@ -35,7 +37,10 @@ from llamakiln.tui.messages import (
 from llamakiln.tui.tab_bar import TABS, TabBar
 
 if TYPE_CHECKING:
-    from textual.command import Provider
+    from collections.abc import Mapping
+
+    from textual.actions import ActionParseResult
+    from textual.dom import DOMNode
     from textual.notifications import SeverityLevel
 
     from llamakiln.findings import Finding, Fix
@@ -51,23 +56,17 @@ _TURN_SECONDS = 0.0005
 """A key waits for a busy thread's turn to end at every step from reading it to drawing."""
 
 
-def _actions() -> type[Provider]:
-    from llamakiln.tui.palette import Actions
-
-    return Actions
-
-
 class KilnApp(WorkingApp, Working):
     TITLE = "llamakiln"
     CSS_PATH = _STYLES / "app.tcss"
-    COMMANDS = {_actions}
+    ENABLE_COMMAND_PALETTE = False  # Textual's own falls over keys that arrive together
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]
     VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-tall")]
     BINDINGS = [
         *(Binding(str(key), f"tab('{name}')", show=False) for key, name in enumerate(TABS, 1)),
         Binding(
             "ctrl+p",
-            "command_palette",
+            "palette",
             "Palette",
             tooltip="Find any action by name",
             show=False,
@@ -110,6 +109,17 @@ class KilnApp(WorkingApp, Working):
             is_a_letter = self.focused and self.focused.check_consume_key(event.key, event.key)
             event = event if is_a_letter else events.Key(_MOVES[event.key], None)
         await super().on_event(event)
+
+    async def run_action(
+        self,
+        action: str | ActionParseResult,
+        default_namespace: DOMNode | None = None,
+        namespaces: Mapping[str, DOMNode] | None = None,
+    ) -> bool:
+        """A key that was typed before a dialog opened must not act on it while it is half made."""
+        if isinstance(default_namespace, Widget) and not default_namespace.is_mounted:
+            return False
+        return await super().run_action(action, default_namespace, namespaces)
 
     def on_ready(self) -> None:
         themes.remember_changes(self)
@@ -166,6 +176,13 @@ class KilnApp(WorkingApp, Working):
         """What ended the app, if it did not end by itself."""
         failure = self._exception
         return failure.error if isinstance(failure, WorkerFailed) else failure
+
+    def _handle_exception(self, error: Exception) -> None:
+        """Quitting takes the widgets away from whatever was still being drawn or typed."""
+        cause = error.error if isinstance(error, WorkerFailed) else error
+        is_closing = self._exit or not self.is_running
+        if not (is_closing and isinstance(cause, NoMatches | ScreenStackError)):
+            super()._handle_exception(error)
 
     def _print_error_renderables(self) -> None:
         """Textual would print every variable, keys among them. The command line reports `bug`."""
@@ -278,6 +295,21 @@ class KilnApp(WorkingApp, Working):
 
         if self.active in self.tabs:
             choose_and_report(self.tabs[self.active], self.machine)
+
+    def action_palette(self) -> None:
+        from llamakiln.tui.palette import Palette
+
+        if self._detected.is_set() and not isinstance(self.screen, Palette):
+            self.push_screen(Palette(self.screen), lambda run: run and self.run_worker(run()))
+
+    def action_change_theme(self) -> None:
+        from llamakiln.tui.dialogs import Find
+
+        def change(name: str | None) -> None:
+            self.theme = name or self.theme
+
+        ours_first = sorted(self.available_themes, key=lambda name: ("kiln" not in name, name))
+        self.push_screen(Find.by_name("Change the theme", ours_first), change)
 
     def action_help(self) -> None:
         from llamakiln.tui.help import HelpScreen

@@ -1,6 +1,6 @@
 """Small questions and long answers, over the tab. Escape always backs out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from rich.console import RenderableType
@@ -21,11 +21,11 @@ from llamakiln.tui.background import Working, failures_to
 from llamakiln.tui.keys import KeyBar, key_line
 from llamakiln.tui.text import finding_text, literal
 from llamakiln.tui.widgets.line import Line
-from llamakiln.tui.widgets.lists import CursorInView
+from llamakiln.tui.widgets.lists import CursorInView, Options
 
 T = TypeVar("T")
 
-_NAMES_IN_VIEW = 12
+_NAMES_IN_VIEW = 16
 
 
 class Dialog(ModalScreen[T | None], Working, Generic[T]):
@@ -128,7 +128,7 @@ class Ask(Dialog[str]):
             self.dismiss(self._input.typed)
 
 
-class _Options(OptionList):
+class _Choices(Options):
     BINDINGS = [Binding("enter", "select", "Choose")]
 
 
@@ -142,7 +142,7 @@ class Choose(Dialog[T]):
     def body(self) -> ComposeResult:
         if self._hint:
             yield Static(literal(self._hint), classes="hint")
-        yield _Options(*(literal(label) for label, _ in self._choices), compact=True)
+        yield _Choices(*(literal(label) for label, _ in self._choices), compact=True)
 
     def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
         self.dismiss(self._choices[chosen.option_index][1])
@@ -189,33 +189,49 @@ class Narrowing(Dialog[T], Generic[T]):
 
     def submit(self) -> None:
         """Textual would call a subclass's handler as well as this one's, not instead."""
-        self.options.action_select()
+        self.on_option_list_option_selected()
+
+    def on_option_list_option_selected(self) -> None:
+        """By the cursor, since what is typed next changes the list under a message's index."""
+        if self.options.highlighted is not None:
+            self.take(self.options.highlighted)
+
+    def take(self, place: int) -> None:
+        raise NotImplementedError
 
     async def action_move(self, how: str) -> None:
         await self.options.run_action(how)
 
 
-class Find(Narrowing[str]):
-    """One of many names."""
+class Find(Narrowing[T]):
+    """One of many labelled values."""
 
-    def __init__(self, title: str, names: Sequence[str]) -> None:
+    def __init__(self, title: str, choices: Sequence[tuple[str | Content, T]]) -> None:
         super().__init__(title, Line(usual="Type a part of its name"))
-        self._names = self._matching = names
+        self._choices = self._matching = choices
+
+    @staticmethod
+    def by_name(title: str, names: Iterable[str]) -> "Find[str]":
+        return Find(title, [(name, name) for name in names])
 
     def body(self) -> ComposeResult:
         yield from (self.line, self.options)
 
     def on_mount(self) -> None:
-        self.options.styles.height = min(len(self._names), _NAMES_IN_VIEW)
+        self.offer(self._choices)
+
+    def offer(self, choices: Sequence[tuple[str | Content, T]]) -> None:
+        self._choices = choices
+        self.options.styles.height = min(len(choices), _NAMES_IN_VIEW)
         self.on_input_changed()
 
     def on_input_changed(self) -> None:
-        self._matching = list(filter(self.matches, self._names))
-        self.options.set_options(map(literal, self._matching))
+        self._matching = [one for one in self._choices if self.matches(str(one[0]))]
+        self.options.set_options(literal(label) for label, _ in self._matching)
         self.options.highlighted = 0 if self._matching else None
 
-    def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
-        self.dismiss(self._matching[chosen.option_index])
+    def take(self, place: int) -> None:
+        self.dismiss(self._matching[place][1])
 
 
 class ShowText(Dialog[None]):

@@ -19,7 +19,7 @@ _KEY_WIDTH = 8
 
 _GAP = 2
 _ROOM_FOR_THE_PALETTE = 90
-_WAYS_OUT = ("menu", "command_palette", "help", "app.help", "quit", "close", "hide")
+_WAYS_OUT = ("menu", "palette", "help", "app.help", "quit", "close", "hide")
 """These stand at the right, and are the last to go."""
 
 
@@ -108,7 +108,7 @@ def _place_at_the_right(key: Key) -> int:
 
 def _that_fit(keys: list[Key], width: int) -> list[Key]:
     def is_offered(key: Key) -> bool:
-        if key.binding.action == "command_palette":
+        if key.binding.action == "palette":
             return width >= _ROOM_FOR_THE_PALETTE
         return bool(key.binding.description and (key.binding.show or key.binding.tooltip))
 

@@ -37,6 +37,11 @@ def rate(value: float | None) -> str:
     return f"{value:.1f}" if 0 < value < 100 else f"{value:,.0f}"
 
 
+def was_stopped(sample: Sample) -> bool:
+    """On purpose, where one that is merely down has crashed or does not answer."""
+    return sample.state == "down" and any(one.cause == "server-stopped" for one in sample.findings)
+
+
 def last_request(sample: Sample) -> Request | None:
     """While the server does nothing, its speed is that of the last request that had one."""
     timed = (request for request in sample.requests if request.generation_tps)
@@ -47,7 +52,7 @@ def leading_rates(sample: Sample) -> dict[str, str]:
     """By series."""
     if latest := last_request(sample):
         return {GENERATION: rate(latest.generation_tps), PROMPT: rate(latest.prompt_tps)}
-    if sample.state != "busy":
+    if sample.state in ("idle", "sleeping", "loading") or was_stopped(sample):
         return {GENERATION: "-", PROMPT: "-"}
     return {GENERATION: rate(sample.generation_tps), PROMPT: rate(sample.prompt_tps)}
 

@@ -45,7 +45,10 @@ class Range:
     def states(self, verdicts: Verdicts, trying: str | None) -> tuple[CommitState, ...]:
         """Of every commit. One that is no suspect is good, unless it comes after a bad one."""
         suspects = self.suspects(verdicts)
-        unsettled, earliest_bad = {one.hash for one in suspects}, self._place[suspects[-1].hash]
+        unsettled, earliest_bad = (
+            {one.hash for one in suspects[:-1]},
+            self._place[suspects[-1].hash],
+        )
 
         def state(commit: str) -> CommitState:
             if commit == trying:

@@ -221,7 +221,8 @@ class BuildsTab(KilnTab):
     def action_find(self) -> None:
         entries = self.table.entries
         self.open(
-            Find("Find a build", [one.name for one in entries]), partial(self.table.show, entries)
+            Find.by_name("Find a build", [one.name for one in entries]),
+            partial(self.table.show, entries),
         )
 
     def action_cancel(self) -> None:

@@ -157,13 +157,8 @@ class RefPicker(Narrowing[str]):
         )
         self.options.highlighted = place
 
-    def submit(self) -> None:
-        if self._listed[0] != self.line.typed:  # Enter has outrun the list
-            self._fill(0)
-        super().submit()
-
-    def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
-        ref = self._listed[chosen.option_index]
+    def take(self, place: int) -> None:
+        ref = self._listed[place]
         with failures_to(self.complain):
             self.dismiss(ref and checked_ref(ref))
 

@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.content import Content
 from textual.timer import Timer
-from textual.widgets import OptionList, Static
+from textual.widgets import Static
 
 from llamakiln.findings import KilnError
 from llamakiln.hub.listing import MAIN, Quant, names_a_repository
@@ -78,7 +78,7 @@ class HubSearch(Narrowing[ModelOrder | str], Asking):
         if names_a_repository(self.line.typed):
             self._show_quants(self.line.typed)
         elif self.line.typed == self._found_for:
-            self.options.action_select()
+            super().submit()
         else:
             self._search()
 
@@ -108,8 +108,8 @@ class HubSearch(Narrowing[ModelOrder | str], Asking):
         self.options.set_options(in_columns(row, _FOUND_WIDTHS, room) for row in rows)
         self.options.highlighted = place
 
-    def on_option_list_option_selected(self, chosen: OptionList.OptionSelected) -> None:
-        self._show_quants(self._found[chosen.option_index].repository)
+    def take(self, place: int) -> None:
+        self._show_quants(self._found[place].repository)
 
     def _show_quants(self, typed: str) -> None:
         self._stop_settling()

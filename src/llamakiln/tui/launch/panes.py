@@ -16,6 +16,7 @@ from llamakiln.profiles.profile import Profile
 from llamakiln.server.supervisor.records import Server
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.text import MUTED, STYLES, lines, literal, shortened
+from llamakiln.tui.widgets.lists import Options
 from llamakiln.views.memory import COMPARISON_HEADERS, comparison_rows
 
 _AROUND_A_NAME, _NARROWEST, _WIDEST = 5, 16, 44
@@ -61,7 +62,7 @@ class _Entry(NamedTuple):
         return lines([line, summary]) if with_summary else line
 
 
-class ProfileList(OptionList):
+class ProfileList(Options):
     HELP = """
         ● marks what is running, ○ a member of a running group, * unsaved edits and ✗ a file that
         cannot be read. Groups come first, each with the number of its members.

@@ -210,7 +210,7 @@ class ModelPicker(Narrowing[Picked], Asking):
         place = self.options.highlighted
         return self._listed[place] if place is not None and place < len(self._listed) else None
 
-    def on_option_list_option_selected(self) -> None:
+    def take(self, place: int) -> None:
         if isinstance(entry := self._highlighted(), Model):
             self.dismiss(entry)
         elif not entry:
@@ -222,9 +222,9 @@ class ModelPicker(Narrowing[Picked], Asking):
             self.line.value = ""
             self.work(lambda: add_folder(typed), self._search_again, self.complain)
         elif self.options.option_count and not os.path.isfile(path):  # noqa: PTH113
-            self.on_option_list_option_selected()
+            super().submit()
         elif typed:
-            self.work(lambda: with_projector(read_model(path)), self._take, self.complain)
+            self.work(lambda: with_projector(read_model(path)), self._take_file, self.complain)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "search_hub" or not self._projectors
@@ -233,7 +233,7 @@ class ModelPicker(Narrowing[Picked], Asking):
         typed = "" if self._is_path(self._typed) else self._typed
         self.open(hub_dialog(typed, self._machine, self._build), self.dismiss)
 
-    def _take(self, model: Model) -> None:
+    def _take_file(self, model: Model) -> None:
         if model.is_projector != self._projectors:
             kinds = ("a projector", "a model")
             found, wanted = kinds[::-1] if self._projectors else kinds

@@ -19,11 +19,15 @@ class SettingList(RowList):
             [(row.key, row.label, row.device) for row in one] for one in (rows, before)
         )
         if names != earlier:
-            name = None if self.highlighted is None else earlier[self.highlighted]
+            place = self.highlighted or 0
+            if earlier and earlier[place] in names:
+                place = names.index(earlier[place])
             self.set_options(
                 Option(row.content(self._width), disabled=row.key == HEADING) for row in rows
             )
-            self.highlighted = names.index(name) if name and name in names else 0
+            self.highlighted = max(
+                n for n, row in enumerate(rows[: place + 1]) if row.key != HEADING
+            )
             return
         for place, (old, new) in enumerate(zip(before, rows, strict=True)):
             if old != new or (old.below and new.below and not old.below.is_same(new.below)):

@@ -259,8 +259,8 @@ class LaunchTab(KilnTab):
         self.select(name)
 
     def on_option_list_option_highlighted(self, moved: OptionList.OptionHighlighted) -> None:
-        if moved.option_list is self._list:
-            self.select(self._list.names[moved.option_index])
+        if moved.option_list is self._list and self._list.highlighted is not None:
+            self.select(self._list.names[self._list.highlighted])
         elif isinstance(moved.option_list, RowList):
             _update(self.query_one("#about", Static), moved.option_list.about)
 
@@ -501,7 +501,7 @@ class LaunchTab(KilnTab):
         )
 
     def action_find(self) -> None:
-        self.open(Find("Find a profile", self.profiles.names), self.select)
+        self.open(Find.by_name("Find a profile", self.profiles.names), self.select)
 
     def action_select(self, name: str) -> None:
         self.select(name)

@@ -8,10 +8,11 @@ from textual.widgets import OptionList
 from llamakiln.launch.connecting import Connection
 from llamakiln.tui.dialogs import Dialog
 from llamakiln.tui.text import MUTED, lines, literal
+from llamakiln.tui.widgets.lists import Options
 from llamakiln.views.connection import addresses, snippets
 
 
-class _Parts(OptionList):
+class _Parts(Options):
     BINDINGS = [Binding("enter", "select", "Copy"), Binding("c", "select", show=False)]
 
 

@@ -30,7 +30,7 @@ def headline(endpoint: Endpoint, server: Server | None, sample: Sample, width: i
     sign, tone = _STATES[sample.state]
     if server and server.state == "restarting":
         state = server.state
-    elif sample.state == "down" and any(one.cause == "server-stopped" for one in sample.findings):
+    elif monitor.was_stopped(sample):
         sign, tone, state = "■", "muted", "stopped"
     name = fitted(endpoint.name, min(cell_len(endpoint.name), width // 3))
     row: Row = [(f" {sign} ", tone), (name, "strong"), (f"  {state}", tone)]

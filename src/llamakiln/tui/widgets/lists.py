@@ -1,5 +1,6 @@
 """Lists that are edited in place: settings, a row each, and things to tick."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,14 +23,26 @@ def between_arrows(value: Content) -> Content:
     return Content.assemble(less, value, more)
 
 
-class CursorInView(OptionList):
+class Options(OptionList):
+    """Textual's list raises on a page key while it is empty, or has yet to be laid out."""
+
+    def action_page_up(self) -> None:
+        with contextlib.suppress(KeyError):
+            super().action_page_up()
+
+    def action_page_down(self) -> None:
+        with contextlib.suppress(KeyError):
+            super().action_page_down()
+
+
+class CursorInView(Options):
     """For a list that gives way as the words below it grow."""
 
     def on_resize(self) -> None:
         self.call_after_refresh(self.scroll_to_highlight)
 
 
-class RowList(OptionList):
+class RowList(Options):
     BINDINGS = [
         Binding("enter", "select", "Edit", tooltip="Edit this row"),
         Binding("left", "step(-1)", "Step this row down", show=False),
@@ -59,7 +72,8 @@ class RowList(OptionList):
 
     def on_option_list_option_selected(self, selected: OptionList.OptionSelected) -> None:
         selected.stop()
-        self.edit_row(selected.option_index)
+        if selected.option_index < self.option_count:  # its rows may have changed since
+            self.edit_row(selected.option_index)
 
     def action_step(self, by: int) -> None:
         if self.highlighted is not None:
@@ -77,7 +91,7 @@ class RowList(OptionList):
             self.action_step(meta["step"])
 
 
-class TickList(OptionList):
+class TickList(Options):
     """Space or a click toggles. Whoever owns it keeps the ticks, and shows them again."""
 
     BINDINGS = [Binding("space", "select", "Tick"), Binding("enter", "accept", "Accept")]
