@@ -21,7 +21,7 @@ from llamakiln.server.launch import spare_port
 from llamakiln.store.builds import list_builds
 from llamakiln.toolbox.preferences import save_preferences
 from llamakiln.tui.app import KilnApp
-from llamakiln.tui.dialogs import Confirm
+from llamakiln.tui.dialogs import Confirm, Dialog
 from llamakiln.tui.keys import named_bindings
 from llamakiln.tui.tab_bar import TABS
 from support import miniature
@@ -99,8 +99,7 @@ def fenced(tmp_path, monkeypatch, channel):
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
-    monkeypatch.setattr(Confirm, "on_button_pressed", lambda dialog, _: dialog.dismiss(False))
-    monkeypatch.setattr(Confirm, "action_dismiss", lambda dialog, _: dialog.dismiss(False))
+    monkeypatch.setattr(Confirm, "dismiss", lambda dialog, _=None: Dialog.dismiss(dialog, False))
     monkeypatch.setattr(KilnApp, "exit", lambda _: None)
     for action in ("monitor.tab.MonitorTab.action_attach", "launch.tab.LaunchTab.action_autostart"):
         monkeypatch.setattr(f"llamakiln.tui.{action}", lambda _: None)

@@ -7,9 +7,9 @@ Idle: processor time on each tab in turn, with two stand-in cards, a build and a
 server. The Monitor's cost with a server belongs to watching_cost.
 
 Flood: a build of the miniature tree whose CMake step prints the lines in fifty bursts, a tenth of
-a second apart, through the real runner and into the Build tab's log. Meanwhile a key is sent every
+a second apart, through the real runner and into the Compile tab's log. Meanwhile a key is sent every
 0.15 s, to move the cursor or to open or close a dialog, and timed until its effect is drawn.
-Memory is the app's peak resident set.
+Memory is the app's peak resident set. The build's own process is left out.
 """
 
 import os
@@ -46,8 +46,8 @@ class Empty(App):
 Empty().run()
 """
 _SIGHTS = {
-    "Machine": "Host compilers",
-    "Build": "Recipe",
+    "Machine": "Steps to tokens",
+    "Compile": "Recipe",
     "Builds": "(current)",
     "Launch": "Memory",
     "Monitor": "No server",
@@ -60,7 +60,7 @@ foreach(burst RANGE 1 {bursts})
 endforeach()
 execute_process(COMMAND sh -c "echo FLOOD-OVER; sleep 600")
 """
-_KEYS = (("\x1b[B", "Ref"), ("\x1b[A", "Source"), ("c", "by hand"), ("q", "Actions"))
+_KEYS = (("\x1b[B", "Ref"), ("\x1b[A", "Source"), ("c", "Save to a file"), ("q", "Actions"))
 """Down, up, and a dialog opened and closed, each with a word that it has drawn."""
 
 
@@ -91,7 +91,7 @@ def _idle(folder: Path) -> Iterator[Figure]:
     cards.load("two-cards")
     stored("mine")
     create_profile("chat", Profile(model=str(sample_model(folder, "llama"))))
-    with in_terminal(LLAMAKILN, **cards.env) as app:
+    with in_terminal([*LLAMAKILN, "--tab", "1"], **cards.env) as app:
         app.expect_exact("Looking")
         for number, (tab, sight) in enumerate(_SIGHTS.items(), 1):
             app.send(str(number))
@@ -146,7 +146,9 @@ def _flood(folder: Path, lines: int) -> tuple[list[float], float]:
                 drain([app], 0.15)
         drain([app], 1)
         peak = _peak_megabytes(app.pid)
-        app.terminate()
+        app.send("q")
+        app.expect_exact("Still running")
+        app.send("x")
         app.expect(pexpect.EOF)
     return delays, peak
 

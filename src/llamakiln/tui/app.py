@@ -297,10 +297,14 @@ class KilnApp(WorkingApp, Working):
             choose_and_report(self.tabs[self.active], self.machine)
 
     def action_palette(self) -> None:
-        from llamakiln.tui.palette import Palette
+        from llamakiln.tui.palette import Palette, Run
+
+        def chosen(run: Run | None) -> None:
+            if run:
+                self.run_worker(run())
 
         if self._detected.is_set() and not isinstance(self.screen, Palette):
-            self.push_screen(Palette(self.screen), lambda run: run and self.run_worker(run()))
+            self.push_screen(Palette(self.screen), chosen)
 
     def action_change_theme(self) -> None:
         from llamakiln.tui.dialogs import Find
