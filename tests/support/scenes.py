@@ -24,9 +24,10 @@ from llamakiln.toolbox.text import GIB
 from llamakiln.tui.experiments import starting
 from llamakiln.tui.experiments.screen import Shown
 from llamakiln.views import experiments
+from support.hub import serving_hub
 from support.serving import end_processes_of
 from support.tui import go_to_row, opened, screen_text, type_in, until
-from support.workstation import NOW, Workstation, in_utc, wave
+from support.workstation import NOW, PORT, Workstation, in_utc, wave
 
 SIZES = ((80, 24), (160, 48))
 PICTURE_SIZE = (120, 36)
@@ -46,6 +47,7 @@ _FONTS = '"DejaVu Sans Mono", Menlo, Consolas'
 _FONT_PIXELS = 20.27
 """At which these fonts' cells are as wide as the picture's, so that borders join."""
 _UNITS = ("fattn-mma-f16-instance-ncols1_8", "mmq-instance-q4_k", "mmq-instance-q6_k", "mmvq")
+_SERVER_LOG = Output(("load_tensors: offloaded 53/53 layers to GPU", "main: model loaded"))
 _COMPILE_ERROR = """\
 [61/412] Building CXX object src/CMakeFiles/llama.dir/llama-graph.cpp.o
 FAILED: src/CMakeFiles/llama.dir/llama-graph.cpp.o
@@ -78,6 +80,7 @@ async def staged(name, home, patch, size):
             await _at_rest(pilot)
             yield pilot
     finally:
+        station.later.close()
         end_processes_of(station.home / "llamakiln")
 
 
@@ -258,6 +261,25 @@ async def launch_models(pilot, station):
     await until(pilot, "Muse-Glimmer")
 
 
+@scene("launch", furnished=False)
+async def launch_quants(pilot, station):
+    (station.home / "hub").mkdir()
+    hub = station.later.enter_context(serving_hub(station.home / "hub"))
+    hub.add("org/tiny-100M").add_quants("tiny", ["Q2_K", "Q4_K_M", "Q8_0"], stem="tiny")
+    station.patch.setenv("HF_ENDPOINT", hub.url)
+    await pilot.press("n")
+    await until(pilot, "None found")
+    await type_in(pilot, "org/tiny-100M")
+    await until(pilot, "is recommended")
+
+
+@scene("launch")
+async def palette(pilot, station):
+    await launch(pilot, station)
+    await pilot.press("ctrl+p", *"build")
+    await until(pilot, "Compile: Build this recipe")
+
+
 @scene("launch")
 async def launch_group(pilot, station):
     station.add_group()
@@ -313,7 +335,7 @@ def _sample(station, second):
 
 
 async def _watch(pilot, station, last):
-    endpoint = Endpoint(name="glimmer", url="http://127.0.0.1:28080", profile="glimmer")
+    endpoint = Endpoint(name="glimmer", url=f"http://127.0.0.1:{PORT}", profile="glimmer")
     run = SimpleNamespace(started=NOW - 7800)
     is_up = last.state != "down"
     server = SimpleNamespace(
@@ -429,11 +451,22 @@ async def upgrade_running(pilot, station):
     await _running(pilot, "upgrade", [commits, _compiling(), status])
 
 
+@scene("builds")
+async def compare_running(pilot, station):
+    trials = [
+        _tried("glimmer on v0.9.2-cuda13.3", 16.3),
+        _tried("glimmer on v1.0.0-cuda13.3", 17.4),
+    ]
+    status = Status("Trying glimmer on v1.0.0-cuda13.3", "Loading the model", 0.33, 95)
+    await _running(pilot, "compare", [*trials, _SERVER_LOG, status])
+
+
 @scene("launch")
 async def tune_running(pilot, station):
     trials = [_tried(f"micro-batch {256 << n}", 17.2 + n / 10) for n in range(4)]
-    log = Output(("load_tensors: offloaded 53/53 layers to GPU", "main: model loaded"))
-    await _running(pilot, "tune", [*trials, log, Status("Trying split 31:22", "Loading", 0.4, 360)])
+    await _running(
+        pilot, "tune", [*trials, _SERVER_LOG, Status("Trying split 31:22", "Loading", 0.4, 360)]
+    )
 
 
 async def _result(pilot, kind, shown):
@@ -447,15 +480,8 @@ def _stored(name, model):
 
 @scene("builds")
 async def bisect_result(pilot, station):
-    found = _stored("bisect", Bisection)
-    crashes = [one for one in found.steps if one.result.finding]
-    steps = [_with_todays_words(step) if step in crashes else step for step in found.steps]
-    shown = starting._bisected(pilot.app.tabs["builds"], found.replace(steps=steps))
+    shown = starting._bisected(pilot.app.tabs["builds"], _stored("bisect", Bisection))
     await _result(pilot, "bisect", shown)
-
-
-def _with_todays_words(step):
-    return step.replace(result=step.result.replace(finding=step.result.finding.replace(fix="")))
 
 
 @scene("builds")

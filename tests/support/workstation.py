@@ -1,5 +1,6 @@
 """A stand-in workstation that is the same on every run: its cards, builds, profiles and clock."""
 
+import contextlib
 import math
 import socket
 import time
@@ -29,6 +30,8 @@ from support.models import sample_model, without_usual_folders
 from support.nvml import Driver
 
 NOW = datetime(2026, 12, 14, 10, 30, tzinfo=UTC).timestamp()
+PORT = 18080
+"""The checks ask whether it is free, so it is one that neither people nor other tests use."""
 DAY = 24 * 3600
 
 _PROFILES = {
@@ -80,8 +83,9 @@ class Workstation:
         patch.setattr("llamakiln.tui.compile.phase_line.time", SimpleNamespace(time=lambda: NOW))
         patch.setattr("llamakiln.views.builds.folder_size", lambda _: 212 * MIB)
         patch.setattr("llamakiln.server.history.runs", lambda *_, **__: self.runs)
+        patch.setattr("llamakiln.tui.monitor.tab.other_endpoints", list)
         patch.setattr(socket, "gethostname", lambda: "workstation")
-        self.runs, self.serving = [], None
+        self.runs, self.later = [], contextlib.ExitStack()
 
     def readings(self, second, load=0, held=(0, 0)):
         """Of each card, with `held` bytes of ours."""
@@ -135,12 +139,12 @@ class Workstation:
         results.update_result(newest, result, lambda _: result)
         for name, (architecture, file, context) in _PROFILES.items():
             model = sample_model(self.home / "models", architecture, file)
-            wanted = Profile(model=str(model), context=context, parallel=1, port=28080)
-            create_profile(name, propose(wanted, self.machine)[0])
+            wanted = Profile(model=str(model), context=context, parallel=1)
+            create_profile(name, propose(wanted, self.machine)[0].changed(port=PORT))
         self.runs = [self._run(place, *served) for place, served in enumerate(_SERVED)]
 
     def add_group(self):
-        create_group("daily", Group.of(members=("coder", "glimmer"), on_demand=True, port=28081))
+        create_group("daily", Group.of(members=("coder", "glimmer"), on_demand=True, port=PORT + 1))
 
     def _build(self, name, commit, days_ago):
         server = miniature.ready_server(self.home / name, architectures="86-real;120a-real")

@@ -7,7 +7,7 @@ Idle: processor time on each tab in turn, with two stand-in cards, a build and a
 server. The Monitor's cost with a server belongs to watching_cost.
 
 Flood: a build of the miniature tree whose CMake step prints the lines in fifty bursts, a tenth of
-a second apart, through the real runner and into the Compile tab's log. Meanwhile a key is sent every
+a second apart, through the real runner and into the Compile tab's log. A key is sent every
 0.15 s, to move the cursor or to open or close a dialog, and timed until its effect is drawn.
 Memory is the app's peak resident set. The build's own process is left out.
 """

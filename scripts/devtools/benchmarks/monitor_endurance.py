@@ -103,7 +103,7 @@ def _keys() -> Iterator[Figure]:
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Rubbish) as rubbish:
             threading.Thread(target=rubbish.serve_forever, daemon=True).start()
             app.send("a")
-            app.expect("Attach")
+            app.expect("Watch a server")
             app.send(f"{rubbish.server_port}\r")
             app.expect("answer is not")
             yield _slowest_key(app, "talks nonsense")

@@ -33,7 +33,7 @@ from llamakiln.tui.compile.dialogs import (
 )
 from llamakiln.tui.compile.recipe import EditedRecipe, usual_ref
 from llamakiln.tui.dialogs import Asking
-from llamakiln.tui.text import MUTED, literal, marked, shortened, with_tilde
+from llamakiln.tui.text import MUTED, lines, literal, marked, shortened, with_tilde
 from llamakiln.tui.widgets.lists import RowList, between_arrows
 
 _LABEL_WIDTH = 10
@@ -256,6 +256,18 @@ class RecipeList(RowList, Asking):
     def explain_row(self, place: int) -> tuple[str, str]:
         key = list(self._rows)[place]
         return self._rows[key].label, _ABOUT[key]
+
+    @property
+    def about_all(self) -> Content:
+        """With the row under the cursor lit."""
+        width = max(self.screen.size.width - _LABEL_WIDTH - 6, 20)
+        shown = []
+        for place in range(len(self._rows)):
+            label, text = self.explain_row(place)
+            styles = ("bold $text-accent", "") if place == self.highlighted else (MUTED, MUTED)
+            rows = Content("\n" + " " * _LABEL_WIDTH).join(literal(text, styles[1]).wrap(width))
+            shown.append(literal(label.ljust(_LABEL_WIDTH), styles[0]) + rows)
+        return lines(shown)
 
     def edit(self, row: str, architectures: str | None = None) -> None:
         """`architectures` are offered in place of the recipe's."""

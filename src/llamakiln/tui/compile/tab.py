@@ -45,6 +45,7 @@ from llamakiln.tui.text import command_text, literal, with_tilde
 from llamakiln.tui.widgets.findings import Entry, FindingsView
 from llamakiln.views.builds import kernels_added
 
+_ROOM_FOR_EVERY_ROW = 46
 _TITLES = {"build": "the build", "toolchain": "the toolchain's download"}
 
 
@@ -87,7 +88,9 @@ class CompileTab(KilnTab):
             with VerticalScroll(id="outlook", classes="pane") as outlook:
                 outlook.border_title = "Will it run?"
                 yield self._outlook
-        yield Static(id="about", classes="pane")
+        about = Static(id="about", classes="pane")
+        about.border_title = "What the rows mean"
+        yield about
         log = LogView("The build's output appears here.").add_class("pane")
         log.border_title = "Log"
         yield log
@@ -132,7 +135,11 @@ class CompileTab(KilnTab):
             remember_choices(edited.choices)
 
     def on_option_list_option_highlighted(self) -> None:
-        self.query_one("#about", Static).update(self.query_one(RecipeList).about)
+        rows, has_room = self.query_one(RecipeList), self.app.size.height >= _ROOM_FOR_EVERY_ROW
+        self.query_one("#about", Static).update(rows.about_all if has_room else rows.about)
+
+    def on_resize(self) -> None:
+        self.on_option_list_option_highlighted()
 
     def take(self, fix: Fix) -> None:
         rows = [RECIPE_ROWS[name] for name, _ in fix.details if name in RECIPE_ROWS]

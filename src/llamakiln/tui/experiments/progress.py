@@ -72,6 +72,8 @@ def _strip(commits: Commits, width: int) -> list[Content]:
         for state, count in counts.items()
     )
     total = literal(f"{counted(len(commits.states), 'commit')}:  ", MUTED)
+    if "bad" not in counts:  # an upgrade, which takes them all at once
+        legend = literal("the newest is being tried", MUTED)
     ends = literal(f"{'Commits':<{_LABEL}}", MUTED) + literal(f"{first} "), literal(f" {last}")
     return [ends[0] + strip + ends[1], Content(" " * _LABEL) + total + legend]
 

@@ -19,13 +19,13 @@ from llamakiln.views.memory import basis, taken
 from llamakiln.views.speed import speed_line
 
 _PARTS = (
-    ("▆", "$text-primary", "weights"),
-    ("▄", "$text-success", "context"),
-    ("▂", "$text-warning", "compute and reserve"),
+    ("▆", "$primary", "weights"),
+    ("▄", "$success", "context"),
+    ("▂", "$warning", "compute and reserve"),
 )
 _FREE = ("·", "$foreground 35%", "free")
 
-_MEMBER_STYLES = ("$text-primary", "$text-success", "$text-warning", "$text-accent", "$foreground")
+_MEMBER_STYLES = ("$primary", "$success", "$warning", "$secondary", "$accent")
 
 
 class _Bar(NamedTuple):

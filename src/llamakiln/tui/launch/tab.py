@@ -137,9 +137,7 @@ class LaunchTab(KilnTab):
         spare_key("o", "open_file", "Open file", "Edit its file"),
         spare_key("K", "api_key", "Key", "Make, type or copy its API key"),
         spare_key("z", "checks", "Enlarge checks", "Show the checks in full"),
-        spare_key(
-            "h", "measured", "History", "Show its last launch: predicted beside actual memory"
-        ),
+        spare_key("h", "measured", "History", "Show its last launch's real memory"),
         spare_key("b", "add_kernels", "Build kernels", "Compile the kernels that its build lacks"),
         spare_key("L", "launch(True)", "Launch anyway", "Launch in spite of the checks"),
     ]

@@ -98,7 +98,7 @@ def _bar_rows(machine: Machine, now: Occupancy, width: int, _height: int) -> lis
         shares = bar(own, card.memory_total, (ours or None, *_OURS), (others, *_OTHERS))
         name = (f"{fitted(shortened(label, left), left)} ", "strong")
         rows.append([name, *shares, (f"{' ' * (room - own)}  {figure}", "")])
-        rows.append([("  ", ""), *_about(machine, card, holders)])
+        rows.append([("  ", ""), *_about(machine, card, holders, width - 2)])
     memory = bar(room, now.ram_total, (now.ram_used, *_OTHERS))
     return [*rows, [(f"{'RAM':<{left}} ", "strong"), *memory, (f"  {ram}", "")]]
 
@@ -116,8 +116,8 @@ def _figures(card: GpuReading) -> str:
     return f"{memory} {load:>4} {heat:>6} {monitor.card_power(card):>9}"
 
 
-def _about(machine: Machine, card: GpuReading, holders: tuple[Holder, ...]) -> Row:
-    """Who holds it comes first, since a narrow window cuts the end."""
+def _about(machine: Machine, card: GpuReading, holders: tuple[Holder, ...], width: int) -> Row:
+    """Who holds it, and then as many facts as fit."""
     row: Row = []
     for holder in holders[:3]:
         sign, tone = _OURS if holder.is_ours else _OTHERS
@@ -128,11 +128,14 @@ def _about(machine: Machine, card: GpuReading, holders: tuple[Holder, ...]) -> R
     traffic = monitor.traffic([card])
     facts = (
         "hidden by CUDA_VISIBLE_DEVICES" if gpu and not gpu.visible else "",
+        f"throttled by {', '.join(card.throttled_by)}" if card.throttled_by else "",
         f"capability {gpu.compute_capability or 'unknown'}" if gpu else "",
         traffic and f"PCIe {traffic}",
-        f"throttled by {', '.join(card.throttled_by)}" if card.throttled_by else "",
     )
-    return [*row, (" · ".join(filter(None, facts)), "muted")]
+    shown, room = list(filter(None, facts)), width - sum(len(text) for text, _ in row)
+    while shown and len(" · ".join(shown)) > room:
+        shown.pop()
+    return [*row, (" · ".join(shown), "muted")]
 
 
 def _history_rows(now: Occupancy, timeline: Timeline, width: int, height: int) -> list[Row]:

@@ -13,7 +13,10 @@ from llamakiln.tui.text import MUTED, STYLES, lines, literal, shortened, with_ti
 
 _GAP = 2
 _NARROWEST, _NARROWEST_LAST = 10, 12
-_STYLES = {f"{sign} ": STYLES[kind] for kind, sign in MARKS.items()} | {"● ": "bold $text-accent"}
+_STYLES = {f"{sign} ": STYLES[kind] for kind, sign in MARKS.items()} | {
+    "● ": "bold $text-accent",
+    "▆": "$accent",
+}
 
 
 class Columns(Widget):
@@ -70,8 +73,10 @@ class Columns(Widget):
         for column in self._least_needed:
             if excess() > sum(give(self._readable).values()):
                 widths.pop(column, None)
-        while excess() > 0 and (spare := give(_NARROWEST)):
-            widths[max(spare, key=spare.__getitem__)] -= 1
+        by_wrapping = max(widths[max(widths)] - _NARROWEST_LAST, 0)
+        for down_to, allowed in ((self._readable, 0), (_NARROWEST, by_wrapping)):
+            while excess() > allowed and (spare := give(down_to)):
+                widths[max(spare, key=spare.__getitem__)] -= 1
         return widths
 
 
@@ -88,4 +93,6 @@ def _fitted(cells: Sequence[str], widths: dict[int, int], room: int) -> list[Con
 
 
 def _styled(cell: str) -> Content:
-    return literal(cell, _STYLES.get(cell[:2], ""))
+    return literal(
+        cell, next((style for sign, style in _STYLES.items() if cell.startswith(sign)), "")
+    )
