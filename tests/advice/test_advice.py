@@ -144,12 +144,21 @@ def test_with_code_for_every_card_disabling_pdl_is_the_fix(tmp_path):
 def test_the_context_offered_is_the_most_that_fits(tmp_path):
     build = build_for(tmp_path, "right", TWO_CARDS, "120-real;86-real")
     model = sample_model(tmp_path, "llama")
-    saved_profile(tmp_path, model=model, gpu_layers="all", args=["-c", "1000000", "-t", "3"])
+    args = ["-c", "1000000", "-t", "3"]
+    saved_profile(tmp_path, model=model, gpu_layers="all", parallel=8, args=args)
     advise_server("chat", TWO_CARDS, failure(tmp_path, "gpu-out-of-memory")).fixes[0].apply()
     fixed = load_profile("chat")
     assert fixed.args == ("-t", "3")
     assert estimate_profile(fixed, TWO_CARDS, build).fits
     assert not estimate_profile(fixed.replace(context=fixed.context + 256), TWO_CARDS, build).fits
+
+
+def test_the_context_offered_is_no_more_than_the_model_can_use(tmp_path):
+    build_for(tmp_path, "right", TWO_CARDS, "120-real;86-real")
+    settings = {"gpu_layers": "all", "parallel": 1, "cache_type_k": "q4_0", "context": 99_999_999}
+    saved_profile(tmp_path, model=sample_model(tmp_path, "llama"), **settings)
+    advised = advise_server("chat", TWO_CARDS, failure(tmp_path, "gpu-out-of-memory"))
+    assert titles(advised)[0] == "Use a context of 131,072, all that the model can use"
 
 
 @pytest.mark.parametrize(

@@ -132,3 +132,12 @@ async def test_random_keys_on_every_screen(name, tmp_path, fenced):
             before = saved_files()
             await press_in_bursts(pilot, name + SEED, 15)
         assert saved_files() >= before
+
+
+async def test_editing_keys_keep_their_place_among_letters_that_arrive_together():
+    async with opened("compile", described_machine("two-cards")) as pilot:
+        await go_to_row(pilot, "name")
+        await pilot.press("enter")
+        for key in ("x", "ctrl+u", "a", "b", "backspace", "d", "left", "c", "enter"):
+            pilot.app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await until(pilot, "Name • acd")

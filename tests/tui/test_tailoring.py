@@ -7,17 +7,17 @@ from support.tui import opened, shows, until
 async def test_the_row_gives_both_times_and_its_dialog_tailors(tmp_path):
     profile_in(tmp_path, "chat", "Q4_K")
     async with opened("compile", described_machine("two-cards")) as pilot:
-        await until(pilot, "min, tailored ")
+        await until(pilot, "min (tailored ")
         recipe = pilot.app.query_one("RecipeList")
         recipe.highlighted = recipe.get_option_index("kernels")
         await pilot.press("enter")
         await until(pilot, "[ ] chat")
         assert shows(pilot.app, "not yet been run on a card")
         await pilot.press("space", "enter")
-        await until(pilot, "min, all ")
+        await until(pilot, "min (all ")
         assert "Q4_K matrices" in recipe.recipe.plan.recipe.tailoring.kernels
         await pilot.press("backspace")
-        await until(pilot, "min, tailored ")
+        await until(pilot, "min (tailored ")
 
 
 async def test_one_key_adds_what_a_launch_lacks(tmp_path, nvml):

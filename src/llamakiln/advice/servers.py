@@ -306,8 +306,10 @@ def less_memory(case: Case) -> Iterator[Finding | Fix]:
         return
     if case.root.line:
         yield estimate.findings[0].replace(severity="note", fix="")
-    if context := _largest_context(case, estimate.context):
-        yield case.setting(f"Use a context of {context:,}, the most that fits", context=context)
+    usable = min(estimate.context, estimate.slot_context * estimate.parallel)
+    if context := _largest_context(case, usable):
+        why = "all that the model can use" if context == usable else "the most that fits"
+        yield case.setting(f"Use a context of {context:,}, {why}", context=context)
     fit = Fitting(case.profile, case.machine, case.build).fit()
     if fit.estimate.fits and fit.profile != case.profile:
         title = f"Let the fit choose the rest, for a context of {fit.estimate.context:,}"

@@ -101,7 +101,7 @@ def _breakdown(use: Use) -> str:
 
 def _short_device(use: Use, *, exact: bool) -> Finding:
     """An error only when the exact parts alone are too large: an estimate never bars a launch."""
-    fix = Fix.by("fit", "Lower the context, or have the settings chosen to fit.", refit="")
+    fix = Fix.by("fit", "Have the context and the other settings chosen to fit.", refit="")
     if exact and use.weights + use.context > (use.free or 0):
         message = f"This does not fit on {use.label}: it is {size(use.shortfall)} over."
         return error("gpu-out-of-memory", message, fix, _breakdown(use))

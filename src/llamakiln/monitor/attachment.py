@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llamakiln.findings import Finding, KilnError, error, warning
+from llamakiln.findings import Finding, Fix, KilnError, error, warning
 from llamakiln.machine.telemetry import GpuReading
 from llamakiln.monitor.endpoints import Endpoint
 from llamakiln.monitor.local import LogFollower, Processes
@@ -44,6 +44,9 @@ def fallback_line(log: Path) -> str | None:
     return None
 
 
+_VERIFY = Fix.by("verify", "See whether its build finds the cards.")
+
+
 def cpu_fallback(line: str | None, cards: Sequence[GpuReading]) -> list[Finding]:
     """For an awake server that should be on a card."""
     holds_nothing = bool(cards) and all(card.memory_server == 0 for card in cards)
@@ -53,7 +56,7 @@ def cpu_fallback(line: str | None, cards: Sequence[GpuReading]) -> list[Finding]
         warning(
             "cpu-fallback",
             "This server is running on the CPU, not on a card.",
-            "The start of its log says why.",
+            "The start of its log says why." if line else _VERIFY,
             line or "It holds no memory on any card.",
         )
     ]

@@ -125,6 +125,8 @@ class Watch:
             self.server = self._record_stamp = None
             self._attach(self._address())
         elif server.process != self.endpoint.process or self._log is None:
+            if server.process and not server.crashes:  # started afresh, perhaps with other settings
+                self._requests = {}
             own, asked = own_endpoint(server), self._asked_for
             self._attach(replace(own, model=asked.model, api_key=own.api_key or asked.api_key))
 

@@ -298,5 +298,5 @@ def edited_since(server: Server) -> list[Finding]:
     if not is_edited(server):
         return []
     message = f"{server.profile} has been edited since it started."
-    fix = Fix.by("restart", "To use the edits, start it afresh.", server.profile)
+    fix = Fix.by("restart", "To use the edits, restart it.", server.profile)
     return [note("profile-changed", message, fix)]

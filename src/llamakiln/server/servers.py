@@ -262,7 +262,7 @@ def _hand_over(orders: Orders) -> Server:
 
 
 def _already_running(profile: str) -> KilnError:
-    fix = Fix.by("restart", "Or start it afresh.", profile)
+    fix = Fix.by("restart", "Or restart it.", profile)
     fix = fix.after(Fix.by("monitor", "Watch it.", profile))
     return Refused("already-running", f"{profile} is already running.", fix)
 

@@ -155,6 +155,8 @@ class KilnApp(WorkingApp, Working):
         from llamakiln.tui.fixes import with_keys
 
         for news in await in_thread(lambda: _since_last_time(self.machine)):
+            if news.cause == "server-running" and self.active == "monitor":
+                continue
             severity: SeverityLevel = "information" if news.severity == "note" else "warning"
             self.tell(f"{news.message} {with_keys(news.fix)}", severity)
 

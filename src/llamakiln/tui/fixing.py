@@ -1,14 +1,19 @@
 """The key that takes a fix, on whatever tab or dialog shows one."""
 
+from collections.abc import Iterable
+
+from textual.app import ComposeResult
 from textual.binding import Binding
+from textual.containers import VerticalScroll
 from textual.content import Content
+from textual.widget import Widget
 
 from llamakiln.findings import Fix
-from llamakiln.tui.dialogs import Asking
+from llamakiln.tui.dialogs import Asking, Dialog
 from llamakiln.tui.fixes import place_of
 from llamakiln.tui.messages import StoreChanged, TakeFix
 from llamakiln.tui.text import MUTED, lines, literal
-from llamakiln.tui.widgets.findings import FindingsView
+from llamakiln.tui.widgets.findings import Entry, FindingsView
 
 FIX_KEY = Binding("f", "fix", "Fix", tooltip="Take a fix that is shown with an f")
 
@@ -34,7 +39,7 @@ class Fixing(Asking):
         from llamakiln.advice.fixes import EditProfile, RollBack
 
         def applied(done: str) -> None:
-            self.tell(f"{done} Press 4 to launch it again.")
+            self.tell(f"{done} Its next launch has the change.")
             self.tell_app(StoreChanged())
             self.make_way()
 
@@ -48,6 +53,29 @@ class Fixing(Asking):
 
     def make_way(self) -> None:
         """A dialog closes, since the fix is made elsewhere."""
+
+
+class FindingsScreen(Dialog[None], Fixing):
+    """Findings to read in full, under whatever introduces them."""
+
+    DEFAULT_CLASSES = "wide"
+    BINDINGS = [FIX_KEY, Binding("c", "copy", "Copy"), Binding("q", "close", show=False)]
+
+    def __init__(self, title: str, entries: Iterable[Entry], *above: Widget) -> None:
+        super().__init__(title)
+        self._view, self._above = FindingsView(entries), above
+
+    def body(self) -> ComposeResult:
+        yield VerticalScroll(*self._above, self._view, classes="reading")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "fix" or bool(self.fixes)
+
+    def make_way(self) -> None:
+        self.dismiss()
+
+    def action_copy(self) -> None:
+        self.copy(self._view.render().plain)
 
 
 def _in_full(fix: Fix) -> Content:

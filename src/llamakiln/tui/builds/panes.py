@@ -20,7 +20,7 @@ from llamakiln.store.results import Step
 from llamakiln.store.verdicts import GpuVerdict, judge_build
 from llamakiln.toolbox.text import plain
 from llamakiln.tui.dialogs import Dialog
-from llamakiln.tui.fixing import FIX_KEY, Fixing
+from llamakiln.tui.fixing import FindingsScreen
 from llamakiln.tui.log import LogView
 from llamakiln.tui.text import MUTED, cell, literal, shortened, with_tilde
 from llamakiln.tui.widgets.columns import Columns
@@ -29,7 +29,7 @@ from llamakiln.verify.verification import CHECKS
 from llamakiln.views.builds import BuildRow, all_facts
 from llamakiln.views.monitor import rate
 
-_HEADERS = ("  Build", "On this machine", "Source", "Code", "Size", "Made")
+_HEADERS = ("  Build", "On this machine", "Source", "Archs", "Size", "Made")
 _SHRINKABLE = {0: 18, 1: 18, 2: 9, 3: 8}
 """The least that each of these columns is cut to, before the last column is given up."""
 _FRAME = 3
@@ -210,7 +210,12 @@ def _evidence(
         yield from _checks(here.steps)
     elif not machine.from_file:
         is_tested = bool(here and here.status == "tested")
-        yield "note", "Press v to verify it step by step." if is_tested else _NOT_VERIFIED
+        yield (
+            "note",
+            "It has answered here. If in doubt, v checks it step by step."
+            if is_tested
+            else _NOT_VERIFIED,
+        )
     yield from ((result.mark, result.summary) for result in others)
 
 
@@ -223,28 +228,11 @@ def _checks(steps: Sequence[Step]) -> Iterator[Entry]:
             return
 
 
-class InspectionScreen(Dialog[None], Fixing):
-    DEFAULT_CLASSES = "wide"
-    BINDINGS = [FIX_KEY]
-
-    def __init__(self, inspection: Inspection) -> None:
-        super().__init__("Will it run?")
-        self._inspection = inspection
-
-    def body(self) -> ComposeResult:
-        found = self._inspection
-        with VerticalScroll(classes="reading"):
-            yield Static(literal(found.path), classes="hint")
-            if found.binaries:
-                yield Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph")
-            cards = map(gpu_entry, found.gpus)
-            yield FindingsView([*cards, *found.findings])
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "fix" or bool(self.fixes)
-
-    def make_way(self) -> None:
-        self.dismiss()
+def inspection_screen(found: Inspection) -> FindingsScreen:
+    above = [Static(literal(found.path), classes="hint")]
+    if found.binaries:
+        above.append(Static(wrapping_table(found.HEADERS, found.rows), classes="paragraph"))
+    return FindingsScreen("Will it run?", [*map(gpu_entry, found.gpus), *found.findings], *above)
 
 
 class LogScreen(Dialog[None]):

@@ -33,8 +33,8 @@ from llamakiln.tui.background import Job
 from llamakiln.tui.builds.panes import (
     BuildTable,
     Details,
-    InspectionScreen,
     LogScreen,
+    inspection_screen,
     wrapping_table,
 )
 from llamakiln.tui.consent import consent_in
@@ -314,7 +314,7 @@ class BuildsTab(KilnTab):
             if isinstance(outcome, KilnError):
                 self.report(outcome)
             else:
-                self.open(InspectionScreen(outcome))
+                self.open(inspection_screen(outcome))
 
         self.tell_app(SetStatus("inspect", "Inspecting…"))
         self.work(job, ended, ended, latest="inspect")

@@ -66,8 +66,8 @@ _ABOUT = {
     "machine, from its machine file.",
     "patches": "Changes to llamakiln's copy of the source: a pull request, a revert, a diff of "
     f"yours, or one of ours. {PDL_PATCH}: {BUILTIN_PATCHES[PDL_PATCH].wanted_when}",
-    "kernels": "All of them, so that any model runs, or only those that your models can reach, "
-    "which compiles in much less time. One key adds what a later model needs.",
+    "kernels": "All of them, so that any model runs, or tailored: only those that your models can "
+    "reach. The minutes are each one's time to compile. One key adds what a later model needs.",
     "programs": "What to build beside llama-server, such as llama-cli or llama-bench.",
     "options": "CMake options, as you would give them with -D. Most builds need none.",
     "name": "What the build is called under Builds, and in a profile that keeps to it.",
@@ -130,7 +130,7 @@ def _kernels_row(choices: Choices, plan: Plan) -> Row:
         value = "none: CPU only"
     elif plan.seconds_in_full and plan.seconds_tailored:
         full, less = (round_minutes(one) for one in (plan.seconds_in_full, plan.seconds_tailored))
-        value += f" {less} min, all {full}" if names else f" {full} min, tailored {less}"
+        value += f": {less} min (all {full})" if names else f": {full} min (tailored {less})"
     return Row("Kernels", value, bool(names), ", ".join(name.rpartition("/")[2] for name in names))
 
 

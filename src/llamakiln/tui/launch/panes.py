@@ -47,7 +47,7 @@ class _Entry(NamedTuple):
     summary: str
 
     def width(self, with_summary: bool) -> int:
-        return max(len(self.name + self.members), len(self.summary) * with_summary)
+        return max(len(self.name + self.members), (len(self.summary) + 2) * with_summary)
 
     def content(self, width: int, with_summary: bool) -> Content:
         """Names of one family differ at their ends, so the middle gives way."""
@@ -58,7 +58,7 @@ class _Entry(NamedTuple):
             literal(shortened(self.name, room - len(self.members))),
             (self.members, MUTED),
         )
-        summary = literal(f"  {shortened(self.summary, room)}", MUTED)
+        summary = literal(f"  └ {shortened(self.summary, room - 2)}", MUTED)
         return lines([line, summary]) if with_summary else line
 
 

@@ -120,7 +120,7 @@ def rows_for(profile: Profile, outlook: Outlook, machine: Machine) -> list[Row]:
 
 
 def restart_row(restarts: bool) -> Row:
-    return Row("restart", "Restart", "after a crash" if restarts else "never", steps=True)
+    return Row("restart", "After a crash", "restart" if restarts else "stay down", steps=True)
 
 
 def about(row: Row) -> tuple[str, str]:

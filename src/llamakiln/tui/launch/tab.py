@@ -59,6 +59,7 @@ from llamakiln.transfer.groups import export_group
 from llamakiln.tui.background import failures_to, in_thread
 from llamakiln.tui.dialogs import Choose, Find, ShowText, TextEditor
 from llamakiln.tui.experiments import starting
+from llamakiln.tui.fixing import FindingsScreen
 from llamakiln.tui.keys import spare_key
 from llamakiln.tui.launch import fitting, new_profile, panes
 from llamakiln.tui.launch.downloads import Downloads
@@ -70,7 +71,7 @@ from llamakiln.tui.launch.memory import MemoryPane
 from llamakiln.tui.launch.unsaved import UnsavedEdits
 from llamakiln.tui.messages import AddKernels, ServersChanged
 from llamakiln.tui.tab import LOADING, KilnTab
-from llamakiln.tui.text import command_text, finding_text, lines, literal, marked, with_tilde
+from llamakiln.tui.text import command_text, finding_text, lines, literal, with_tilde
 from llamakiln.tui.widgets.findings import EmptyState, Entry, FindingsView
 from llamakiln.tui.widgets.lists import RowList
 from llamakiln.views.builds import nothing_to_add
@@ -115,7 +116,7 @@ class LaunchTab(KilnTab):
     BINDINGS = [
         Binding("l", "launch", "Launch", tooltip="Save and launch"),
         Binding("w", "swap", "Swap", tooltip="Swap it in for the servers in its way"),
-        Binding("r", "restart", "Restart", tooltip="Start its server afresh"),
+        Binding("r", "restart", "Restart", tooltip="Restart its server"),
         Binding("x", "cancel", "Stop", tooltip="Stop the launch"),
         Binding("x", "stop", "Stop", tooltip="Stop its server"),
         Binding("s", "save", "Save", tooltip="Save your edits"),
@@ -366,7 +367,7 @@ class LaunchTab(KilnTab):
         self._checks.show([("error", "Its file cannot be read. o opens it, to mend it.")])
 
     def _show_outlook(self, outlook: Outlook | GroupOutlook) -> None:
-        actual: str | Content = "Not measured yet."
+        actual: str | Content = "Its memory has not been measured yet."
         if isinstance(outlook, GroupOutlook):
             self.group_form.show_outlook(outlook)
             self._memory.show_group(outlook, self._others_running)
@@ -684,14 +685,10 @@ class LaunchTab(KilnTab):
         self._once_checked(lambda previewed: self.open(dialog(previewed)))
 
     def action_checks(self) -> None:
-        def screen(previewed: Preview) -> ShowText:
-            entries = self._verdict(previewed)
-            shown = lines(
-                finding_text(e) if isinstance(e, Finding) else marked(*e) for e in entries
-            )
-            return ShowText("Checks before launch", shown.plain, shown)
+        def show(previewed: Preview) -> None:
+            self.open(FindingsScreen("Checks before launch", self._verdict(previewed)))
 
-        self._once_checked(lambda previewed: self.open(screen(previewed)))
+        self._once_checked(show)
 
     def _once_checked(self, then: Callable[[Preview], object]) -> None:
         previewer = self._previewer()

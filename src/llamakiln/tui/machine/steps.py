@@ -49,7 +49,7 @@ def _to_do(standing: Standing, step: StepName) -> str:
         "toolchain": f"fetch {downloads[0].label}, and build"
         if downloads
         else "see what is missing",
-        "build": "compile llama.cpp",
+        "build": "compile llama.cpp, from a recipe that is ready",
         "model": "pick one of yours, or get one that fits",
         "launch": "launch it, and watch its speed",
     }[step]

@@ -39,7 +39,7 @@ class AnswerView(VerticalScroll, can_focus=False):
         super().__init__(self._text, id="answer", classes="pane")
         self.cancel = threading.Event()
         self._pieces: list[str] = []
-        self._began = 0.0
+        self._prompt, self._began = "", 0.0
         self._first: float | None = None
         self._due = self._over = False
 
@@ -48,7 +48,7 @@ class AnswerView(VerticalScroll, can_focus=False):
         self.cancel.set()
         self.cancel, self._pieces = threading.Event(), []
         self._began, self._first, self._over = time.monotonic(), None, False
-        self.border_title = literal(prompt)
+        self._prompt, self.border_title = prompt, literal(prompt)
         self.border_subtitle = "waiting for the first token · Escape cancels"
         self._text.update("")
         return self.cancel
@@ -64,7 +64,8 @@ class AnswerView(VerticalScroll, can_focus=False):
 
     def finish(self, answer: Answer) -> None:
         self._over = True
-        self.border_subtitle = literal(f"{describe_answer(answer)} · Escape closes")
+        self.border_title = literal(f"Escape closes · {self._prompt}")
+        self.border_subtitle = literal(describe_answer(answer))
 
     def on_answer_view_grew(self) -> None:
         self.set_timer(_BATCH_SECONDS, self._show)
@@ -153,7 +154,10 @@ class Dashboard(Vertical):
             cramped = self.screen.has_class("-short") and len(sample.findings) > 2
             return finding.replace(evidence="", fix="" if brief or cramped else finding.fix)
 
-        return [entry(found) for found in sample.findings if found.cause != "last-good-build"]
+        def is_said_elsewhere(found: Finding) -> bool:
+            return found.cause == "last-good-build" or found.message.endswith(": stopped.")
+
+        return [entry(found) for found in sample.findings if not is_said_elsewhere(found)]
 
     def _share_room(self, sample: Sample) -> None:
         """The cards come first, then the slots; the log gives way when there is too little."""

@@ -3,9 +3,12 @@
 import os
 from pathlib import Path
 
+from textual import events
 from textual.binding import Binding
 from textual.suggester import Suggester
 from textual.widgets import Input
+
+_EDITING = ("delete", "cursor", "home", "end")
 
 
 class PathSuggester(Suggester):
@@ -48,6 +51,14 @@ class Line(Input):
     @property
     def typed(self) -> str:
         return self.value.strip()
+
+    async def on_key(self, pressed: events.Key) -> None:
+        """Textual would run Backspace's binding only after the letters that came with it."""
+        bindings = self._bindings.key_to_bindings.get(pressed.key, ())
+        if bindings and bindings[0].action.startswith(_EDITING):
+            pressed.stop()
+            pressed.prevent_default()
+            await self.run_action(bindings[0].action)
 
     def validate_value(self, value: str) -> str:
         """A whole path, typed or pasted after the "~/" on offer, takes its place."""
