@@ -34,7 +34,7 @@ def shows(app, text):
     return " ".join(text.split()) in " ".join(screen_text(app).split())
 
 
-async def until(pilot, condition, seconds=int(__import__("os").environ.get("UNTIL", 120))):
+async def until(pilot, condition, seconds=120):
     """Wait for a condition, or for a text to be on the screen."""
     met = (lambda: shows(pilot.app, condition)) if isinstance(condition, str) else condition
     deadline = time.monotonic() + seconds

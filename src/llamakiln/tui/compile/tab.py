@@ -121,8 +121,7 @@ class CompileTab(KilnTab):
         self._outlook.show(edited.outlook())
         command = command_text(with_tilde(self._command()))
         self.query_one("#command Static", Static).update(command)
-        if not self._busy:
-            self.remove_class("-logging")
+        if not self.has_class("-logging"):  # how the last build ended stays until the next edit
             self._outcome.show([self._next_step()])
         if (before.source, before.patches) != (edited.choices.source, edited.choices.patches):
             self._check_if_cheap()
@@ -130,6 +129,7 @@ class CompileTab(KilnTab):
 
     def _edit(self, edited: EditedRecipe) -> None:
         """The user's own change, which the next start finds again."""
+        self.set_class(self._busy, "-logging")
         self.show_recipe(edited)
         if not self.machine.from_file:
             remember_choices(edited.choices)
@@ -260,7 +260,8 @@ class CompileTab(KilnTab):
             return dry_run(edited.machine, choices, listener=listener, cancel=cancel)
 
         def checked(prepared: PreparedBuild) -> None:
-            self._end()
+            self._end(self._next_step())
+            self.remove_class("-logging")
             self._take_check(edited, prepared)
 
         self._begin(self.long_work("testing the recipe", check, checked, self._failed), time.time())
@@ -322,7 +323,7 @@ class CompileTab(KilnTab):
             return
 
         def failed(failure: KilnError) -> None:
-            if not (self._busy or isinstance(failure, Cancelled)):
+            if not (self.has_class("-logging") or isinstance(failure, Cancelled)):
                 self._outcome.show([failure.finding])
 
         choices = edited.choices.replace(source=edited.source)
@@ -357,7 +358,7 @@ class CompileTab(KilnTab):
     def _start(self, choices: Choices, jobs: int | None = None, old: Build | None = None) -> None:
         """The new build takes the place of `old`."""
         recipe, name = WrittenChoices.of(choices), self.recipe.name
-        if not old:
+        if not old:  # adding kernels is no recipe to come back to
             remember_choices(choices)
         self._follow(BuildOrder(recipe=recipe, name=name, jobs=jobs, in_place_of=old and old.name))
         if not profile_names():
@@ -426,10 +427,9 @@ def _as_it_was_left(machine: Machine) -> tuple[EditedRecipe, Task | None]:
 def _news_of(name: str, in_place_of: str | None) -> str:
     build = get_build(name)
     if old := in_place_of and build_if_any(in_place_of):
-        is_in_use = build.manifest.has_source_of(old.manifest)
-        return kernels_added(old, build) + (
-            "" if is_in_use else " Press 3, then u, to use the new one."
-        )
+        if build.manifest.has_source_of(old.manifest):
+            return kernels_added(old, build)
+        return f"{kernels_added(old, build)} Press 3, then u, to use the new one."
     is_current = current_name() == build.name
     step = "Press 4 to launch a model." if is_current else "Press 3, then u, to use it."
     took = duration(build.manifest.seconds or 0)
