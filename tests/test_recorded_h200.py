@@ -32,7 +32,7 @@ def test_a_kernel_runs_where_the_card_ran_it(code, said):
 
 
 def test_the_proposal_is_the_recipe_that_ran():
-    assert plan(MACHINE, Choices()).headline == "CUDA 13.0 with GCC 13.3, for 90"
+    assert plan(MACHINE, Choices()).headline == "CUDA 13.0 with GCC 13.3, for H200"
 
 
 def test_the_cards_bandwidth_follows_from_what_nvml_said(nvml):

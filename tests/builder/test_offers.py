@@ -44,7 +44,7 @@ def test_a_second_thing_that_is_missing_points_to_the_same_download():
     machine = on("driver-only", "debian", from_file=False, ccache=None)
     toolkit, *_, ccache = plan(machine, Choices()).findings
     assert "and ccache" in toolkit.fix.text
-    assert [choice.text for choice in ccache.fix.choices] == [
+    assert [choice.sentence for choice in ccache.fix.choices] == [
         "The same download mends this.",
         "Or install it: sudo apt install ccache",
     ]

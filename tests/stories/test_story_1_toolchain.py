@@ -20,7 +20,7 @@ async def test_the_first_screen_warns_and_a_wrong_list_turns_the_card_red():
             assert shows(pilot.app, seen)
         await pilot.press("enter")
         await until(pilot, "✓ RTX 5060 Ti 12.0 native sm_120a")
-        await pilot.press(*["down"] * 4, "enter", *"86;89")
+        await pilot.press(*["down"] * 4, "enter", "tab", "ctrl+u", *"86;89")
         await until(pilot, "✗ RTX 5060 Ti 12.0 would not run")
         await pilot.press("enter")
         await until(pilot, "Archs • 86;89")

@@ -57,7 +57,7 @@ async def test_a_crash_loop_stops_shows_the_xid_and_offers_the_last_good_build(
     assert "b8679" in kiln("logs", "chat", "--explain").stdout
 
     async with opened("monitor") as pilot:
-        await until(pilot, "b launches it on b8679")
+        await until(pilot, "R launches it on b8679")
         assert shows(pilot.app, "crashed 3 times")
         assert shows(pilot.app, "Xids: 43")
         await pilot.press("e")

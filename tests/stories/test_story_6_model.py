@@ -26,10 +26,9 @@ async def test_the_whole_road_in_the_app(nvml, channel, host, hub, monkeypatch, 
             await until(pilot, sight)
             await pilot.press(*keys)
 
-        await accept("Fetch CUDA 13.1 and GCC 15 (about 660 MiB), with no sudo", "enter")
         # The build is held up until the model is on its way, and the model until the build is done.
         host.fault, host.faulty = "wait", "gxx_impl"
-        await accept("Press b to fetch CUDA 13.1 and GCC 15, and build.", "b")
+        await accept("Enter: fetch CUDA 13.1 and GCC 15, and build", "enter")
         await accept("NVIDIA's licence", "y")
         await accept("to get a model: press 4, then g", "4")
         await accept("Get a model from Hugging Face", "g")

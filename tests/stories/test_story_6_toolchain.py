@@ -41,6 +41,8 @@ async def test_the_first_screen_offers_the_toolchain_and_it_leads_to_a_build(off
         await until(pilot, "Fetch CUDA 13.1 and GCC 15 (about 660 MiB), with no sudo")
         assert host.requests == []
         await pilot.press("f")
+        await until(pilot, "Which fix?")
+        await pilot.press("enter")
         await until(pilot, "NVIDIA's licence")
         assert shows(pilot.app, "It is a download of")
         assert downloads(host) == []
@@ -57,6 +59,8 @@ async def test_saying_no_or_cancelling_fetches_nothing(offering, host):
     async with opened("compile") as pilot:
         await until(pilot, "Press b to fetch CUDA 13.1 and GCC 15, and build.")
         await pilot.press("f")
+        await until(pilot, "Which fix?")
+        await pilot.press("enter")
         await until(pilot, "NVIDIA's licence")
         await pilot.press("escape")
         await until(pilot, lambda: not pilot.app.jobs)

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import json
+import os
 import platform
 import tarfile
+from pathlib import Path
 
 from llamakiln.builder.conda import subdir_of
 from llamakiln.machine import places
@@ -65,7 +67,11 @@ def add_helper(channel, name):
 
 
 def hide_installed(monkeypatch, *, toolkits=False, compilers=False):
-    """From detection in this process. What is fetched afterwards is found."""
+    """From detection in this process and in the app's tasks. What is fetched later is found."""
+    here = Path(__file__).parent
+    folders = (here / "bare_tasks", here.parent, here.parents[1] / "scripts")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, folders)))
+    monkeypatch.setenv("HIDDEN_TOOLS", json.dumps({"toolkits": toolkits, "compilers": compilers}))
 
     def only_added(search):
         return lambda _environ, added: [

@@ -362,7 +362,8 @@ class CompileTab(KilnTab):
             remember_choices(choices)
         self._follow(BuildOrder(recipe=recipe, name=name, jobs=jobs, in_place_of=old and old.name))
         if not profile_names():
-            self.tell("Meanwhile, to get a model: press 4, then g.")
+            meanwhile = "Log · meanwhile, to get a model: press 4, then g"
+            self.query_one(LogView).border_title = meanwhile
 
     def _follow(self, work: BuildOrder | ToolchainOrder | Task) -> None:
         order, started = (

@@ -106,7 +106,12 @@ class MachineTab(KilnTab):
         self.standing, machine, recipe = standing, self.machine, standing.plan.recipe
         self.query_one(Steps).show(standing)
         to_act_on = (one for one in standing.plan.findings if one.severity != "note")
-        remarks = (*describe.remarks(machine), *to_act_on)
+        on_path = (one for one in standing.plan.findings if one.cause == "toolkit-shadowed")
+        remarks = (
+            *describe.remarks(machine),
+            *to_act_on,
+            *(one.replace(fix="") for one in on_path),
+        )
         self.query_one(FindingsView).show(
             worst_first({one.message: one for one in remarks}.values())
         )
