@@ -2,7 +2,8 @@
 
 Each cold build starts with an empty compiler cache. The model is the header of an 8B Llama in
 Q4_K_M, and the one added to it differs by Q5_K. The architecture is sm_86, or else the arch list
-in BENCH_CUDA. Machine code is compared kernel by kernel, as cuobjdump extracts it.
+in BENCH_CUDA. Machine code is compared kernel by kernel, as cuobjdump extracts it. A stub of
+llama.cpp's own, which only prints a message and traps, must be such a stub in both.
 
 A full build is held against the last commit before tailoring, which is given its compiler cache:
 with no miss, the two run the same compilers on the same text, and can differ only by the rest.
@@ -26,7 +27,7 @@ from llamakiln.builder.toolkit_view import ToolkitView
 from llamakiln.machine.detect import detect_gpus
 from llamakiln.server import servers
 from llamakiln.store.builds import get_build
-from support.machine_code import differing, kernels_in
+from support.machine_code import ONLY_TRAPS, differing, kernels_in
 from support.models import sample_model
 from support.serving import launch_for, running
 from support.tailoring import model_in
@@ -71,7 +72,9 @@ def _same_code(name: str) -> Figure:
         kernels_in(get_build(one).bin / "libggml-cuda.so", cuobjdump) for one in (name, "full")
     )
     other = differing(less, every)
-    measured = f"{len(less) - len(other):,} of {len(less):,}; it has {len(every):,}"
+    stubs = sum(code == {ONLY_TRAPS} for code in less.values())
+    measured = f"{len(less) - len(other):,} of {len(less):,}, {stubs} of them stubs"
+    measured += f"; it has {len(every):,}"
     return Figure(f"Kernels the same as the full build's ({name})", measured, "all", not other)
 
 

@@ -9,7 +9,7 @@ from llamakiln.builder.tailoring.patch import TailoringPatch
 from llamakiln.builder.tree import CUDA_SOURCES, INSTANCES
 from llamakiln.cuda import kernels
 from llamakiln.store.manifest import Recipe
-from support.machine_code import differing, kernels_in
+from support.machine_code import ONLY_TRAPS, differing, kernels_in
 
 USUAL = ["F32 matrices", "F16 matrices", "Q4_K matrices", "head size 128", "f16 cache"]
 
@@ -131,10 +131,12 @@ def test_wanting_more_changes_no_file_that_held_kernels(lab, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("generation", ["apr", "dec"])
-def test_real_nvcc_gives_the_same_code_and_the_same_symbols(copied, lab, generation):
+@pytest.mark.parametrize(
+    ("generation", "head", "stubs"), [("apr", 128, 0), ("dec", 128, 0), ("dec", 64, 2)]
+)
+def test_real_nvcc_gives_the_same_code_and_the_same_symbols(copied, lab, generation, head, stubs):
     root, toolkit = copied(generation), lab("cuda-12.9")
-    tailor(root)
+    tailor(root, [f"head size {head}", "f16 cache"])
     origin = "fattn-vec-instance-f16-f16.cu"
 
     def compiled(name):
@@ -150,10 +152,11 @@ def test_real_nvcc_gives_the_same_code_and_the_same_symbols(copied, lab, generat
         return sorted(re.findall(r" [TW] (_Z\d+ggml_cuda_flash_attn_ext_vec_caseI\S+)", listing))
 
     whole = compiled(origin)
-    kept = compiled("tailored-fattn-vec-head-size-128-f16-cache.cu")
+    kept = compiled(f"tailored-fattn-vec-head-size-{head}-f16-cache.cu")
     left_out = compiled("tailored-fattn-vec-left-out.cu")
     assert len(dispatchers(whole)) == 3
     assert dispatchers(kept, left_out) == dispatchers(whole)
     less, every = (kernels_in(one, lab("cuobjdump") / "bin/cuobjdump") for one in (kept, whole))
     assert 0 < len(less) < len(every)
     assert differing(less, every) == []
+    assert list(less.values()).count({ONLY_TRAPS}) == stubs
