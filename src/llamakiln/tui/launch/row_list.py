@@ -30,8 +30,18 @@ class SettingList(RowList):
             )
             return
         for place, (old, new) in enumerate(zip(before, rows, strict=True)):
-            if old != new or (old.below and new.below and not old.below.is_same(new.below)):
+            if bool(old.below) != bool(new.below):
                 self.replace_option_prompt_at_index(place, new.content(self._width))
+            elif old != new or (old.below and new.below and not old.below.is_same(new.below)):
+                self._redraw_row(place)
+
+    def _redraw_row(self, place: int) -> None:
+        """At the height that it had. Textual would draw every row again, while the bars wait."""
+        option, drawn = self.get_option_at_index(place), self._option_render_cache
+        option._set_prompt(self.rows[place].content(self._width))
+        for key in [key for key in drawn.keys() if key[0] is option]:  # noqa: SIM118
+            drawn.discard(key)
+        self.refresh_lines(self._index_to_line.get(place, 0), 2)
 
     def on_resize(self) -> None:
         if self._width != (width := self.size.width - 1):  # less the scroll bar
