@@ -14,8 +14,8 @@ import pytest
 
 from devtools import lab
 from llamakiln.tui.app import KilnApp
-from support.scenes import PICTURE_SIZE, PICTURED, SCENES, SIZES, as_svg, staged
-from support.tui import picture, screen_text
+from support.scenes import PICTURE_SIZE, PICTURED, SCENES, SIZES, as_svg, as_text, staged
+from support.tui import picture
 
 _ROOT = Path(__file__).parents[2]
 
@@ -39,7 +39,7 @@ async def _play(
 def _write(name: str) -> None:
     screens: list[str] = []
     for size in SIZES:
-        asyncio.run(_play(name, size, lambda app: screens.append(screen_text(app)), ""))
+        asyncio.run(_play(name, size, lambda app: screens.append(as_text(app)), ""))
     (_ROOT / f"tests/data/screens/{name}.txt").write_text("\n\n".join(screens) + "\n")
     for file in (file for file, scene in PICTURED.items() if scene == name):
         path = _ROOT / f"docs/images/{file}.svg"

@@ -91,8 +91,19 @@ async def _at_rest(pilot):
         app.clear_notifications()
         await pilot.pause(0.1)
         is_working = len([one for one in app.workers if not one.is_finished]) > len(app.jobs)
-        seen.append(len(seen) if is_working else screen_text(app))
+        seen.append(len(seen) if is_working else as_text(app))
         assert len(seen) < 1200, screen_text(app)
+
+
+def as_text(app):
+    """Without what shows through around a dialog, which is drawn or not as timing has it."""
+    strips = app.screen._compositor.render_strips()
+    for box in app.screen.query(".dialog"):
+        left, top, right, bottom = box.region.corners
+        inside = [" " * left + strip.crop(left, right).text for strip in strips[top:bottom]]
+        rows = [""] * top + inside + [""] * (len(strips) - bottom - 1) + [strips[-1].text]
+        return "\n".join(row.rstrip() for row in rows)
+    return screen_text(app)
 
 
 def as_svg(app):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.scenes import PICTURE_SIZE, PICTURED, SCENES, SIZES, as_svg, staged
+from support.scenes import PICTURE_SIZE, PICTURED, SCENES, SIZES, as_svg, as_text, staged
 from support.tui import screen_text
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ async def test_a_screen_is_as_its_snapshot(stage, name, size):
     lines = (ROOT / f"tests/data/screens/{name}.txt").read_text().splitlines()
     start = sum(height + 1 for _, height in SIZES[: SIZES.index(size)])
     async with stage(name, size) as pilot:
-        assert screen_text(pilot.app).split("\n") == lines[start : start + size[1]]
+        assert as_text(pilot.app).split("\n") == lines[start : start + size[1]]
 
 
 @pytest.mark.parametrize("file", PICTURED)
