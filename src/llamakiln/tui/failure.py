@@ -17,8 +17,8 @@ from llamakiln.profiles.saved import group_names, profile_names
 from llamakiln.report.sections import write_report
 from llamakiln.report.subject import Subject, gather
 from llamakiln.toolbox.files import user_path
-from llamakiln.tui.dialogs import Asking, Dialog, ShowText
-from llamakiln.tui.fixing import FIX_KEY, Fixing
+from llamakiln.tui.dialogs import Asking, ShowText
+from llamakiln.tui.fixing import FIX_KEY, FixingDialog
 from llamakiln.tui.log import KEPT_LINES, LogView
 from llamakiln.tui.text import MUTED, finding_text, literal
 from llamakiln.tui.widgets.findings import Entry, FindingsView
@@ -26,7 +26,7 @@ from llamakiln.tui.widgets.findings import Entry, FindingsView
 _TITLE = "What went wrong"
 
 
-class FailureScreen(Dialog[None], Fixing):
+class FailureScreen(FixingDialog):
     HELP = (
         "The root cause comes first, and the log below stands at its line. "
         "A fix shows its change before anything is touched."
@@ -108,9 +108,6 @@ class FailureScreen(Dialog[None], Fixing):
             self.action_report()
         else:
             super().take_fix(fix)
-
-    def make_way(self) -> None:
-        self.dismiss()
 
     def _complain(self, failure: KilnError) -> None:
         self.tell(f"{failure.finding.message} {failure.finding.fix}", "error")

@@ -55,7 +55,12 @@ class Fixing(Asking):
         """A dialog closes, since the fix is made elsewhere."""
 
 
-class FindingsScreen(Dialog[None], Fixing):
+class FixingDialog(Dialog[None], Fixing):
+    def make_way(self) -> None:
+        self.dismiss()
+
+
+class FindingsScreen(FixingDialog):
     """Findings to read in full, under whatever introduces them."""
 
     DEFAULT_CLASSES = "wide"
@@ -70,9 +75,6 @@ class FindingsScreen(Dialog[None], Fixing):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "fix" or bool(self.fixes)
-
-    def make_way(self) -> None:
-        self.dismiss()
 
     def action_copy(self) -> None:
         self.copy(self._view.render().plain)

@@ -22,10 +22,10 @@ from llamakiln.experiments.records import Kind
 from llamakiln.experiments.results import Summary
 from llamakiln.findings import Cancelled, Finding, Fix, KilnError, Refused
 from llamakiln.tui.background import Job
-from llamakiln.tui.dialogs import Confirm, Dialog
+from llamakiln.tui.dialogs import Confirm
 from llamakiln.tui.experiments.progress import Headway
 from llamakiln.tui.fixes import PLACES, keys_for
-from llamakiln.tui.fixing import FIX_KEY, Fixing
+from llamakiln.tui.fixing import FIX_KEY, FixingDialog
 from llamakiln.tui.log import LogView
 from llamakiln.tui.messages import SetStatus
 from llamakiln.tui.tab import KilnTab
@@ -155,7 +155,7 @@ def begin(
     return run
 
 
-class RunScreen(Dialog[None], Fixing):
+class RunScreen(FixingDialog):
     HELP = """
         Escape hides this screen, and the work goes on. Stopping it brings back any server that
         was stopped, and what has been measured is kept for when you start it again.
@@ -240,9 +240,6 @@ class RunScreen(Dialog[None], Fixing):
         return [
             one.replace(fix=again(one.fix)) if isinstance(one, Finding) else one for one in said
         ]
-
-    def make_way(self) -> None:
-        self.dismiss()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         run = self._run

@@ -112,7 +112,8 @@ class MemoryBars(Widget):
         right = max(len("✓ 10.0 of 10.0 GiB"), *(figure.cell_length for figure in figures))
         width = max(self.size.width - left - right - 2, 4)
         labels = [literal(shortened(use.label, left)).truncate(left, pad=True) for use in uses]
-        bars = [_drawn(bar, _scale(uses), width) for bar in self._bars]
+        scale = _scale(uses)
+        bars = [_drawn(bar, scale, width) for bar in self._bars]
         return lines(Content(" ").join(row) for row in zip(labels, bars, figures, strict=True))
 
 

@@ -51,8 +51,6 @@ class MachineTab(KilnTab):
         spare_key("delete", "toolchains", "Remove", "List and remove fetched toolchains"),
     ]
 
-    standing: Standing | None = None
-
     def compose(self) -> ComposeResult:
         self._cards = Cards(self.machine)
         with VerticalScroll():
@@ -96,14 +94,14 @@ class MachineTab(KilnTab):
             SetStatus("machine", f"from a file: {machine.name}" if machine.from_file else "")
         )
         self._cards.show_machine(machine)
-        if self.display and self.standing:
+        if self.display:
             self.reload()
 
     def reload(self) -> None:
         self.work(partial(standing_of, self.machine), self._show, latest=LOADING)
 
     def _show(self, standing: Standing) -> None:
-        self.standing, machine, recipe = standing, self.machine, standing.plan.recipe
+        machine, recipe = self.machine, standing.plan.recipe
         self.query_one(Steps).show(standing)
         to_act_on = (one for one in standing.plan.findings if one.severity != "note")
         on_path = (one for one in standing.plan.findings if one.cause == "toolkit-shadowed")

@@ -74,7 +74,7 @@ class Cards(Vertical):
         if not occupancy.cards:  # without NVML, nvidia-smi may have told of them
             detected = Occupancy.as_detected(self._machine).cards
             occupancy = replace(occupancy, cards=detected)
-        height = len(_bar_rows(self._machine, occupancy, 0, 0)) + _BORDER
+        height = max(2 * len(occupancy.cards), 1) + 1 + _BORDER  # two rows a card, and the RAM's
         if self._bars.outer_size.height != height:
             self._bars.styles.height = height
         self._bars.draw(partial(_bar_rows, self._machine, occupancy))
